@@ -1,0 +1,99 @@
+"""An utterance gets the same length and the same values in a batch as it gets alone.
+
+Names load on first use, so that importing the package costs nothing.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lengthwise import (
+        callbacks,
+        compat,
+        data,
+        errors,
+        kaldi,
+        losses,
+        masks,
+        nn,
+        recipes,
+        testing,
+    )
+    from lengthwise.auditing import audit
+    from lengthwise.compat import Seq2SeqCollater
+    from lengthwise.data import Corpus
+    from lengthwise.datamodule import SpeechDataModule
+    from lengthwise.padded import (
+        PaddedBatch,
+        PaddedData,
+        batch_pad_right,
+        length_to_mask,
+        pad_right_to,
+        to_counts,
+        to_relative,
+    )
+    from lengthwise.sealing import seal
+    from lengthwise.tracking import Chain, WithCounts, WithRelative, length_map
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Chain",
+    "Corpus",
+    "PaddedBatch",
+    "PaddedData",
+    "Seq2SeqCollater",
+    "SpeechDataModule",
+    "WithCounts",
+    "WithRelative",
+    "audit",
+    "batch_pad_right",
+    "callbacks",
+    "compat",
+    "data",
+    "errors",
+    "kaldi",
+    "length_map",
+    "length_to_mask",
+    "losses",
+    "masks",
+    "nn",
+    "pad_right_to",
+    "recipes",
+    "seal",
+    "testing",
+    "to_counts",
+    "to_relative",
+]
+
+# The other names in `__all__` are submodules.
+_HOMES = {
+    "Chain": "tracking",
+    "Corpus": "data",
+    "PaddedBatch": "padded",
+    "PaddedData": "padded",
+    "Seq2SeqCollater": "compat",
+    "SpeechDataModule": "datamodule",
+    "WithCounts": "tracking",
+    "WithRelative": "tracking",
+    "audit": "auditing",
+    "batch_pad_right": "padded",
+    "length_map": "tracking",
+    "length_to_mask": "padded",
+    "pad_right_to": "padded",
+    "seal": "sealing",
+    "to_counts": "padded",
+    "to_relative": "padded",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'lengthwise' has no attribute {name!r}")
+    module = importlib.import_module(f"lengthwise.{_HOMES.get(name, name)}")
+    globals()[name] = getattr(module, name) if name in _HOMES else module
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

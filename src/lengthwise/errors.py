@@ -1,0 +1,51 @@
+"""The errors that lengthwise raises for bad input.
+
+Each takes one message and nothing else, so that it survives the trip out of a loader's worker.
+"""
+
+import importlib
+from types import ModuleType
+
+__all__ = [
+    "ConfigError",
+    "CorpusError",
+    "LengthError",
+    "LengthwiseError",
+    "MissingExtraError",
+    "SealError",
+]
+
+
+class LengthwiseError(Exception):
+    """Base of every error below. The message gives the cause and the remedy."""
+
+
+class LengthError(LengthwiseError, ValueError):
+    """Lengths of the wrong kind (relative or counts), or that do not fit the data or a stage."""
+
+
+class CorpusError(LengthwiseError, ValueError):
+    """A manifest, recording, archive or stored file that cannot be read as it is."""
+
+
+class ConfigError(LengthwiseError, ValueError):
+    """An option with a wrong value, or options that contradict each other."""
+
+
+class SealError(LengthwiseError):
+    """A layer that `seal` cannot make independent of padding."""
+
+
+class MissingExtraError(LengthwiseError, ImportError):
+    """An optional dependency is needed and not installed."""
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingExtraError(
+            f"{purpose} needs {module.partition('.')[0]}, which does not import ({error}). "
+            f"Install lengthwise with its '{extra}' extra: pip install '.[{extra}]' in a clone."
+        ) from error

@@ -1,0 +1,219 @@
+"""A padded tensor that knows its exact counts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lengthwise.errors import LengthError
+from lengthwise.padded.conversions import Lengths, checked_counts, to_counts, to_relative
+
+_MOST_NAMED = 5
+
+
+class _Ids:
+    """Hides the ids from `torch.compile`, which would compile again for each new string."""
+
+    def __init__(self, values: Iterable[object] | None) -> None:
+        if isinstance(values, Tensor):
+            values = values.tolist()
+        self.values = None if values is None else [str(value) for value in values]
+
+
+# Lightning's precision plugins cast the fields of a dataclass. `data` is the only field, so
+# they reach the signal and nothing can reach the lengths.
+@dataclass(init=False, repr=False, eq=False)
+class PaddedData:
+    """A batch-first tensor, padded on the right along `time_dim`, with its lengths.
+
+    The constructor takes relative lengths; `from_counts` takes counts. It unpacks as
+    `data, lengths`, the lengths being relative.
+
+    >>> padded = PaddedData(torch.ones(2, 10), [1.0, 0.6])
+    >>> padded.counts.tolist()
+    [10, 6]
+    """
+
+    data: Tensor
+
+    def __init__(
+        self,
+        data: Tensor,
+        lengths: Lengths,
+        time_dim: int = 1,
+        ids: Sequence[object] | None = None,
+    ) -> None:
+        time_dim = _time_axis(data, time_dim)
+        counts = to_counts(lengths, data.shape[time_dim]).cpu()
+        self._fill(data, counts, time_dim, _Ids(ids), "relative lengths")
+
+    @classmethod
+    def from_counts(
+        cls,
+        data: Tensor,
+        counts: Lengths,
+        time_dim: int = 1,
+        ids: Sequence[object] | None = None,
+    ) -> PaddedData:
+        """Build from counts: the number of real steps of each utterance."""
+        time_dim = _time_axis(data, time_dim)
+        # A copy, so that a caller who goes on to update its counts in place spoils nothing.
+        host = checked_counts(counts, data.shape[time_dim]).clone()
+        padded = object.__new__(cls)
+        padded._fill(data, host, time_dim, _Ids(ids), "counts")
+        return padded
+
+    def _fill(self, data: Tensor, counts: Tensor, time_dim: int, ids: _Ids, kind: str) -> None:
+        if counts.shape[0] != data.shape[0]:
+            raise LengthError(
+                f"Expected {kind} for {data.shape[0]} utterances, the first axis of data with "
+                f"shape {tuple(data.shape)}, but got {counts.shape[0]}. The batch axis goes first."
+            )
+        if not torch.compiler.is_compiling() and ids.values and len(ids.values) != len(counts):
+            raise LengthError(f"Expected {len(counts)} ids but got {len(ids.values)}.")
+        self.data = data
+        self._counts = counts
+        self._time_dim = time_dim
+        self._ids = ids
+
+    @property
+    def host_counts(self) -> Tensor:
+        """The counts on the CPU: reading them never waits for an accelerator."""
+        return self._counts
+
+    @property
+    def counts(self) -> Tensor:
+        """The counts, as int64 on the device of `data`."""
+        return self._counts.to(self.data.device, non_blocking=True)
+
+    @property
+    def lengths(self) -> Tensor:
+        """Relative lengths on the device of `data`: float32, or float64 above 2^23 steps."""
+        return to_relative(self._counts, self.width).to(self.data.device, non_blocking=True)
+
+    @property
+    def time_dim(self) -> int:
+        """The axis of `data` that is time, as a positive number."""
+        return self._time_dim
+
+    @property
+    def width(self) -> int:
+        """The padded size of the time axis."""
+        return self.data.shape[self._time_dim]
+
+    @property
+    def ids(self) -> list[str] | None:
+        """The utterances' ids, where they are known."""
+        return self._ids.values
+
+    def mask(self, broadcast: bool = False) -> Tensor:
+        """A batch × time mask, true where real; with `broadcast`, shaped to line up with `data`."""
+        mask = torch.arange(self.width, device=self.data.device) < self.counts[:, None]
+        if not broadcast:
+            return mask
+        shape = [1] * self.data.ndim
+        shape[0], shape[self._time_dim] = mask.shape
+        return mask.view(shape)
+
+    def unpad(self) -> list[Tensor]:
+        """Each utterance without its padding or the batch axis, as a view of `data`."""
+        return [
+            row.narrow(self._time_dim - 1, 0, count)
+            for row, count in zip(self.data, self._counts.tolist(), strict=True)
+        ]
+
+    def cleared(self, value: float = 0) -> PaddedData:
+        """The same utterances with `value` in the padding, whatever it held: NaN too."""
+        if not torch.compiler.is_compiling() and all(
+            count == self.width for count in self._counts.tolist()
+        ):
+            return self
+        filler = torch.full((), value, dtype=self.data.dtype, device=self.data.device)
+        return self.with_data(torch.where(self.mask(broadcast=True), self.data, filler))
+
+    def with_data(
+        self, data: Tensor, *, counts: Lengths | None = None, time_dim: int | None = None
+    ) -> PaddedData:
+        """The same utterances with other values. Give new `counts` if the time axis changed."""
+        time_dim = _time_axis(data, self._time_dim if time_dim is None else time_dim)
+        if counts is not None:
+            host = checked_counts(counts, data.shape[time_dim])
+        elif data.shape[time_dim] == self.width:
+            host = self._counts
+        else:
+            raise LengthError(
+                f"with_data keeps the counts, but axis {time_dim} went from {self.width} to "
+                f"{data.shape[time_dim]} steps. Pass time_dim= if time moved; if it was resized, "
+                "pass counts= or run the layer in a Chain, which finds them."
+            )
+        padded = object.__new__(PaddedData)
+        padded._fill(data, host, time_dim, self._ids, "counts")
+        return padded
+
+    def to(self, *args: Any, **kwargs: Any) -> PaddedData:
+        """Move or cast `data` as `Tensor.to` does. Token ids and lengths are never cast."""
+        return self.with_data(move(self.data, *args, **kwargs))
+
+    def pin_memory(self) -> PaddedData:
+        """The same utterances in pinned memory."""
+        return self.with_data(self.data.pin_memory())
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter((self.data, self.lengths))
+
+    def __getitem__(self, position: int) -> Tensor:
+        return (self.data, self.lengths)[position]
+
+    def __repr__(self) -> str:
+        return (
+            f"PaddedData(shape={tuple(self.data.shape)}, dtype={self.data.dtype}, "
+            f"counts={self._counts.tolist()}, time_dim={self._time_dim})"
+        )
+
+
+def move(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """`Tensor.to`, except that only a cast between floating-point types is carried out."""
+    copy = kwargs.pop("copy", False)
+    device, dtype, non_blocking, layout = torch._C._nn._parse_to(*args, **kwargs)
+    if dtype is not None and not (tensor.is_floating_point() and dtype.is_floating_point):
+        dtype = tensor.dtype
+    return tensor.to(device, dtype, non_blocking, copy, memory_format=layout)
+
+
+def name_utterances(positions: Iterable[int], ids: Sequence[str] | None = None) -> str:
+    """Word a few batch positions for a message: `utterances 0 ('a') and 3 ('b')`."""
+    names = [f"{item} ({ids[item]!r})" if ids else str(item) for item in positions]
+    if len(names) == 1:
+        return f"utterance {names[0]}"
+    if len(names) > _MOST_NAMED:
+        names = [*names[:_MOST_NAMED], f"{len(names) - _MOST_NAMED} more"]
+    return f"utterances {', '.join(names[:-1])} and {names[-1]}"
+
+
+def require_padded(value: object, receiver: str) -> PaddedData:
+    """Return `value` as a `PaddedData`, taking SpeechBrain's pair (relative lengths) too."""
+    if isinstance(value, PaddedData):
+        return value
+    if isinstance(value, tuple) and getattr(value, "_fields", None) == ("data", "lengths"):
+        return PaddedData(*value)
+    raise LengthError(
+        f"{receiver} takes a PaddedData, but got {type(value).__name__}. Pass a padded field such "
+        "as batch.wav, PaddedData(data, lengths) for relative lengths, or "
+        "PaddedData.from_counts(data, counts) for counts."
+    )
+
+
+def _time_axis(data: Tensor, time_dim: int) -> int:
+    if not isinstance(data, Tensor):
+        raise LengthError(f"PaddedData holds a tensor, but got {type(data).__name__}.")
+    axis = time_dim + data.ndim if time_dim < 0 else time_dim
+    if not 1 <= axis < data.ndim:
+        raise LengthError(
+            f"time_dim={time_dim} is not a time axis of data with shape {tuple(data.shape)}: "
+            "axis 0 is the batch, and time is one of the others."
+        )
+    return axis
