@@ -1,0 +1,71 @@
+"""Audio files embedded in Parquet cells."""
+
+import functools
+import os
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from lengthwise.data.audio import remote
+from lengthwise.data.audio.source import MAX_BYTES, Fault, damaged
+from lengthwise.data.audio.storage import stamp_of
+
+# Parquet decodes a row group at a time, so the last few are kept for their other rows.
+_KEPT_ROW_GROUPS = 4
+
+
+def read_cell(path: str, column: str, row: int) -> memoryview:
+    """The bytes in a binary column, or in the `bytes` field of a struct column."""
+    stamp = 0 if remote.is_url(path) else stamp_of(os.stat(path))
+    try:
+        metadata, ends = _layout(path, stamp)
+        if not 0 <= row < metadata.num_rows:
+            raise Fault(f"does not exist: the file has {metadata.num_rows} rows. Read it again.")
+        group = int(np.searchsorted(ends, row, side="right"))
+        cells = _row_group(path, stamp, column, group)
+        cell = cells[row - int(ends[group]) + len(cells)]
+    except (pa.ArrowException, KeyError, IndexError) as error:
+        raise damaged(f"Parquet cannot read it ({error})") from None
+    if not cell.is_valid or not hasattr(cell, "as_buffer"):
+        raise Fault("holds no embedded audio. Fill the cell, or remove the row.")
+    return memoryview(cell.as_buffer()).cast("B")
+
+
+def _with_file(path: str, action: Any) -> Any:
+    if not remote.is_url(path):
+        return action(path)
+    fs, inner = remote.filesystem(path)
+
+    def attempt() -> Any:
+        with fs.open(inner, "rb") as stream:
+            return action(stream)
+
+    return remote.retry(attempt)
+
+
+@functools.lru_cache(maxsize=256)
+def _layout(path: str, stamp: int) -> tuple[Any, np.ndarray]:
+    metadata = _with_file(path, pq.read_metadata)
+    sizes = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
+    return metadata, np.cumsum(sizes)
+
+
+@functools.lru_cache(maxsize=_KEPT_ROW_GROUPS)
+def _row_group(path: str, stamp: int, column: str, group: int) -> Any:
+    metadata, _ = _layout(path, stamp)
+    if metadata.row_group(group).total_byte_size > MAX_BYTES:
+        raise Fault(
+            f"lies in a row group of more than {MAX_BYTES >> 30} GiB. "
+            "Write the file again with a smaller row_group_size."
+        )
+
+    def read(stream: Any) -> Any:
+        with pq.ParquetFile(stream, metadata=metadata) as file:
+            return file.read_row_group(group, columns=[column], use_threads=False).column(column)
+
+    cells = _with_file(path, read)
+    if pa.types.is_struct(cells.type):
+        return cells.flatten()[[field.name for field in cells.type].index("bytes")]
+    return cells

@@ -1,0 +1,87 @@
+"""Reads from fsspec URLs that outlast dropped connections."""
+
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from lengthwise.errors import MissingExtraError
+
+T = TypeVar("T")
+
+ATTEMPTS = 8
+FIRST_PAUSE_SECONDS = 0.1
+_TRANSIENT_CLIENT_STATUSES = (408, 425, 429)
+
+
+def is_url(path: str) -> bool:
+    return "://" in path
+
+
+def filesystem(url: str) -> tuple[Any, str]:
+    """The fsspec file system of a URL, and the path within it."""
+    import fsspec
+
+    try:
+        return fsspec.core.url_to_fs(url)
+    except ImportError as error:
+        raise MissingExtraError(
+            f"Reading {url} needs a package that is not installed: {error}"
+        ) from error
+    except ValueError as error:
+        raise OSError(str(error)) from error
+
+
+def retry(action: Callable[[], T]) -> T:
+    """Call `action` until it works, with doubling pauses. Whatever ends it is an OSError."""
+    for attempt in range(ATTEMPTS):
+        if attempt > 1:  # A connection that went stale needs no pause.
+            time.sleep(FIRST_PAUSE_SECONDS * 2 ** (attempt - 2))
+        try:
+            return action()
+        except Exception as error:  # Every file system has exceptions of its own.
+            if _is_transient(error):
+                failure = error
+            elif isinstance(error, OSError):
+                raise
+            else:
+                raise OSError(str(error)) from error
+    raise OSError(f"{ATTEMPTS} attempts failed, the last with {failure!r}") from failure
+
+
+def _is_transient(error: BaseException) -> bool:
+    status = getattr(error, "status", None)
+    if isinstance(status, int) and 400 <= status < 500:
+        return status in _TRANSIENT_CLIENT_STATUSES
+    if isinstance(error, FileNotFoundError):
+        # fsspec's HTTP client reports any failure of `info` as a missing file.
+        return error.__cause__ is not None and _is_transient(error.__cause__)
+    return not isinstance(error, (PermissionError, IsADirectoryError))
+
+
+def fetch(url: str) -> bytes:
+    """A whole remote file."""
+    fs, path = filesystem(url)
+    return retry(lambda: fs.cat_file(path))
+
+
+def fetch_range(url: str, offset: int, size: int) -> bytes:
+    """`size` bytes from `offset`, or fewer if the file ends before."""
+    fs, path = filesystem(url)
+
+    def attempt() -> bytes:
+        data = fs.cat_file(path, start=offset, end=offset + size)
+        if len(data) == size:
+            return data
+        total = fs.size(path)
+        if len(data) == total:  # A server that ignores ranges sends the whole file.
+            return data[offset : offset + size]
+        if total is None or offset + len(data) < total:
+            raise ConnectionError(f"{len(data)} of {size} bytes arrived")
+        return data
+
+    return retry(attempt) if size > 0 else b""
+
+
+def remote_size(url: str) -> int | None:
+    fs, path = filesystem(url)
+    return retry(lambda: fs.size(path))

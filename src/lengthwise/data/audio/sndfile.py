@@ -1,0 +1,113 @@
+"""Decoding by libsndfile, held to the length that the file states."""
+
+import re
+
+import numpy as np
+import soundfile
+
+from lengthwise.data.audio.recording import Recording
+from lengthwise.data.audio.source import Fault, damaged, truncated
+from lengthwise.data.audio.storage import Blob, require_small
+
+_UNKNOWN_LENGTH = 2**63 - 1
+_BLOCK = 1 << 16
+_SIXTEEN_BITS = frozenset({"PCM_16", "PCM_S8", "PCM_U8", "ULAW", "ALAW"})
+# libsndfile shortens AIFF, AU, CAF and Wave64 to what is there, and says so only in its log.
+_SHORTENED = re.compile(r"(?:SSND|Data Size|data|riff) *: (\d+) \(should be (\d+)\)")
+
+
+class Unrecognised(Fault):
+    """libsndfile does not open the file."""
+
+
+class _ForwardFile(soundfile.SoundFile):
+    """soundfile seeks after each read, which fails on piped FLAC, and syncs the disk on close."""
+
+    def seekable(self) -> bool:
+        return False
+
+    def flush(self) -> None:
+        pass
+
+
+class SndfileRecording(Recording):
+    """A recording in any format that libsndfile reads.
+
+    Args:
+        blob: The file.
+        lead_in: A count of decoded frames before the recording proper.
+        frames: Its true count of frames, where libsndfile would only guess.
+        run_up: A count of frames to decode and discard after a seek, for a codec with memory.
+            None decodes from the start instead of seeking.
+    """
+
+    def __init__(
+        self, blob: Blob, *, lead_in: int = 0, frames: int | None = None, run_up: int | None = 0
+    ) -> None:
+        self._blob, self._lead_in, self._run_up = blob, lead_in, run_up
+        self._open()
+        self.rate, self.channels = self._file.samplerate, self._file.channels
+        self._type = np.int16 if self._file.subtype in _SIXTEEN_BITS else np.float32
+        self.frames = self._file.frames if frames is None else frames
+        if not soundfile.SoundFile.seekable(self._file):
+            self._run_up = None
+        if self.frames == _UNKNOWN_LENGTH:
+            self.frames, self._run_up = self._skip(_UNKNOWN_LENGTH), None
+
+    def _open(self) -> None:
+        self._blob.seek(0)
+        self._position = 0
+        # By name, soundfile would take a .raw file for headerless and refuse undecodable names.
+        path = self._blob.path
+        by_name = path is not None and path.isascii() and not path.lower().endswith(".raw")
+        try:
+            self._file = _ForwardFile(path if by_name else self._blob)
+        except soundfile.LibsndfileError as error:
+            raise Unrecognised(error.error_string.rstrip(".")) from None
+
+    def require_unshortened(self) -> None:
+        for stated, present in _SHORTENED.findall(self._file.extra_info):
+            if int(present) + 8 < int(stated) < 0x7F000000:
+                raise truncated(f"its header states {stated} bytes and {present} are there")
+
+    def read(self, first: int, last: int) -> np.ndarray:
+        self._move_to(first + self._lead_in)
+        samples = self._decode(np.empty((last - first, self.channels), self._type))
+        if len(samples) < last - first:
+            decoded = max(self._position - self._lead_in, 0)
+            raise truncated(f"it states {self.frames} samples and decoding ended at {decoded}")
+        return samples
+
+    def _move_to(self, frame: int) -> None:
+        if frame < self._position:
+            self.close()
+            self._open()
+        if self._run_up is not None and frame - self._run_up > self._position:
+            try:
+                self._position = self._file.seek(frame - self._run_up)
+            except soundfile.LibsndfileError:
+                raise truncated(f"sample {frame} of {self.frames} cannot be reached") from None
+        self._skip(frame - self._position)
+
+    def _skip(self, count: int) -> int:
+        skipped = 0
+        while skipped < count:
+            block = np.empty((min(count - skipped, _BLOCK), self.channels), self._type)
+            decoded = len(self._decode(block))
+            skipped += decoded
+            require_small(skipped * self.channels)
+            if decoded < len(block):
+                break
+        return skipped
+
+    def _decode(self, out: np.ndarray) -> np.ndarray:
+        try:
+            samples = self._file.read(out=out)
+        except soundfile.LibsndfileError as error:
+            reason = error.error_string.removeprefix("Error : ").rstrip(".")
+            raise damaged(f"it is truncated or corrupt ({reason})") from None
+        self._position += len(samples)
+        return samples
+
+    def close(self) -> None:
+        self._file.close()

@@ -1,0 +1,224 @@
+"""The bytes of an encoded recording, wherever they are kept."""
+
+import gzip
+import os
+import stat
+import subprocess
+import tempfile
+import threading
+import zlib
+from typing import Any
+
+from lengthwise.data.audio import remote
+from lengthwise.data.audio.source import MAX_BYTES, Fault, Source, damaged, truncated
+
+# Without O_NONBLOCK, opening a named pipe would wait for ever.
+READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
+_REMOTE_BLOCK = 1 << 18
+_GZIP_SUFFIXES = (".gz", ".tgz")
+
+
+class Blob:
+    """Random access to one encoded file, also as the file object that decoders take."""
+
+    size = 0
+    stamp = 0
+    # The local file, if the blob is all of it: libsndfile then reads without calling Python.
+    path: str | None = None
+    # True if the writer is known to have finished, whatever length its header promised.
+    is_complete = False
+    # An error inside a decoder's callback cannot travel through C, so it waits here.
+    failure: OSError | None = None
+    _position = 0
+
+    def at(self, offset: int, size: int) -> bytes | memoryview:
+        """Up to `size` bytes from `offset`."""
+        size = min(size, self.size - offset)
+        return self._fetch(offset, size) if size > 0 and offset >= 0 else b""
+
+    def _fetch(self, offset: int, size: int) -> bytes | memoryview:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Release what was opened."""
+
+    def read(self, size: int = -1) -> bytes:
+        try:
+            data = bytes(self.at(self._position, self.size if size < 0 else size))
+        except OSError as error:
+            self.failure, data = error, b""
+        self._position += len(data)
+        return data
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = max(0, offset + (0, self._position, self.size)[whence])
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+
+class MemoryBlob(Blob):
+    def __init__(self, data: bytes | memoryview, *, is_complete: bool = False) -> None:
+        self._data = memoryview(data)
+        self.size = len(data)
+        self.is_complete = is_complete
+
+    def _fetch(self, offset: int, size: int) -> memoryview:
+        return self._data[offset : offset + size]
+
+
+class FileBlob(Blob):
+    def __init__(self, path: str, offset: int = 0, size: int | None = None) -> None:
+        self._descriptor = os.open(path, READ_FLAGS)
+        status = os.fstat(self._descriptor)
+        self._offset = offset
+        self.size = status.st_size - offset if size is None else size
+        self.stamp = stamp_of(status)
+        self.path = path if size is None and not offset else None
+        if not stat.S_ISREG(status.st_mode):
+            self.close()
+            raise Fault("is a folder or a device, not a file. Correct the path.")
+        if offset + self.size > status.st_size:
+            self.close()
+            raise truncated(f"the archive has only {status.st_size} bytes")
+
+    def _fetch(self, offset: int, size: int) -> bytes:
+        os.lseek(self._descriptor, self._offset + offset, os.SEEK_SET)
+        data = os.read(self._descriptor, size)
+        while len(data) < size and (more := os.read(self._descriptor, size - len(data))):
+            data += more
+        return data
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+class RemoteBlob(Blob):
+    """Fetches only what is read, for headers and for segments of long recordings."""
+
+    def __init__(self, url: str, offset: int, size: int) -> None:
+        self._url, self._offset, self.size = url, offset, size
+        self._block, self._block_start = b"", 0
+
+    def _fetch(self, offset: int, size: int) -> memoryview:
+        if not self._block_start <= offset <= self._block_start + len(self._block) - size:
+            wanted = min(max(size, _REMOTE_BLOCK), self.size - offset)
+            self._block = remote.fetch_range(self._url, self._offset + offset, wanted)
+            self._block_start = offset
+        return memoryview(self._block)[offset - self._block_start :][:size]
+
+
+def stamp_of(status: os.stat_result) -> int:
+    """A positive 63-bit number that changes with a file's size or modification time."""
+    return (status.st_mtime_ns + status.st_size * 0x9E3779B97F4A7C15) % (2**63 - 1) + 1
+
+
+def is_gzipped(path: str) -> bool:
+    return path.endswith(_GZIP_SUFFIXES)
+
+
+def open_blob(source: Source, *, whole: bool = False) -> Blob:
+    """Open a source's bytes. `whole` says that all of them will be read."""
+    if isinstance(source.data, (bytes, bytearray, memoryview)):
+        return MemoryBlob(source.data)
+    if source.is_command:
+        return MemoryBlob(_run(source.path, source.cwd), is_complete=True)
+    if source.cell is not None:
+        from lengthwise.data.audio.parquet import read_cell
+
+        return MemoryBlob(read_cell(source.path, *source.cell))
+    if source.byte_offset < 0 or (source.byte_size or 0) < 0:
+        raise Fault("has a negative byte range. Correct the offset and size in the manifest.")
+    if "\0" in source.path:
+        raise Fault("is not a path: it holds a NUL character. Correct the manifest.")
+    if is_gzipped(source.path):
+        return MemoryBlob(_decompress(source))
+    if remote.is_url(source.path):
+        return _open_remote(source, whole)
+    return FileBlob(source.path, source.byte_offset, source.byte_size)
+
+
+def _open_remote(source: Source, whole: bool) -> Blob:
+    if source.byte_size is None:
+        size = None if whole else remote.remote_size(source.path)
+        if size is None:
+            return MemoryBlob(remote.fetch(source.path))
+        return RemoteBlob(source.path, 0, size)
+    if not whole:
+        return RemoteBlob(source.path, source.byte_offset, source.byte_size)
+    require_small(source.byte_size)
+    data = remote.fetch_range(source.path, source.byte_offset, source.byte_size)
+    if len(data) < source.byte_size:
+        raise truncated("the archive ends inside it")
+    return MemoryBlob(data)
+
+
+def require_small(size: int) -> None:
+    if size > MAX_BYTES:
+        raise Fault(
+            f"takes more than the {MAX_BYTES / 2**30:g} GiB allowed for one utterance. "
+            "Cut it into shorter files, or list segments of an uncompressed file."
+        )
+
+
+def _run(command: str, cwd: str | None) -> bytes:
+    with (
+        tempfile.TemporaryFile() as errors,
+        subprocess.Popen(
+            command,
+            shell=True,
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=errors,
+        ) as process,
+    ):
+        output = _read_bounded(process.stdout)
+        if status := process.wait():
+            errors.seek(max(0, errors.seek(0, os.SEEK_END) - 300))
+            said = " ".join(errors.read().decode(errors="replace").split())
+            raise Fault(
+                f"is unusable: the command ended with status {status} ({said or 'no message'}). "
+                f"Run it in {cwd or os.getcwd()} to see why."
+            )
+    return output
+
+
+def _read_bounded(stream: Any) -> bytes:
+    blocks, size = [], 0
+    while block := stream.read(1 << 20):
+        size += len(block)
+        require_small(size)
+        blocks.append(block)
+    return b"".join(blocks)
+
+
+class _OpenGzip(threading.local):
+    """gzip can only seek by decompressing, so the last stream stays open where it stopped."""
+
+    key: tuple[int, str, int] | None = None
+    stream: Any = None
+
+
+_last_gzip = _OpenGzip()
+
+
+def _decompress(source: Source) -> bytes:
+    is_url = remote.is_url(source.path)
+    key = (os.getpid(), source.path, 0 if is_url else stamp_of(os.stat(source.path)))
+    if _last_gzip.key != key:
+        raw: Any = _open_remote(Source(source.path), whole=False) if is_url else source.path
+        _last_gzip.stream, _last_gzip.key = gzip.open(raw), key  # noqa: SIM115
+    try:
+        _last_gzip.stream.seek(source.byte_offset)
+        if source.byte_size is None:
+            return _read_bounded(_last_gzip.stream)
+        require_small(source.byte_size)
+        data = _last_gzip.stream.read(source.byte_size)
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        _last_gzip.key = None
+        raise damaged(f"it does not decompress ({error})") from None
+    if len(data) < source.byte_size:
+        raise truncated("the archive ends inside it")
+    return data
