@@ -1,0 +1,87 @@
+"""Cutting sorted utterances into buckets that hold a whole number of batches.
+
+Utterances are shuffled inside their bucket only. Any cut of a bucket then fits the budget, so
+the number of batches is the same in every epoch.
+"""
+
+import heapq
+import math
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+
+from lengthwise.data.planning.budget import Budget
+
+Style = Literal["varied", "tight", "fixed"]
+
+# Utterances this close to a bucket's longest join it: they add variety and next to no padding.
+_NEAR = 0.99
+# A bucket stops growing here, so that an outlier does not thin out many batches.
+_FAR = 0.55
+# Padding grows with a bucket's batches, and meeting again shrinks with them. A multiple of the
+# root of all batches makes both fall as the corpus grows.
+_VARIETY = 0.45
+
+
+def cut_buckets(loads: np.ndarray, budget: Budget, style: Style) -> Iterator[tuple[int, int]]:
+    """Yield each bucket's number of utterances and batch size, for loads in falling order.
+
+    `varied` buckets leave room to shuffle, `tight` ones pad least, and `fixed` ones hold the
+    utterances of one load.
+    """
+    rising = -loads
+    wanted = round(_VARIETY * math.sqrt(budget.batches_taken(loads).sum()))
+    start = 0
+    while start < len(loads):
+        top = float(loads[start])
+        size = budget.capacity(top)
+        edges = rising.searchsorted([-top, -top * _NEAR, -top * _FAR], "right") - start
+        equal, near, within_reach = edges.tolist()
+        if style == "fixed":
+            batches = math.ceil(equal / size)
+        elif style == "tight":
+            batches = max(near // size, 1)
+        else:
+            batches = max(near // size, min(wanted, math.ceil(within_reach / size)), 2)
+        members = min(batches * size, len(loads) - start)
+        yield members, size
+        start += members
+
+
+def even_out(members: np.ndarray, batches: np.ndarray, world_size: int) -> np.ndarray:
+    """Add batches until the ranks divide them, or until each holds a single utterance.
+
+    Each goes where the batches stay fullest.
+    """
+    batches = batches.copy()
+    missing = -int(batches.sum()) % world_size
+    roomy = np.flatnonzero(batches < members)[::-1] if missing else np.empty(0, int)
+
+    def entry(bucket: int, added: int) -> tuple[float, int, int]:
+        return (added + 1) / (batches[bucket] + 1), -bucket, added
+
+    heap = [entry(bucket, 0) for bucket in roomy.tolist()]
+    heapq.heapify(heap)
+    while missing and heap:
+        _, negated, added = heapq.heappop(heap)
+        batches[-negated] += 1
+        missing -= 1
+        if batches[-negated] < members[-negated]:
+            heapq.heappush(heap, entry(-negated, added + 1))
+    return batches
+
+
+def divide(
+    starts: np.ndarray, members: np.ndarray, batches: np.ndarray, steps: np.ndarray
+) -> np.ndarray:
+    """Cut ranges into batches of `steps` utterances, which may be a fraction.
+
+    Returns a row for each batch: its start, its stop and the number of its range.
+    """
+    owner = np.repeat(np.arange(len(batches)), batches)
+    place = np.arange(len(owner)) - np.repeat(np.cumsum(batches) - batches, batches)
+    first = starts[owner] + np.rint(place * steps[owner]).astype(np.int64)
+    is_last = place == batches[owner] - 1
+    stop = np.where(is_last, (starts + members)[owner], np.roll(first, -1))
+    return np.stack([first, stop, owner], axis=1)
