@@ -1,0 +1,174 @@
+"""Filterbanks and cepstra as Kaldi computes them."""
+
+import math
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torchaudio.compliance.kaldi import get_mel_banks
+from torchaudio.functional import create_dct
+
+from lengthwise.errors import ConfigError
+from lengthwise.nn import inputs
+from lengthwise.nn.features import check_band, filtered_power
+from lengthwise.nn.functional import clear_, pad_edges
+from lengthwise.nn.precision import Layer, at_least_float32, building_tables, without_autocast
+from lengthwise.nn.stft import check_frame
+from lengthwise.padded.data import PaddedData
+
+KaldiWindow = Literal["povey", "hann", "hamming", "blackman", "rectangular"]
+
+_WINDOWS = {
+    "povey": lambda size: torch.hann_window(size, periodic=False) ** 0.85,
+    "hann": lambda size: torch.hann_window(size, periodic=False),
+    "hamming": lambda size: torch.hamming_window(size, periodic=False),
+    "blackman": lambda size: torch.blackman_window(size, periodic=False),
+    "rectangular": torch.ones,
+}
+# Kaldi works on the values of 16-bit samples.
+_FULL_SCALE = 32768.0
+_LEAST_ENERGY = torch.finfo(torch.float32).eps
+
+
+class KaldiFbank(Layer):
+    """Waveforms from -1 to 1 to the output of `compute-fbank-feats`, batch × time × features.
+
+    The defaults are Kaldi's, except that there is no dither.
+
+    Args:
+        sample_rate: Samples a second.
+        n_mels: Number of filters (`--num-mel-bins`).
+        win_ms: Length of the window in milliseconds (`--frame-length`).
+        hop_ms: Step between frames in milliseconds (`--frame-shift`).
+        f_min: Lower edge of the first filter in hertz (`--low-freq`).
+        f_max: Upper edge of the last; 0 or less counts from half the sample rate (`--high-freq`).
+        window: The window's shape (`--window-type`).
+        snip_edges: Keep only whole windows; otherwise mirror each utterance at its own ends.
+        preemphasis: `--preemphasis-coefficient`.
+        remove_dc_offset: Subtract each frame's mean.
+        dither: Deviation of the noise added in training mode, in steps of a 16-bit sample.
+        use_energy: Put the log energy of the frame, before pre-emphasis, in front of the filters.
+    """
+
+    window: Tensor
+    filters: Tensor
+
+    def __init__(
+        self,
+        sample_rate: int,
+        *,
+        n_mels: int = 23,
+        win_ms: float = 25.0,
+        hop_ms: float = 10.0,
+        f_min: float = 20.0,
+        f_max: float = 0.0,
+        window: KaldiWindow = "povey",
+        snip_edges: bool = True,
+        preemphasis: float = 0.97,
+        remove_dc_offset: bool = True,
+        dither: float = 0.0,
+        use_energy: bool = False,
+    ) -> None:
+        super().__init__()
+        inputs.check_choice(self, "window", window, _WINDOWS)
+        inputs.check_range(self, 4, math.inf, n_mels=n_mels)
+        inputs.check_range(self, 0, 1, preemphasis=preemphasis)
+        inputs.check_range(self, 0, math.inf, dither=dither)
+        self.size, self.hop = (int(sample_rate * 0.001 * ms) for ms in (win_ms, hop_ms))
+        check_frame(self, sample_rate, self.size, self.hop)
+        f_max = f_max if f_max > 0 else sample_rate / 2 + f_max
+        check_band(self, sample_rate, f_min, f_max)
+        self.sample_rate, self.n_fft = sample_rate, 1 << (self.size - 1).bit_length()
+        self.snip_edges, self.remove_dc_offset = snip_edges, remove_dc_offset
+        self.preemphasis, self.dither, self.use_energy = preemphasis, dither, use_energy
+        self.n_mels, self.output_size = n_mels, n_mels + use_energy
+        with building_tables():
+            self.register_constant("window", _WINDOWS[window](self.size))  # type: ignore[operator]
+            bank, _ = get_mel_banks(n_mels, self.n_fft, sample_rate, f_min, f_max, 0, 0, 1.0)
+        if not bank.any(1).all():
+            raise ConfigError(
+                f"With n_mels={n_mels}, a filter falls between the bins of a {self.n_fft}-point "
+                "transform, which Kaldi refuses too. Use fewer filters or a longer window."
+            )
+        # Kaldi leaves out the bin at half the sample rate.
+        self.register_constant("filters", inputs.resized(bank.T, self.n_fft // 2 + 1, 0))
+
+    def forward(self, wav: PaddedData) -> PaddedData:
+        wav = inputs.waveforms(self, wav)
+        shortest = self.size if self.snip_edges else self.hop - self.hop // 2
+        inputs.require_steps(self, wav, shortest, "sample")
+        with without_autocast(wav.data):
+            frames = self._frames(inputs.trimmed(wav))
+            energy = _log(frames.square().sum(-1, keepdim=True)) if self.use_energy else None
+            features = self._features(self._log_mel(frames), energy)
+        counts = self._frame_counts(wav.host_counts)
+        features = inputs.resized(features.to(wav.data.dtype), self._frame_counts(wav.width))
+        return wav.with_data(clear_(features, counts, 1), counts=counts)
+
+    def _frame_counts(self, counts):  # type: ignore[no-untyped-def]
+        if self.snip_edges:
+            return (counts - self.size) // self.hop + 1
+        return (counts + self.hop // 2) // self.hop
+
+    def _frames(self, wav: PaddedData) -> Tensor:
+        # Without snipping, frame t is centred on sample t * hop + hop // 2.
+        start = 0 if self.snip_edges else self.hop // 2 - self.size // 2
+        right = 0 if self.snip_edges else self.size
+        samples = at_least_float32(wav.data) * _FULL_SCALE
+        samples = pad_edges(samples, wav.host_counts, max(-start, 0), right, "symmetric")
+        frames = samples[:, max(start, 0) :].unfold(-1, self.size, self.hop)
+        frames = frames[:, : self._frame_counts(wav.width)]
+        if self.training and self.dither:
+            frames = frames + self.dither * torch.randn_like(frames)
+        return frames - frames.mean(-1, keepdim=True) if self.remove_dc_offset else frames
+
+    def _log_mel(self, frames: Tensor) -> Tensor:
+        before = torch.cat([frames[..., :1], frames[..., :-1]], -1)
+        windowed = frames.sub(before, alpha=self.preemphasis) * self.window.to(frames.dtype)
+        return _log(filtered_power(inputs.resized(windowed, self.n_fft, -1), self.filters))
+
+    def _features(self, log_mel: Tensor, energy: Tensor | None) -> Tensor:
+        return log_mel if energy is None else torch.cat([energy, log_mel], -1)
+
+    def extra_repr(self) -> str:
+        return f"sample_rate={self.sample_rate}, n_mels={self.n_mels}, snip_edges={self.snip_edges}"
+
+
+class KaldiMFCC(KaldiFbank):
+    """Waveforms from -1 to 1 to the output of `compute-mfcc-feats`, batch × time × `n_mfcc`.
+
+    Args:
+        sample_rate: Samples a second.
+        n_mfcc: Number of coefficients, the zeroth included (`--num-ceps`).
+        lifter: `--cepstral-lifter`; 0 for none.
+        use_energy: Put the log energy of the frame in place of the zeroth coefficient.
+        **options: The others of `KaldiFbank`.
+    """
+
+    dct: Tensor
+
+    def __init__(
+        self,
+        sample_rate: int,
+        *,
+        n_mfcc: int = 13,
+        lifter: float = 22.0,
+        use_energy: bool = True,
+        **options: Any,
+    ) -> None:
+        super().__init__(sample_rate, use_energy=use_energy, **options)
+        inputs.check_range(self, 1, self.n_mels, n_mfcc=n_mfcc)
+        self.output_size = n_mfcc
+        with building_tables():
+            dct = create_dct(n_mfcc, self.n_mels, "ortho")
+            if lifter:
+                dct = dct * (1 + lifter / 2 * (torch.arange(n_mfcc) * math.pi / lifter).sin())
+        self.register_constant("dct", dct)
+
+    def _features(self, log_mel: Tensor, energy: Tensor | None) -> Tensor:
+        cepstra = log_mel @ self.dct.to(log_mel.dtype)
+        return cepstra if energy is None else torch.cat([energy, cepstra[..., 1:]], -1)
+
+
+def _log(energy: Tensor) -> Tensor:
+    return energy.clamp(min=_LEAST_ENERGY).log()

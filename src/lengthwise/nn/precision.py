@@ -1,0 +1,51 @@
+"""Keeping signal processing and statistics out of half precision."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_HALF = (torch.float16, torch.bfloat16)
+
+
+class Layer(nn.Module):
+    """A layer that never reads padding, and whose buffers no cast takes below float32."""
+
+    ignores_padding = True
+
+    def register_constant(self, name: str, value: Tensor) -> None:
+        """Keep a table that follows from the options, and so stays out of checkpoints."""
+        self.register_buffer(name, value.float().contiguous(), persistent=False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        kept = list(self.buffers())
+
+        def convert(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            if result.dtype in _HALF and any(tensor is buffer for buffer in kept):
+                return tensor.to(result.device, torch.float32)
+            return result
+
+        return super()._apply(convert, recurse)
+
+
+def at_least_float32(x: Tensor) -> Tensor:
+    return x.float() if x.dtype in _HALF else x
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
+
+
+@contextmanager
+def building_tables() -> Iterator[None]:
+    """Have torchaudio build a table in float64 on the CPU, whatever the defaults are."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.device("cpu"):
+            yield
+    finally:
+        torch.set_default_dtype(before)

@@ -1,0 +1,96 @@
+"""Recurrent layers whose backward direction starts at each utterance's own end."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+from lengthwise.nn import inputs
+from lengthwise.nn.functional import reverse
+from lengthwise.nn.precision import Layer
+from lengthwise.padded.data import PaddedData
+
+
+class _Recurrent(Layer):
+    _torch_class: type[nn.LSTM] | type[nn.GRU]
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        *,
+        num_layers: int = 1,
+        bidirectional: bool = True,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        inputs.check_positive(
+            self, input_size=input_size, hidden_size=hidden_size, num_layers=num_layers
+        )
+        inputs.check_range(self, 0, 1, dropout=dropout)
+        self.input_size, self.output_size = input_size, hidden_size * (1 + bidirectional)
+        self.rnn = self._torch_class(
+            input_size,
+            hidden_size,
+            num_layers,
+            batch_first=True,
+            dropout=dropout if num_layers > 1 else 0.0,
+            bidirectional=bidirectional,
+        )
+
+    def forward(self, features: PaddedData) -> PaddedData:
+        padded = inputs.frames(self, features, self.input_size)
+        inputs.require_steps(self, padded, 1, "frame")
+        short = inputs.trimmed(padded).cleared()
+        # cuDNN is built for packed input. On a CPU, packing loses the fused kernel, and its
+        # backward pass takes time that grows with the square of the length.
+        packing = short.data.is_cuda and not torch.compiler.is_compiling()
+        states = self._packed(short) if packing else self._reversing(short)
+        return padded.with_data(inputs.resized(states, padded.width)).cleared()
+
+    def _packed(self, padded: PaddedData) -> Tensor:
+        packed = pack_padded_sequence(padded.data, padded.host_counts, True, enforce_sorted=False)
+        return pad_packed_sequence(self.rnn(packed)[0], batch_first=True)[0]
+
+    def _reversing(self, padded: PaddedData) -> Tensor:
+        x, counts, rnn = padded.data, padded.counts, self.rnn
+        for layer in range(rnn.num_layers):
+            if layer:
+                x = nn.functional.dropout(x, rnn.dropout, self.training)
+            states = self._one_way(x, f"l{layer}")
+            if rnn.bidirectional:
+                backward = self._one_way(reverse(x, counts), f"l{layer}_reverse")
+                states = torch.cat([states, reverse(backward, counts)], -1)
+            x = states
+        return x
+
+    def _one_way(self, x: Tensor, suffix: str) -> Tensor:
+        names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+        weights = [getattr(self.rnn, f"{name}_{suffix}") for name in names]
+        start = x.new_zeros(1, x.shape[0], self.rnn.hidden_size)
+        # Biases, one layer, no dropout, the mode, one direction, batch first.
+        options = (True, 1, 0.0, self.training, False, True)
+        if self._torch_class is nn.LSTM:
+            return torch.lstm(x, (start, start), weights, *options)[0]
+        return torch.gru(x, start, weights, *options)[0]
+
+
+class LSTM(_Recurrent):
+    """An LSTM, bidirectional by default. Gives every state: batch × time × `output_size`.
+
+    The parameters are those of the `torch.nn.LSTM` in `.rnn`.
+
+    Args:
+        input_size: Number of features.
+        hidden_size: Size of the state in each direction.
+        num_layers: Number of stacked layers.
+        bidirectional: Also run from each utterance's end to its start, which doubles the output.
+        dropout: Probability of dropping a value between layers.
+    """
+
+    _torch_class = nn.LSTM
+
+
+class GRU(_Recurrent):
+    """A GRU, with the arguments and output of `LSTM`. Its `torch.nn.GRU` is in `.rnn`."""
+
+    _torch_class = nn.GRU

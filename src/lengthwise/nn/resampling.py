@@ -1,0 +1,81 @@
+"""Resampling with exact counts."""
+
+import math
+from typing import TypeVar
+
+import torch
+import torchaudio
+from torch import Tensor
+
+from lengthwise.errors import ConfigError
+from lengthwise.nn import inputs
+from lengthwise.nn.precision import Layer, at_least_float32, building_tables, without_autocast
+from lengthwise.padded.data import PaddedData
+
+_Count = TypeVar("_Count", int, Tensor)
+# The filter table holds about (rate in) × (rate out) values, once the ratio is reduced.
+_LARGEST_TABLE = 2**24
+
+
+class Resample(Layer):
+    """Change the sample rate with torchaudio's windowed-sinc filter, on any layout.
+
+    Counts become `ceil(count * new_rate / orig_rate)`, in integers. torchaudio takes that ceiling
+    in the default floating-point type, and can be a sample short, or far off in half precision.
+
+    Args:
+        orig_rate: Samples a second coming in.
+        new_rate: Samples a second going out.
+        lowpass_filter_width: Zero crossings on each side of the filter; more is sharper and slower.
+        rolloff: The cut-off, as a share of half the lower rate.
+    """
+
+    kernel: Tensor
+
+    def __init__(
+        self, orig_rate: int, new_rate: int, *, lowpass_filter_width: int = 6, rolloff: float = 0.99
+    ) -> None:
+        super().__init__()
+        inputs.check_positive(self, orig_rate=orig_rate, new_rate=new_rate, rolloff=rolloff)
+        inputs.check_positive(self, lowpass_filter_width=lowpass_filter_width)
+        if orig_rate % 1 or new_rate % 1:
+            raise ConfigError(f"Resample takes whole rates, but got {orig_rate} and {new_rate}.")
+        self.orig_rate, self.new_rate = int(orig_rate), int(new_rate)
+        common = math.gcd(self.orig_rate, self.new_rate)
+        self.down, self.up = self.orig_rate // common, self.new_rate // common
+        if self.down * self.up > _LARGEST_TABLE:
+            raise ConfigError(
+                f"Resampling {orig_rate} to {new_rate} Hz needs a table of {self.down} × {self.up} "
+                "values. Choose rates with a larger common divisor, or resample in the loader."
+            )
+        if self.down != self.up:
+            with building_tables():
+                design = torchaudio.transforms.Resample(
+                    self.down, self.up, lowpass_filter_width=lowpass_filter_width, rolloff=rolloff
+                )
+            self.reach = design.width
+            self.register_constant("kernel", design.kernel)
+
+    def forward(self, wav: PaddedData) -> PaddedData:
+        wav = inputs.any_layout(self, wav).cleared()
+        if self.down == self.up:
+            return wav
+        samples = self.convolve(wav.data, wav.time_dim)
+        return wav.with_data(samples, counts=self.resampled(wav.host_counts)).cleared()
+
+    def resampled(self, counts: _Count) -> _Count:
+        """Counts after resampling for these counts before it."""
+        return (counts * self.up + self.down - 1) // self.down
+
+    def convolve(self, x: Tensor, dim: int) -> Tensor:
+        """Resample a tensor whose padding is zero."""
+        samples = at_least_float32(x).movedim(dim, -1)
+        rows = samples.flatten(0, -2)[:, None]
+        rows = torch.nn.functional.pad(rows, (self.reach, self.reach + self.down))
+        with without_autocast(x):
+            phases = torch.nn.functional.conv1d(rows, self.kernel.to(rows.dtype), stride=self.down)
+        rows = phases.transpose(1, 2).flatten(1)[:, : self.resampled(x.shape[dim])]
+        return rows.unflatten(0, samples.shape[:-1]).movedim(-1, dim).to(x.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{self.orig_rate}, {self.new_rate}"
