@@ -1,5 +1,6 @@
 """Audio from wherever a corpus keeps it to float32 mono samples. Nothing here imports torch."""
 
+from lengthwise.data.audio.cache import DecodedCache
 from lengthwise.data.audio.decoding import probe
 from lengthwise.data.audio.reader import AudioReader, DecodedBatch
 from lengthwise.data.audio.source import (
@@ -12,6 +13,7 @@ from lengthwise.data.audio.source import (
     Source,
     segment_frames,
 )
+from lengthwise.data.audio.storage import file_stamp
 
 __all__ = [
     "AUDIO_SUFFIXES",
@@ -22,7 +24,9 @@ __all__ = [
     "ChangedAudioError",
     "Crop",
     "DecodedBatch",
+    "DecodedCache",
     "Source",
+    "file_stamp",
     "probe",
     "segment_frames",
 ]

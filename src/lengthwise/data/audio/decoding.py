@@ -26,6 +26,9 @@ from lengthwise.data.audio.source import (
 )
 from lengthwise.data.audio.storage import Blob, open_blob, require_small
 
+# Samples, and the factor that brings them to ±1.
+Row = tuple[np.ndarray, float]
+
 INT16_SCALE = np.float32(2.0**-15)
 # More than the resampling filter reaches, so that a crop equals that part of the whole.
 _FILTER_REACH = 256
@@ -37,8 +40,8 @@ def probe(source: Source) -> AudioInfo:
         return AudioInfo(recording.rate, recording.channels, recording.frames, stamp)
 
 
-def decode(source: Source, rate: int | None, crop: Crop | None = None) -> tuple[np.ndarray, int]:
-    """Mono samples and their rate. They stay int16 where that loses nothing, else are float32."""
+def decode(source: Source, rate: int | None, crop: Crop | None = None) -> np.ndarray:
+    """Mono samples. They stay int16 where that loses nothing, and are float32 otherwise."""
     whole = crop is None and source.stop is None
     with _opened(source, rate, whole=whole) as (recording, stamp):
         first, last = locate_segment(source, recording.rate, recording.frames)
@@ -56,7 +59,7 @@ def decode(source: Source, rate: int | None, crop: Crop | None = None) -> tuple[
             samples = resample(to_float(samples), recording.rate, rate)
             if not len(samples):
                 raise Fault(f"is shorter than one sample at {rate} Hz. Remove it from the corpus.")
-        return samples[keep], rate
+        return samples[keep]
 
 
 def resample(samples: np.ndarray, rate: float, target: float) -> np.ndarray:

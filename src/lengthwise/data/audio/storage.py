@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 import threading
 import zlib
-from typing import Any
+from typing import Any, NamedTuple
 
 from lengthwise.data.audio import remote
 from lengthwise.data.audio.source import MAX_BYTES, Fault, Source, damaged, truncated
@@ -16,6 +16,12 @@ from lengthwise.data.audio.source import MAX_BYTES, Fault, Source, damaged, trun
 READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 _REMOTE_BLOCK = 1 << 18
 _GZIP_SUFFIXES = (".gz", ".tgz")
+
+
+class Fetched(NamedTuple):
+    """What came of fetching a remote source ahead of decoding. It stands in `Source.data`."""
+
+    result: memoryview | OSError
 
 
 class Blob:
@@ -114,12 +120,26 @@ def stamp_of(status: os.stat_result) -> int:
     return (status.st_mtime_ns + status.st_size * 0x9E3779B97F4A7C15) % (2**63 - 1) + 1
 
 
+def file_stamp(path: str) -> int:
+    """What `AudioInfo.stamp` would be for a local file now, or 0 if that cannot be known."""
+    try:
+        return stamp_of(os.stat(path))
+    except (OSError, ValueError):
+        return 0
+
+
 def is_gzipped(path: str) -> bool:
     return path.endswith(_GZIP_SUFFIXES)
 
 
 def open_blob(source: Source, *, whole: bool = False) -> Blob:
     """Open a source's bytes. `whole` says that all of them will be read."""
+    if isinstance(source.data, Fetched):
+        if isinstance(source.data.result, OSError):
+            raise source.data.result
+        if len(source.data.result) < (source.byte_size or 0):
+            raise truncated("the archive ends inside it")
+        return MemoryBlob(source.data.result)
     if isinstance(source.data, (bytes, bytearray, memoryview)):
         return MemoryBlob(source.data)
     if source.is_command:

@@ -1,0 +1,128 @@
+"""The decoded cache's files: samples that are only ever appended to, and an index into them.
+
+`index.npy` is an int64 table with a column for each entry, sorted by key. Its rows are `FIELDS`.
+"""
+
+import functools
+import hashlib
+import json
+import os
+import shlex
+import struct
+from pathlib import Path
+
+import numpy as np
+
+from lengthwise.data.audio import remote
+from lengthwise.data.audio.source import Source
+from lengthwise.data.audio.storage import file_stamp
+from lengthwise.data.audio.writing import replacing
+from lengthwise.errors import CorpusError
+
+VERSION = 1
+# `scale` holds the bits of the float64 by which the 16-bit samples are multiplied.
+FIELDS = ("key", "check", "stamp", "offset", "count", "scale")
+INDEX, SAMPLES, MARKER = "index.npy", "samples.int16", "cache.json"
+_TWO_INTEGERS = struct.Struct("<qq")
+
+
+def key_of(source: Source) -> tuple[int, int]:
+    """128 bits that stand for the source's file, part and channel."""
+    stop = None if source.stop is None else float(source.stop)
+    name = (
+        f"{source.path}\0{float(source.start)}\0{stop}\0{source.in_seconds:d}\0{source.channel}"
+        f"\0{source.byte_offset}\0{source.byte_size}\0{source.cell}\0{source.cwd}"
+    )
+    return _digest(name)
+
+
+def _digest(text: str) -> tuple[int, int]:
+    digest = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=16).digest()
+    return _TWO_INTEGERS.unpack(digest)
+
+
+def state_of(source: Source) -> int:
+    """A number that changes when the source's file does; 0 if it cannot be cached."""
+    if source.data is not None:
+        return 0
+    if source.is_command:
+        return _command_state(source.path, source.cwd or "")
+    return _remote_state(source.path) if remote.is_url(source.path) else file_stamp(source.path)
+
+
+def _command_state(command: str, folder: str) -> int:
+    try:
+        words = shlex.split(command)
+    except ValueError:
+        return 0
+    paths = (os.path.join(folder, word) for word in words)
+    return _digest(str([file_stamp(path) for path in paths if os.path.isfile(path)]))[0]
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def _remote_state(url: str) -> int:
+    try:
+        fs, path = remote.filesystem(url)
+        info = remote.retry(lambda: fs.info(path))
+    except OSError:
+        return 0
+    marks = ("size", "etag", "last-modified", "lastmodified", "last_modified", "mtime", "created")
+    return _digest(str(sorted((k, str(v)) for k, v in info.items() if k.lower() in marks)))[0]
+
+
+def forget_remote_states() -> None:
+    _remote_state.cache_clear()
+
+
+def check_version(folder: Path) -> None:
+    try:
+        version = json.loads((folder / MARKER).read_bytes())["version"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return
+    if version != VERSION:
+        raise CorpusError(
+            f"The audio cache in {folder} has version {version}, and this lengthwise reads version "
+            f"{VERSION}. Upgrade lengthwise, or give `cache_audio` another folder."
+        )
+
+
+def load_index(folder: Path) -> np.ndarray:
+    """The index, memory-mapped. It is empty if there is none that fits the samples."""
+    check_version(folder)
+    try:
+        index = np.load(folder / INDEX, mmap_mode="r", allow_pickle=False)
+        is_table = index.dtype == np.int64 and index.ndim == 2 and len(index) == len(FIELDS)
+        if is_table and 2 * samples_in(index) <= (folder / SAMPLES).stat().st_size:
+            return np.asarray(index)
+    except (OSError, ValueError, EOFError):
+        pass
+    return np.zeros((len(FIELDS), 0), np.int64)
+
+
+def samples_in(index: np.ndarray) -> int:
+    if not index.shape[1]:
+        return 0
+    last = index[:, index[FIELDS.index("offset")].argmax()]
+    return int(last[FIELDS.index("offset")] + last[FIELDS.index("count")])
+
+
+def save_index(folder: Path, index: np.ndarray, added: np.ndarray) -> None:
+    """Replace the index by one in which `added` outranks the entries with the same keys."""
+    merged = np.concatenate([added[:, ::-1], index], axis=1)
+    _, newest = np.unique(merged[0], return_index=True)
+    with replacing(folder / MARKER) as file:
+        file.write(json.dumps({"version": VERSION}).encode())
+    with replacing(folder / INDEX) as file:
+        np.save(file, np.ascontiguousarray(merged[:, newest]))
+
+
+def find(index: np.ndarray, sources: list[Source]) -> list[list[int] | None]:
+    """For each source its offset, count and scale, or None if it is absent or stale."""
+    if not index.shape[1] or not sources:
+        return [None] * len(sources)
+    keys = [key_of(source) for source in sources]
+    places = np.searchsorted(index[0], [key for key, _ in keys]).clip(max=index.shape[1] - 1)
+    return [
+        entry[3:] if (entry[0], entry[1]) == key and entry[2] == state_of(source) else None
+        for source, key, entry in zip(sources, keys, index[:, places].T.tolist(), strict=True)
+    ]
