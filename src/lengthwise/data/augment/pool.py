@@ -1,0 +1,66 @@
+"""A corpus of noises or impulse responses to draw from."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from lengthwise.data.audio import AudioError, AudioReader, Crop
+from lengthwise.data.augment.transform import Example
+from lengthwise.errors import ConfigError, CorpusError
+
+if TYPE_CHECKING:
+    from lengthwise.data.corpus import Corpus
+
+# The last member lets a `Corpus` through without offering it to YAML as a class to build.
+CorpusSpec = str | Path | list[str] | dict[str, Any] | Any
+
+
+class Pool:
+    """Reads its corpus on first use, so that a run that only tests never needs it."""
+
+    def __init__(self, spec: CorpusSpec, owner: str) -> None:
+        if isinstance(spec, dict) and "path" not in spec:
+            raise ConfigError(f"{owner}'s corpus needs a `path`, but has only {sorted(spec)}.")
+        self._spec, self._owner = spec, owner
+        self._corpus: Corpus | None = None
+
+    def load(self) -> "Corpus":
+        from lengthwise.data.corpus import Corpus
+
+        if self._corpus is None:
+            spec = self._spec
+            if isinstance(spec, dict):
+                spec = Corpus.read(**spec)
+            elif isinstance(spec, (str, os.PathLike, list)):
+                spec = Corpus.read(spec)
+            if not isinstance(spec, Corpus) or not spec.audio_fields:
+                raise ConfigError(f"{self._owner} needs a corpus of audio, or its path: {spec!r}.")
+            self._corpus = spec
+        return self._corpus
+
+    def draw(
+        self,
+        example: Example,
+        rng: np.random.Generator,
+        *,
+        count: int | None = None,
+        channel: int | None = None,
+    ) -> np.ndarray:
+        """A random recording at the example's rate, or a random `count` samples of one.
+
+        `channel` applies where the corpus chooses none.
+        """
+        if "sample_rate" not in example:
+            raise ConfigError(f"{self._owner} needs the example's `sample_rate`. Add that key.")
+        corpus = self.load()
+        rows = corpus.take(np.array([rng.integers(len(corpus))]))
+        source = rows.sources[corpus.audio_fields[0]][0]
+        if source.channel is None:
+            source = source._replace(channel=channel)
+        crop = None if count is None else Crop(count, rng.random())
+        try:
+            return AudioReader(example["sample_rate"]).read(source, crop)
+        except AudioError as error:
+            raise CorpusError(f"{self._owner}'s corpus, {rows.where(0)}: {error}") from None

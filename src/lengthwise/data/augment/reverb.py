@@ -1,0 +1,69 @@
+"""Reverberation from a corpus of impulse responses."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from lengthwise.data.augment.pool import CorpusSpec, Pool
+from lengthwise.data.augment.transform import (
+    Example,
+    Transform,
+    as_fields,
+    check_probability,
+    fields_to_degrade,
+    power,
+)
+from lengthwise.errors import CorpusError
+
+
+class Reverberate(Transform):
+    """Convolve with a random impulse response, keeping the audio's length, timing and power.
+
+    The response is resampled to the example's rate. Its strongest tap is taken as the direct
+    sound and causes no delay, so that a clean target or an alignment still fits. Of several
+    channels the first is used, unless the corpus chooses one.
+
+    Args:
+        corpus: The responses: a path, a list of paths, a mapping with `path` and the options of
+            `Corpus.read`, or a `Corpus`.
+        probability: The share of examples that are reverberated.
+        fields: The audio fields to change, all with the same response. Default: the only one,
+            or else `wav`.
+    """
+
+    def __init__(
+        self, corpus: CorpusSpec, *, probability: float = 1.0, fields: Sequence[str] | None = None
+    ) -> None:
+        self.probability = check_probability(self, probability)
+        self.fields = as_fields(fields)
+        self._responses = Pool(corpus, "Reverberate")
+
+    def setup(self) -> None:
+        self._responses.load()
+
+    def __call__(self, example: Example, rng: np.random.Generator) -> Example:
+        fields = fields_to_degrade(self, example, self.fields)
+        if rng.random() >= self.probability:
+            return example
+        response = self._responses.draw(example, rng, channel=0)
+        if not response.any():
+            raise CorpusError(
+                f"Reverberate drew a silent impulse response from {self._responses.load().name}, "
+                "which would erase the speech. Remove the silent recordings from that corpus."
+            )
+        return example | {name: _convolve(example[name], response) for name in fields}
+
+
+def _convolve(speech: np.ndarray, response: np.ndarray) -> np.ndarray:
+    delay = int(np.abs(response).argmax())
+    response = response[: delay + len(speech)]
+    size = _fast_size(len(speech) + len(response) - 1)
+    spectrum = np.fft.rfft(speech, size) * np.fft.rfft(response, size)
+    wet = np.fft.irfft(spectrum, size)[delay : delay + len(speech)]
+    return (wet * math.sqrt(power(speech) / (power(wet) or 1))).astype(np.float32)
+
+
+def _fast_size(count: int) -> int:
+    """A size of at least `count` whose only prime factors are 2, 3 and 5."""
+    return min(odd << (-(-count // odd) - 1).bit_length() for odd in (1, 3, 5, 9, 15))

@@ -1,0 +1,64 @@
+"""What the loader expects of a transform."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lengthwise.errors import ConfigError
+
+Example = dict[str, Any]
+
+
+class Transform:
+    """A change to one example. Any callable with the same arguments will do as well.
+
+    The example holds `id`, `text`, the corpus's other columns, each audio field as float32 mono
+    samples, their names in `audio_fields`, and `sample_rate`. Draw only from the generator that
+    is passed: it depends on the seed, the epoch and the utterance, and not on workers or ranks.
+
+    Attributes:
+        max_stretch: Audio of `n` samples comes out with at most `ceil(n * max_stretch)`.
+            The batch budget allows for it.
+    """
+
+    max_stretch: float = 1.0
+
+    def setup(self) -> None:
+        """Do slow preparation once, before the workers start."""
+
+    def __call__(self, example: Example, rng: np.random.Generator) -> Example:
+        raise NotImplementedError
+
+
+def audio_fields(example: Example) -> Sequence[str]:
+    return example.get("audio_fields", ("wav",))
+
+
+def fields_to_degrade(owner: Transform, example: Example, chosen: Sequence[str]) -> Sequence[str]:
+    """Of a pair such as noisy and clean, only the user knows which is the model's input."""
+    present = audio_fields(example)
+    wanted = chosen or (present if len(present) == 1 else ("wav",))
+    if not set(wanted) <= set(present):
+        raise ConfigError(
+            f"{type(owner).__name__} would change {', '.join(wanted)}, but the audio fields are "
+            f"{', '.join(present) or 'none'}. Set its `fields` to those that it should change."
+        )
+    return wanted
+
+
+def as_fields(fields: str | Sequence[str] | None) -> tuple[str, ...]:
+    return (fields,) if isinstance(fields, str) else tuple(fields or ())
+
+
+def check_probability(owner: Transform, probability: float) -> float:
+    if not 0 <= probability <= 1:
+        raise ConfigError(
+            f"{type(owner).__name__}'s probability must be from 0 to 1, not {probability}."
+        )
+    return probability
+
+
+def power(samples: np.ndarray) -> float:
+    """The mean square. Summed without BLAS, whose result varies with its thread count."""
+    return float(np.square(samples).mean(dtype=np.float64))
