@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 # Tests run side by side and start processes of their own; more threads only fight for the cores.
@@ -25,6 +26,15 @@ def shared_data():
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["LENGTHWISE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def inert_speechbrain_redirects():
+    # Hypothesis reads `__file__` of every module, which makes SpeechBrain's lazy ones import.
+    if "speechbrain" in sys.modules:
+        for module in list(sys.modules.values()):
+            if type(module).__module__ == "speechbrain.utils.importutils":
+                vars(module).setdefault("__file__", None)
 
 
 @pytest.fixture(autouse=True)

@@ -40,9 +40,6 @@ class PaddedBatch:
         per_key_padding_kwargs: By key, arguments that replace `padding_kwargs`.
         apply_default_convert: Whether NumPy arrays become tensors.
         nonpadded_stack: Whether unpadded numbers and same-shaped tensors are stacked.
-
-    Attributes:
-        is_filler: True for a stand-in batch that only keeps a rank in step. Give it weight zero.
     """
 
     _fields: dict[str, Any]
@@ -90,7 +87,19 @@ class PaddedBatch:
         self._fields = fields
         self._size = size
         self._moved = None if moved is None else frozenset(moved)
-        self.is_filler = is_filler
+        self.is_filler = is_filler or any(getattr(f, "is_filler", False) for f in fields.values())
+
+    @property
+    def is_filler(self) -> bool:
+        """True for a stand-in batch that only keeps a rank in step. Give it weight zero."""
+        return self._is_filler
+
+    @is_filler.setter
+    def is_filler(self, is_filler: bool) -> None:
+        self._is_filler = is_filler
+        for key, value in self._fields.items():
+            if isinstance(value, PaddedData):
+                self._fields[key] = value._as_filler(is_filler)
 
     @property
     def batchsize(self) -> int:

@@ -15,13 +15,14 @@ from lengthwise.padded.conversions import Lengths, checked_counts, to_counts, to
 _MOST_NAMED = 5
 
 
-class _Ids:
-    """Hides the ids from `torch.compile`, which would compile again for each new string."""
+class _Identity:
+    """Whose data it is. One object, or `torch.compile` would compile again for each new id."""
 
-    def __init__(self, values: Iterable[object] | None) -> None:
-        if isinstance(values, Tensor):
-            values = values.tolist()
-        self.values = None if values is None else [str(value) for value in values]
+    def __init__(self, ids: Iterable[object] | None, is_filler: bool = False) -> None:
+        if isinstance(ids, Tensor):
+            ids = ids.tolist()
+        self.ids = None if ids is None else [str(each) for each in ids]
+        self.is_filler = is_filler
 
 
 # Lightning's precision plugins cast the fields of a dataclass. `data` is the only field, so
@@ -49,7 +50,7 @@ class PaddedData:
     ) -> None:
         time_dim = _time_axis(data, time_dim)
         counts = to_counts(lengths, data.shape[time_dim]).cpu()
-        self._fill(data, counts, time_dim, _Ids(ids), "relative lengths")
+        self._fill(data, counts, time_dim, _Identity(ids), "relative lengths")
 
     @classmethod
     def from_counts(
@@ -64,21 +65,21 @@ class PaddedData:
         # A copy, so that a caller who goes on to update its counts in place spoils nothing.
         host = checked_counts(counts, data.shape[time_dim]).clone()
         padded = object.__new__(cls)
-        padded._fill(data, host, time_dim, _Ids(ids), "counts")
+        padded._fill(data, host, time_dim, _Identity(ids), "counts")
         return padded
 
-    def _fill(self, data: Tensor, counts: Tensor, time_dim: int, ids: _Ids, kind: str) -> None:
+    def _fill(self, data: Tensor, counts: Tensor, time_dim: int, who: _Identity, kind: str) -> None:
         if counts.shape[0] != data.shape[0]:
             raise LengthError(
                 f"Expected {kind} for {data.shape[0]} utterances, the first axis of data with "
                 f"shape {tuple(data.shape)}, but got {counts.shape[0]}. The batch axis goes first."
             )
-        if not torch.compiler.is_compiling() and ids.values and len(ids.values) != len(counts):
-            raise LengthError(f"Expected {len(counts)} ids but got {len(ids.values)}.")
+        if not torch.compiler.is_compiling() and who.ids and len(who.ids) != len(counts):
+            raise LengthError(f"Expected {len(counts)} ids but got {len(who.ids)}.")
         self.data = data
         self._counts = counts
         self._time_dim = time_dim
-        self._ids = ids
+        self._identity = who
 
     @property
     def host_counts(self) -> Tensor:
@@ -108,7 +109,19 @@ class PaddedData:
     @property
     def ids(self) -> list[str] | None:
         """The utterances' ids, where they are known."""
-        return self._ids.values
+        return self._identity.ids
+
+    @property
+    def is_filler(self) -> bool:
+        """Whether this comes from a stand-in batch, which must weigh nothing in any result."""
+        return self._identity.is_filler
+
+    def _as_filler(self, is_filler: bool) -> PaddedData:
+        if is_filler == self.is_filler:
+            return self
+        padded = self.with_data(self.data)
+        padded._identity = _Identity(self.ids, is_filler)
+        return padded
 
     def mask(self, broadcast: bool = False) -> Tensor:
         """A batch × time mask, true where real; with `broadcast`, shaped to line up with `data`."""
@@ -151,7 +164,7 @@ class PaddedData:
                 "pass counts= or run the layer in a Chain, which finds them."
             )
         padded = object.__new__(PaddedData)
-        padded._fill(data, host, time_dim, self._ids, "counts")
+        padded._fill(data, host, time_dim, self._identity, "counts")
         return padded
 
     def to(self, *args: Any, **kwargs: Any) -> PaddedData:

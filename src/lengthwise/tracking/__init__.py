@@ -1,0 +1,7 @@
+"""Exact counts through any module."""
+
+from lengthwise.tracking.calling import WithCounts, WithRelative
+from lengthwise.tracking.chain import Chain
+from lengthwise.tracking.maps import LengthMap, length_map
+
+__all__ = ["Chain", "LengthMap", "WithCounts", "WithRelative", "length_map"]

@@ -1,0 +1,60 @@
+"""Following the counts through one stage of a `Chain`, batch after batch."""
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from lengthwise.tracking.calling import Convention, Stage
+from lengthwise.tracking.probing import Prober
+from lengthwise.tracking.stage_map import StageMap
+
+_by_handle: "weakref.WeakValueDictionary[int, Follower]" = weakref.WeakValueDictionary()
+_handles = itertools.count()
+
+
+@dataclass(eq=False)
+class Follower:
+    """The length maps of one stage for one layout of input: one in training, one in eval mode."""
+
+    stage: nn.Module
+    target: Stage
+    convention: Convention
+    name: str
+    example: Tensor
+    example_time_dim: int
+    example_batch_dim: int
+    _maps: dict[bool, StageMap] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        first = self.current_map()
+        self.time_dim, self.batch_dim = first.time_dim, first.batch_dim
+        self.handle = next(_handles)
+        _by_handle[self.handle] = self
+
+    def current_map(self) -> StageMap:
+        """The map for the mode that the stage is in."""
+        if self.stage.training not in self._maps:
+            axes = self.example_time_dim, self.example_batch_dim
+            prober = Prober(self.target, self.convention, self.example, *axes)
+            self._maps[self.stage.training] = StageMap(prober, self.name)
+        return self._maps[self.stage.training]
+
+    def follow(self, counts: Tensor, width: int, size: int, ids: Sequence[str] | None) -> Tensor:
+        """The output counts, given that the stage turned `width` steps into `size`."""
+        return torch.from_numpy(self.current_map().follow(counts.numpy(), width, size, ids))
+
+
+# To the compiler this is one opaque node, so the checks run on every batch with no graph break.
+@torch.library.custom_op("lengthwise::follow", mutates_args=())
+def follow_compiled(counts: Tensor, width: int, size: int, handle: int) -> Tensor:
+    """`Follower.follow` for compiled code: counts in, counts out."""
+    return _by_handle[handle].follow(counts, width, size, None).clone()
+
+
+@follow_compiled.register_fake
+def _(counts: Tensor, width: int, size: int, handle: int) -> Tensor:
+    return torch.empty_like(counts)

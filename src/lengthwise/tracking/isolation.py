@@ -1,0 +1,132 @@
+"""Running a module on the side, so that the user's program cannot tell."""
+
+import copy
+import functools
+import inspect
+import random
+import sys
+import warnings
+from collections import OrderedDict, deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
+_CLOSURE_DEPTH = 3
+
+
+@contextmanager
+def untraced(stage: object, device: torch.device | None = None) -> Iterator[None]:
+    """Within this block `stage` runs without gradients, users' hooks, compilation or warnings.
+
+    Afterwards its buffers, attributes, modes and hooks, and the random state (that of `device`
+    too), are as before. Hooks registered inside the block fire there and are then gone.
+    """
+    with ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        modules = modules_within(stage)
+        devices = {p.device for module in modules for p in module.parameters(recurse=False)}
+        _keep_random_state(stack, devices | {device or torch.device("cpu")})
+        for table in _HOOK_TABLES:
+            hooks = getattr(torch_module, f"_global{table}")
+            stack.callback(_refill, hooks, dict(hooks))
+            hooks.clear()
+        for module in modules:
+            _lend_scratch_state(stack, module)
+        yield
+
+
+def modules_within(stage: object) -> list[nn.Module]:
+    """Every module that a module holds, or that a function refers to."""
+    found: dict[int, nn.Module] = {}
+
+    def visit(value: object, depth: int) -> None:
+        if isinstance(value, nn.Module):
+            fresh = [module for module in value.modules() if id(module) not in found]
+            found.update((id(module), module) for module in fresh)
+            referred = [
+                held
+                for module in fresh
+                for held in vars(module).values()
+                if inspect.isroutine(held) or isinstance(held, functools.partial | nn.Module)
+            ]
+        else:
+            referred = _referred_to(value)
+        for held in referred if depth else ():
+            visit(held, depth - 1)
+
+    visit(stage, _CLOSURE_DEPTH)
+    return list(found.values())
+
+
+def _referred_to(function: object) -> list[Any]:
+    if isinstance(function, functools.partial):
+        return [function.func, *function.args, *function.keywords.values()]
+    if inspect.ismethod(function):
+        return [function.__self__]
+    if inspect.isfunction(function):
+        try:
+            names = inspect.getclosurevars(function)
+        except ValueError:  # a cell that is not filled yet
+            return []
+        return [*names.nonlocals.values(), *names.globals.values(), *(function.__defaults__ or ())]
+    if callable(function) and not inspect.isclass(function):
+        return list(getattr(function, "__dict__", {}).values())
+    return []
+
+
+def _keep_random_state(stack: ExitStack, devices: set[torch.device]) -> None:
+    stack.callback(random.setstate, random.getstate())
+    stack.callback(np.random.set_state, np.random.get_state())
+    stack.callback(torch.set_rng_state, torch.get_rng_state())
+    for device in devices:
+        if device.type not in ("cpu", "meta"):
+            backend = torch.get_device_module(device)
+            stack.callback(backend.set_rng_state, backend.get_rng_state(device), device)
+
+
+def _lend_scratch_state(stack: ExitStack, module: nn.Module) -> None:
+    # Swapping in copies, where writing back would do, spares the tensors that autograd has saved.
+    if isinstance(module, torch.jit.ScriptModule):
+        stack.callback(setattr, module, "training", module.training)
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            stack.callback(setattr, module, name, buffer)
+            setattr(module, name, _scratch(buffer))
+        return
+    state = vars(module)
+    stack.callback(_refill, state, dict(state))
+    state.update({name: _scratch(value) for name, value in state.items()})
+    for name, buffer in module._buffers.items():
+        module._buffers[name] = _scratch(buffer)
+    for table in _HOOK_TABLES:
+        _refill(state[table], {key: hook for key, hook in state[table].items() if _is_torchs(hook)})
+
+
+def _scratch(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value if value.requires_grad or nn.parameter.is_lazy(value) else value.clone()
+    if isinstance(value, torch.Generator):
+        return value.clone_state()
+    if isinstance(value, _GENERATORS):
+        return copy.deepcopy(value)
+    return value.copy() if type(value) in (dict, OrderedDict, list, set, deque) else value
+
+
+def _is_torchs(hook: object) -> bool:
+    """Weight norm, spectral norm and pruning compute a layer's weight in a hook."""
+    return type(hook).__module__.startswith("torch.nn.utils")
+
+
+def _refill(table: dict[Any, Any], content: dict[Any, Any]) -> None:
+    table.clear()
+    table.update(content)

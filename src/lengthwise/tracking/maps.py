@@ -1,0 +1,84 @@
+"""`length_map`: a module's exact map from input counts to output counts."""
+
+import copy
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from lengthwise.errors import LengthError
+from lengthwise.padded.conversions import checked_counts
+from lengthwise.tracking.calling import Stage, describe, unwrap
+from lengthwise.tracking.probing import Prober, Refusal
+from lengthwise.tracking.stage_map import StageMap
+
+
+class LengthMap:
+    """Maps input counts to output counts, and prints as a formula. Get one from `length_map`."""
+
+    def __init__(self, found: StageMap) -> None:
+        self._found = found
+
+    @property
+    def time_dim(self) -> int | None:
+        """The output's time axis; None if the module pools time away."""
+        return self._found.time_dim
+
+    @property
+    def min_length(self) -> int:
+        """The smallest count that the module accepts and returns something for."""
+        return self._found.min_length
+
+    def __call__(self, counts: Tensor | Sequence[int] | int) -> Tensor:
+        """The output counts for these input counts, in the same shape and on the same device."""
+        given = torch.as_tensor(counts)
+        mapped = self._found.predict(checked_counts(given.reshape(-1)).numpy().copy())
+        return torch.from_numpy(mapped).to(given.device).view(given.shape)
+
+    def __repr__(self) -> str:
+        return repr(self._found)
+
+
+def length_map(module: Stage, example: Tensor, time_dim: int = 1) -> LengthMap:
+    """Find how a module or function maps input counts to output counts.
+
+    The module is probed in its present mode and is left as it was. Counts longer than any seen
+    before are checked against it once, so keep it on the example's device.
+
+    >>> frames = length_map(torch.nn.Conv1d(1, 4, 400, stride=160), torch.ones(1, 1, 800), 2)
+    >>> frames
+    n -> (n - 240) // 160, for n >= 400
+    >>> frames(torch.tensor([16000, 9600])).tolist()
+    [98, 58]
+
+    Args:
+        module: What to measure. If it takes lengths, see `WithRelative` and `WithCounts`.
+        example: An input that the module accepts.
+        time_dim: The time axis of `example`.
+    """
+    if not isinstance(example, Tensor) or not -example.ndim <= time_dim < example.ndim:
+        found = tuple(example.shape) if isinstance(example, Tensor) else type(example).__name__
+        raise LengthError(f"length_map needs an example tensor with axis {time_dim}, got {found}.")
+    if isinstance(module, nn.Module) and any(map(nn.parameter.is_lazy, module.parameters())):
+        module = _initialised_copy(module, example)
+    stage, convention = unwrap(module)
+    time_dim %= example.ndim
+    name = describe(stage)
+    batch_dim = int(time_dim == 0) if example.ndim > 1 else None
+    try:
+        found = StageMap(Prober(stage, convention, example, time_dim, batch_dim), name)
+    except LengthError as error:
+        if not isinstance(error.__cause__, Refusal):
+            raise
+        # The first axis may be channels, of an example with no batch axis.
+        found = StageMap(Prober(stage, convention, example, time_dim, None), name)
+    if found.undetermined is not None:
+        found.require_map()
+    return LengthMap(found)
+
+
+def _initialised_copy(module: nn.Module, example: Tensor) -> nn.Module:
+    twin = copy.deepcopy(module)
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        twin(example.clone())
+    return twin

@@ -1,0 +1,92 @@
+"""Recording the shapes inside one forward pass, without paying for its arithmetic."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lengthwise.tracking.sites import Site, SiteMode
+from lengthwise.tracking.steps import Interpolate, SincResample, Step
+
+Shape = tuple[int, ...]
+# A site, and the position of an argument or OUTPUT.
+Slot = tuple[Site, int]
+OUTPUT = -1
+
+RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+CONVOLUTIONS = tuple(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))
+_RECORDED_ARGUMENTS = 2
+
+
+@dataclass
+class Trace:
+    """What one probe showed."""
+
+    shapes: dict[Slot, Shape] = field(default_factory=dict)
+    # Sizes that come out of floating-point arithmetic, which no amount of probing pins down.
+    rules: dict[Site, list[Step]] = field(default_factory=dict)
+    output: Shape = ()
+
+
+class Recorder(SiteMode):
+    """Fills a `Trace`. With `hollow`, the costly operations return zeros of the right shape."""
+
+    def __init__(self, hollow: bool) -> None:
+        super().__init__()
+        self.trace = Trace()
+        self._hollow = hollow
+
+    def visit(self, site: Site, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        given = [*args, *kwargs.values()][:_RECORDED_ARGUMENTS]
+        if site.function in ("cat", "concat", "concatenate"):
+            given = list(given[0])
+        before = [tuple(value.shape) if _is_dense(value) else None for value in given]
+        result = _hollow_result(site.function, function, args, kwargs) if self._hollow else None
+        if result is None:
+            result = function(*args, **kwargs)
+        for position, shape in enumerate(before):
+            if shape is not None:
+                self.trace.shapes[site, position] = shape
+        first = result[0] if isinstance(result, tuple) and result else result
+        if _is_dense(first):
+            self.trace.shapes[site, OUTPUT] = tuple(first.shape)
+            self._note_rule(site, kwargs)
+        return result
+
+    def _note_rule(self, site: Site, kwargs: Any) -> None:
+        if site.function == "interpolate" and (scales := kwargs.get("scale_factor")):
+            scales = scales if isinstance(scales, tuple | list) else [scales]
+            self.trace.rules[site] = [Interpolate(float(scale)) for scale in scales]
+        caller = self.caller
+        if (
+            caller is not None
+            and caller.f_code.co_name == "_apply_sinc_resample_kernel"
+            and "target_length" in (names := caller.f_locals)
+        ):
+            dtype = str(torch.get_default_dtype()).removeprefix("torch.")
+            self.trace.rules[site] = [SincResample(names["orig_freq"], names["new_freq"], dtype)]
+
+
+def _is_dense(value: object) -> bool:
+    return isinstance(value, Tensor) and not value.is_nested
+
+
+def _hollow_result(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Let the real kernel check a sliver of the input and say the shape; None to run it whole."""
+    if len(args) < 2 or not _is_dense(data := args[0]):
+        return None
+    if (name in CONVOLUTIONS and data.ndim == args[1].ndim) or (name == "linear" and data.ndim > 1):
+        empty = function(data[:0], *args[1:], **kwargs)
+        return empty.new_zeros((len(data), *empty.shape[1:]))
+    if name in RECURRENT and isinstance(batch_first := args[-1], bool) and not is_packed(args):
+        axis = int(batch_first)
+        one_step, *state = function(data.narrow(axis, 0, 1), *args[1:], **kwargs)
+        return one_step.new_zeros((*data.shape[:2], one_step.shape[2])), *state
+    return None
+
+
+def is_packed(args: Any) -> bool:
+    """Whether a recurrent function is called on a packed sequence, which brings batch sizes."""
+    return isinstance(args[1], Tensor) and not args[1].is_floating_point()

@@ -1,0 +1,170 @@
+"""One stage's map from counts to counts, kept true as longer inputs come."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from lengthwise.errors import LengthError
+from lengthwise.padded.data import name_utterances
+from lengthwise.tracking.fitting import Derivation
+from lengthwise.tracking.probing import Prober, Refusal
+from lengthwise.tracking.steps import Counts, Formula
+from lengthwise.tracking.survey import NotDetermined, Survey, not_determined
+
+# A formula that a batch confirms at its full width is tested again once the width has grown so.
+_RETEST_GROWTH = 2
+
+
+class StageMap:
+    """A formula where the survey finds one, and otherwise the module's answer for each count.
+
+    Attributes:
+        time_dim: The output's time axis; None if the module pools time away.
+        batch_dim: The output's batch axis.
+        undetermined: Why the output's length does not follow from the input's, if it does not.
+        min_length: The smallest count that the module accepts and returns something for.
+    """
+
+    def __init__(self, prober: Prober, name: str) -> None:
+        self._prober = prober
+        self._name = name
+        self._rule: Derivation | None = None
+        self._answers: dict[int, int] = {}
+        self.undetermined: NotDetermined | None = None
+        with self.probing():
+            self.survey = Survey(prober)
+            layout = self.survey.layout()
+            self.time_dim, self.batch_dim = layout.time_dim, layout.batch_dim or 0
+            self.min_length = self.survey.min_length
+            self._establish(prober.example_length)
+        self._confirmed = max(self.survey.traces)
+
+    @property
+    def _formula(self) -> Formula | None:
+        return self._rule.formula if self._rule else None
+
+    @contextmanager
+    def probing(self) -> Iterator[None]:
+        """The block in which the survey may be used. Its errors come out naming the stage."""
+        try:
+            with self._prober.session():
+                yield
+        except Refusal as refusal:
+            raise LengthError(
+                f"{self._name} does not run on its input, with time on axis "
+                f"{self._prober.time_dim}, at any length: {refusal}"
+            ) from refusal
+        except LengthError as error:
+            raise self._no_map(error) from None
+
+    def _no_map(self, reason: LengthError) -> LengthError:
+        return type(reason)(f"{self._name} has no exact length map: {reason}.")
+
+    def _establish(self, reach: int) -> None:
+        if self.time_dim is None:
+            return
+        self._rule = self.survey.establish(self.time_dim, reach)
+        try:
+            self.survey.check_determined(thorough=self._formula is None)
+        except NotDetermined as error:
+            # Kept for later: a stage that returns its own counts needs only the layout.
+            self.undetermined = error
+
+    def predict(self, counts: Counts) -> Counts:
+        """The output counts, for a caller that has not run the module."""
+        self.require_map()
+        longest = int(counts.max(initial=0))
+        if self._formula is not None and longest > self._confirmed:
+            self._learn(longest, self._ask([longest], counts, None)[0])
+        return self._apply(counts, None)
+
+    def follow(self, counts: Counts, width: int, size: int, ids: Sequence[str] | None) -> Counts:
+        """The output counts of a batch that the module has just turned from `width` to `size`."""
+        self.require_map()
+        # A stage that knows the lengths may cut its output to the longest utterance.
+        may_cut = self._prober.convention.kind != "tensor" and counts.max() < width
+        if may_cut and self._apply(counts, ids).max() == size:
+            width = int(counts.max())
+        if width:
+            self._learn(width, size)
+        return self._apply(counts, ids)
+
+    def require_map(self) -> None:
+        """Raise unless the output has counts that follow from the input's."""
+        if self.undetermined is not None:
+            raise self._no_map(self.undetermined)
+        if self.time_dim is None:
+            raise LengthError(f"{self._name} pools time away, so its output has no counts.")
+
+    def _learn(self, length: int, size: int) -> None:
+        """Take in that the module gave `size` for `length`; refit if that is news or far out."""
+        if self._formula is not None:
+            agrees = self._formula.at(length) == size
+            if not agrees or length > _RETEST_GROWTH * self.survey.reach:
+                with self.probing():
+                    if not agrees:
+                        self.survey.probe(length)
+                    self._establish(length)
+                self.require_map()
+            self._confirmed = max(self._confirmed, length)
+        if self._formula is None or self._formula.at(length) != size:
+            self._rule = None
+            answer = self._ask([length], np.array([length]), None)[0]
+            if answer != size:
+                raise self._no_map(not_determined(length, answer, size))
+
+    def _apply(self, counts: Counts, ids: Sequence[str] | None) -> Counts:
+        if counts.min(initial=self.min_length) < self.min_length:
+            self.check_minimum(counts, ids)
+            mapped = np.zeros_like(counts)
+            mapped[counts > 0] = self._apply(counts[counts > 0], None)
+            return mapped
+        if self._rule is None:
+            return np.array(self._ask(counts.tolist(), counts, ids), dtype=np.int64)
+        mapped = self._rule.formula(counts)
+        if self._rule.hand_computed and (unsure := self._rule.unsure(counts)).any():
+            mapped[unsure] = self._ask(counts[unsure].tolist(), counts, ids)
+        return mapped
+
+    def check_minimum(self, counts: Counts, ids: Sequence[str] | None) -> None:
+        """Raise, naming the utterances, if a count is too short for the stage."""
+        short = counts < self.min_length
+        if short.any() and not (self.min_length == 1 and self._keeps_empty()):
+            raise LengthError(
+                f"{self._name} needs at least {self.min_length} steps, but got "
+                f"{', '.join(map(str, counts[short][:5]))} for "
+                f"{name_utterances(np.flatnonzero(short).tolist(), ids)}. Leave out such short "
+                "utterances (min_duration in the data module), or pad them before this stage."
+            )
+
+    def _keeps_empty(self) -> bool:
+        """An empty transcript may pass a stage that keeps every length."""
+        return self._formula is not None and not self._formula.steps
+
+    def _ask(self, lengths: list[int], counts: Counts, ids: Sequence[str] | None) -> list[int]:
+        """Run the module for each length that it has not answered yet."""
+        assert self.time_dim is not None
+        refused = None
+        if unknown := sorted(set(lengths) - self._answers.keys()):
+            with self.probing():
+                for length in unknown:
+                    try:
+                        self._answers[length] = self._prober.run(length).output[self.time_dim]
+                    except Refusal as refusal:
+                        refused = length, refusal
+                        break
+        if refused is not None:
+            position = np.flatnonzero(counts == refused[0])[:1].tolist()
+            raise LengthError(
+                f"{self._name} does not accept {name_utterances(position, ids)} alone, with its "
+                f"{refused[0]} steps on axis {self._prober.time_dim} ({refused[1]}). Check that "
+                "the stage expects time on that axis, and make it accept every length."
+            )
+        return [self._answers[length] for length in lengths]
+
+    def __repr__(self) -> str:
+        if self.time_dim is None:
+            return "n -> no time axis"
+        rule = self._formula or f"what {self._name} returns for n, asked once for each length"
+        return f"n -> {rule}, for n >= {self.min_length}"
