@@ -1,0 +1,74 @@
+"""CTC and attention losses, weighed together."""
+
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from lengthwise.errors import ConfigError
+from lengthwise.losses.attention import AttentionLoss
+from lengthwise.losses.ctc import CTCLoss, OnInfeasible
+from lengthwise.losses.reduction import Reduction
+from lengthwise.padded import PaddedData
+
+
+class JointParts(NamedTuple):
+    """What `JointLoss` returns: the total to train on, and its two parts before weighing."""
+
+    total: Tensor
+    ctc: Tensor
+    attention: Tensor
+
+
+class JointLoss(nn.Module):
+    """`ctc_weight` × CTC + (1 − `ctc_weight`) × attention, on `PaddedData`.
+
+    Args:
+        ctc_weight: From 0 to 1.
+        blank: As for `CTCLoss`.
+        label_smoothing: As for `AttentionLoss`.
+        reduction: Applied to each part, as that loss applies it.
+        on_infeasible: As for `CTCLoss`. A skipped utterance still counts in the attention part.
+        across_ranks: As for both.
+
+    Attributes:
+        ctc: The `CTCLoss`, with its count of skipped utterances.
+        attention: The `AttentionLoss`.
+    """
+
+    def __init__(
+        self,
+        ctc_weight: float = 0.3,
+        *,
+        blank: int = 0,
+        label_smoothing: float = 0.0,
+        reduction: Reduction = "mean",
+        on_infeasible: OnInfeasible = "raise",
+        across_ranks: bool = False,
+    ) -> None:
+        super().__init__()
+        if not 0 <= ctc_weight <= 1:
+            raise ConfigError(f"ctc_weight lies from 0 to 1, but got {ctc_weight}.")
+        self.ctc_weight = ctc_weight
+        self.ctc = CTCLoss(
+            blank, reduction=reduction, on_infeasible=on_infeasible, across_ranks=across_ranks
+        )
+        self.attention = AttentionLoss(
+            label_smoothing, reduction=reduction, across_ranks=across_ranks
+        )
+
+    def forward(
+        self,
+        ctc_logits: PaddedData,
+        attention_logits: PaddedData | Tensor,
+        tokens: PaddedData,
+        tokens_eos: PaddedData,
+        *,
+        skip: Tensor | int = 0,
+    ) -> JointParts:
+        """Score the encoder's logits against `tokens`, and the decoder's against `tokens_eos`.
+
+        `skip` holds counts of leading `tokens_eos` to leave out.
+        """
+        ctc = self.ctc(ctc_logits, tokens)
+        attention = self.attention(attention_logits, tokens_eos, skip=skip)
+        return JointParts(self.ctc_weight * ctc + (1 - self.ctc_weight) * attention, ctc, attention)
