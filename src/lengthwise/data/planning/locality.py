@@ -29,22 +29,21 @@ class Windows(NamedTuple):
 
 
 def find_windows(
-    archives: tuple[np.ndarray, np.ndarray] | None,
+    archive: np.ndarray | None,
     corpus_of: np.ndarray,
     sizes: np.ndarray,
     batches_taken: np.ndarray,
     rng: np.random.Generator,
 ) -> Windows:
-    """Group the rows, given each one's archive (-1 for a plain file) and its place in it."""
+    """Group the rows, given each one's archive (-1 for a plain file)."""
     windows = Windows(np.zeros(len(corpus_of), np.int32), [0], [False])
-    if archives is None:
+    if archive is None:
         return windows
-    archive, place = archives
     for corpus in range(int(corpus_of[-1]) + 1):
         rows = np.flatnonzero((corpus_of == corpus) & (archive >= 0))
         if len(rows) == 0:
             continue
-        rows = rows[np.lexsort((place[rows], archive[rows]))]
+        rows = rows[np.argsort(archive[rows], kind="stable")]
         in_runs = _sorted_inside(archive[rows], sizes[rows])
         window = np.zeros(len(rows), int) if in_runs else _deal_blocks(batches_taken[rows], rng)
         windows.of_row[rows] = window + len(windows.stream)

@@ -1,5 +1,6 @@
 """The batch plan: a pure function of sizes, seed, epoch and world size."""
 
+import hashlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -38,8 +39,8 @@ class Planner:
         longest_first: Start every epoch with the batch that holds the longest utterance.
         corpus_sizes: How many of the rows, in order, come from each corpus.
         weights: Each corpus's share of an epoch's utterances. By default all are taken once.
-        archives: For each row, the number of the archive that holds it (-1 for none) and its
-            place there. Batches then read neighbouring utterances.
+        archives: For each row, the number of the archive that holds it (-1 for none), whose
+            rows are in the order of storage. Batches then read neighbouring utterances.
 
     Attributes:
         over_budget: The rows that do not fit the budget even alone.
@@ -58,7 +59,7 @@ class Planner:
         longest_first: bool = False,
         corpus_sizes: Sequence[int] | None = None,
         weights: Sequence[float] | None = None,
-        archives: tuple[np.ndarray, np.ndarray] | None = None,
+        archives: np.ndarray | None = None,
     ) -> None:
         exact = sizes = np.asarray(sizes, np.float64)
         if sizes.ndim != 1 or not len(sizes) or not 0 < sizes.min() <= sizes.max() < np.inf:
@@ -108,6 +109,13 @@ class Planner:
 
     def _rng(self, *key: int) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=key))
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with the buckets and the order asked for; the seed and the rows are not in it."""
+        flags = np.array([self._shuffle, self._shortest_first, self._longest_first])
+        layout = np.concatenate([self._members, self._batch_sizes, self._window, flags])
+        return hashlib.blake2b(layout.astype("<i8").tobytes(), digest_size=8).hexdigest()
 
     def steps(self, world_size: int = 1) -> int:
         """The number of batches that each rank takes in every epoch."""

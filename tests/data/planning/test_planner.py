@@ -1,0 +1,257 @@
+from collections import Counter
+from itertools import combinations
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lengthwise.data.planning import Budget, Planner
+from lengthwise.errors import ConfigError
+
+
+def spread(count, low=1.0, high=30.0, seed=0):
+    return np.random.default_rng(seed).uniform(low, high, count)
+
+
+def batches(plan):
+    return [rows.tolist() for rows in plan]
+
+
+def seen(plan):
+    return sorted(row for rows in batches(plan) for row in rows)
+
+
+def pairs(plan):
+    return {pair for rows in batches(plan) for pair in combinations(sorted(rows), 2)}
+
+
+def padding(plan, sizes):
+    real = [sizes[rows] for rows in plan if len(rows)]
+    return 1 - sum(each.sum() for each in real) / sum(each.max() * len(each) for each in real)
+
+
+@st.composite
+def problems(draw):
+    count = draw(st.integers(1, 400))
+    rng = np.random.default_rng(draw(st.integers(0, 99)))
+    sizes = np.ceil(np.exp(rng.uniform(0, draw(st.floats(0, 4)), count)) * 10)
+    tokens = rng.integers(0, 40, count)
+    limits = {
+        "size": draw(st.none() | st.floats(1, 30).map(lambda x: x * sizes.max())),
+        "tokens": draw(st.none() | st.integers(40, 400)),
+        "utterances": draw(st.none() | st.integers(1, 20)),
+    }
+    if not any(limits.values()):
+        limits["utterances"] = 3
+    options = {
+        "tokens": tokens,
+        "shuffle": draw(st.booleans()),
+        "shapes": draw(st.none() | st.integers(1, 5)),
+        "shortest_first": draw(st.booleans()),
+        "longest_first": draw(st.booleans()),
+        "archives": draw(st.none() | st.just(np.arange(count) // 50 - 1)),
+    }
+    return sizes, Budget(**limits), options
+
+
+def assert_within(plan, sizes, tokens, budget):
+    for step, rank in np.ndindex(plan.steps, plan.world_size):
+        rows = plan.rows(step, rank)
+        if len(rows):
+            width, token_width = plan.shape(step, rank) or (sizes[rows].max(), tokens[rows].max())
+            assert width >= sizes[rows].max() and token_width >= tokens[rows].max()
+            assert len(rows) * width <= (budget.size or np.inf) * (1 + 1e-9)
+            assert len(rows) * token_width <= (budget.tokens or np.inf)
+            assert len(rows) <= (budget.utterances or np.inf)
+
+
+@given(problems(), st.integers(1, 9), st.integers(0, 3))
+def test_every_utterance_is_taken_once_within_the_budget(problem, world_size, epoch):
+    sizes, budget, options = problem
+    planner = Planner(sizes, budget, **options)
+    plan = planner.plan(epoch, world_size)
+    assert seen(plan) == list(range(len(sizes)))
+    assert plan.steps == planner.steps(world_size)
+    assert_within(plan, sizes, options["tokens"], budget)
+    counts = [len(rows) for rows in plan]
+    assert 0 not in counts or max(counts) == 1, "a filler, though a batch could have been split"
+    assert batches(plan) == batches(Planner(sizes, budget, **options).plan(epoch, world_size))
+
+
+@given(problems(), st.lists(st.tuples(st.integers(1, 7), st.floats(0, 1)), min_size=2, max_size=4))
+def test_the_rest_of_an_epoch_is_seen_once_on_any_number_of_ranks(problem, runs):
+    sizes, budget, options = problem
+    planner = Planner(sizes, budget, **options)
+    plan, taken = planner.plan(1, runs[0][0]), []
+    for world_size, share in runs[1:]:
+        steps = round(share * plan.steps)
+        taken += [row for rows in batches(plan)[: steps * plan.world_size] for row in rows]
+        plan = planner.rest(plan, steps, world_size)
+        assert_within(plan, sizes, options["tokens"], budget)
+    assert sorted(taken + seen(plan)) == list(range(len(sizes)))
+
+
+@given(problems(), st.floats(0.05, 20), st.integers(0, 5))
+def test_weighted_epochs_keep_the_budget_and_their_length(problem, weight, epoch):
+    sizes, budget, options = problem
+    parts = [len(sizes) // 3, len(sizes) - len(sizes) // 3]
+    planner = Planner(sizes, budget, **options, corpus_sizes=parts, weights=[weight, 1])
+    plan = planner.plan(epoch, 3)
+    assert plan.steps == planner.steps(3)
+    assert_within(plan, sizes, options["tokens"], budget)
+
+
+def test_padding_is_low_while_batches_change():
+    sizes = spread(100_000)
+    planner = Planner(sizes, Budget(size=200))
+    first, second = planner.plan(0), planner.plan(1)
+    assert first.padding(sizes) == pytest.approx(padding(first, sizes))
+    assert padding(first, sizes) <= 0.02
+    before = pairs(first)
+    assert len(before & pairs(second)) < 0.05 * len(before)
+
+
+def test_1024_ranks_keep_the_guarantees():
+    sizes = spread(100_000)
+    plan = Planner(sizes, Budget(size=200)).plan(0, 1024)
+    assert seen(plan) == list(range(len(sizes)))
+    padded = np.array([len(rows) * sizes[rows].max() for rows in plan]).reshape(-1, 1024)
+    assert padded.max() <= 200
+    assert (padded.min(axis=1) > 0.7 * padded.max(axis=1)).all()
+
+
+def test_ranks_get_utterances_of_like_length_at_a_fixed_batch_size():
+    sizes = spread(5000)
+    plan = Planner(sizes, Budget(utterances=8)).plan(0, 3)
+    longest = np.array([sizes[rows].max() for rows in plan]).reshape(-1, 3)
+    assert np.ptp(longest, axis=1).max() < 2
+
+
+@pytest.mark.parametrize("count", [12, 40, 300])
+def test_small_corpora_get_other_batches_each_epoch_and_seed(count):
+    sizes, budget = spread(count), Budget(utterances=4)
+    first = pairs(Planner(sizes, budget).plan(0))
+    assert first != pairs(Planner(sizes, budget).plan(1))
+    assert first != pairs(Planner(sizes, budget, seed=1).plan(0))
+
+
+def test_equal_sizes_mix_freely_and_fill_the_budget_exactly():
+    planner = Planner(np.ones(49 * 40), Budget(size=49))
+    assert {len(rows) for rows in planner.plan(0)} == {49}
+    assert len(pairs(planner.plan(0)) & pairs(planner.plan(1))) < 0.04 * len(pairs(planner.plan(0)))
+
+
+def test_a_fixed_batch_size_leaves_one_smaller_batch():
+    plan = Planner(spread(100), Budget(utterances=16)).plan(0)
+    assert sorted(len(rows) for rows in plan) == [4, *[16] * 6]
+
+
+def test_an_outlier_thins_out_two_batches_at_most():
+    sizes = np.append(spread(20_000, 4, 5), 100)
+    assert sum(len(rows) < 30 for rows in Planner(sizes, Budget(size=200)).plan(0)) <= 2
+
+
+def test_what_is_over_the_budget_is_left_out_of_training_and_alone_in_evaluation():
+    sizes, budget = [1, 11, 2, 10], Budget(size=10)
+    training = Planner(sizes, budget)
+    assert training.over_budget.tolist() == [1] and seen(training.plan(0)) == [0, 2, 3]
+    assert batches(Planner(sizes, budget, shuffle=False).plan(0)) == [[1], [3], [2, 0]]
+    with pytest.raises(ConfigError, match="Every utterance is over"):
+        Planner([11], budget)
+
+
+def test_quadratic_cost():
+    sizes = spread(2000)
+    plan = Planner(sizes, Budget(size=200, quadratic=15)).plan(0)
+    costs = [len(rows) * (sizes[rows].max() + sizes[rows].max() ** 2 / 15) for rows in plan]
+    assert 190 < max(costs) <= 200
+
+
+def test_shortest_first_sorts_the_first_epoch_only():
+    sizes = spread(1000)
+    planner = Planner(sizes, Budget(size=100), shortest_first=True)
+    first, second = ([sizes[rows].max() for rows in planner.plan(epoch)] for epoch in (0, 1))
+    assert first == sorted(first) and second != sorted(second)
+
+
+@pytest.mark.parametrize("archives", [None, np.arange(3000) // 500])
+@pytest.mark.parametrize("world_size", [1, 3])
+def test_longest_first(archives, world_size):
+    sizes = spread(3000)
+    planner = Planner(sizes, Budget(size=100), longest_first=True, archives=archives)
+    for epoch in range(3):
+        first_step = batches(planner.plan(epoch, world_size))[:world_size]
+        assert any(sizes.argmax() in rows for rows in first_step)
+
+
+def test_shapes_are_few_and_beat_evenly_spaced_widths():
+    sizes = np.ceil(np.exp(spread(20_000, 7, 10)))
+    planner = Planner(sizes, Budget(size=200_000), shapes=6)
+    shapes = {
+        (len(plan.rows(step)), plan.shape(step))
+        for plan in map(planner.plan, range(3))
+        for step in range(plan.steps)
+    }
+    assert len({width for _, (width, _) in shapes}) == 6 and len(shapes) <= 7
+    step = sizes.max() / 6
+    assert planner.plan(0).padding(sizes) < 1 - sizes.sum() / (np.ceil(sizes / step) * step).sum()
+
+
+def test_weights_set_the_shares_and_every_utterance_comes_up():
+    planner = Planner(spread(1000), Budget(size=100), corpus_sizes=[900, 100], weights=[1, 3])
+    epochs = [Counter(seen(planner.plan(epoch))) for epoch in range(4)]
+    for counts in epochs:
+        assert sum(count for row, count in counts.items() if row < 900) == 250
+        assert {count for row, count in counts.items() if row < 900} == {1}
+        assert {counts[row] for row in range(900, 1000)} == {7, 8}
+    assert set().union(*epochs) == set(range(1000))
+    plan = planner.plan(0)
+    draws = [d for s in range(plan.steps) for d in zip(plan.rows(s), plan.copies(s), strict=True)]
+    assert len(set(draws)) == len(draws) == 1000
+
+
+def test_sorted_shards_are_read_in_runs():
+    sizes = np.sort(spread(20_000).reshape(10, -1)).ravel()
+    planner = Planner(sizes, Budget(size=200), archives=np.arange(20_000) // 2000)
+    plan = planner.plan(0, 2)
+    reads = sum(1 + np.count_nonzero(np.diff(np.sort(rows)) != 1) for rows in plan)
+    assert reads < 4.5 * 2 * plan.steps
+    assert padding(plan, sizes) < 0.025
+    assert len(pairs(plan) & pairs(planner.plan(1, 2))) < 0.35 * len(pairs(plan))
+
+
+def test_unsorted_archives_are_read_a_few_at_a_time():
+    sizes, archives = spread(40_000), np.arange(40_000) // 200
+    planner = Planner(sizes, Budget(size=200), archives=archives)
+    plan = planner.plan(0, 2)
+    for rank in range(2):
+        for start in range(0, plan.steps - 16, 16):
+            rows = np.concatenate([plan.rows(start + step, rank) for step in range(16)])
+            assert len(set(archives[rows])) <= 24
+    assert padding(plan, sizes) < 0.08
+    assert set(archives[plan.rows(0)]) != set(archives[planner.plan(1, 2).rows(0)])
+
+
+def test_archived_and_plain_corpora_alternate_through_the_epoch():
+    archives = np.append(np.arange(10_000) // 200, np.full(10_000, -1))
+    planner = Planner(spread(20_000), Budget(size=200), archives=archives, corpus_sizes=[10_000] * 2)
+    is_plain = np.array([rows[0] >= 10_000 for rows in planner.plan(0)])
+    assert all(0.4 < part.mean() < 0.6 for part in np.array_split(is_plain, 10))
+
+
+def test_the_plan_of_a_seed_stays_what_checkpoints_expect():
+    plan = Planner(np.arange(1.0, 13), Budget(size=30), seed=7).plan(epoch=2, world_size=2)
+    assert batches(plan) == [[7, 6], [4, 3], [2, 5], [1, 0], [9, 11], [8, 10]]
+
+
+@pytest.mark.parametrize("sizes", [[], [1, 0], [1, np.nan], [np.inf], [[1]]])
+def test_bad_sizes_are_refused(sizes):
+    with pytest.raises(ConfigError, match="finite and above 0"):
+        Planner(sizes, Budget(size=5))
+
+
+@pytest.mark.parametrize("limits", [{}, {"size": 0}, {"utterances": 2, "quadratic": 3}])
+def test_bad_budgets_are_refused(limits):
+    with pytest.raises(ConfigError):
+        Budget(**limits)
