@@ -1,6 +1,7 @@
 """Log-mel filterbanks, cepstra and deltas."""
 
 import math
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -17,6 +18,7 @@ from lengthwise.padded.data import PaddedData
 Filters = Literal["htk", "slaney", "speechbrain"]
 
 _LEAST_POWER = 1e-10
+_BLOCK = 2**19
 
 
 class Fbank(Framing):
@@ -85,12 +87,16 @@ class Fbank(Framing):
         return wav.with_data(clear_(features.to(wav.data.dtype), counts, 1), counts=counts)
 
     def _features(self, wav: PaddedData, counts: Tensor) -> Tensor:
-        frames = self.cut(wav)
-        power = filtered_power(frames * self.window.to(frames.dtype), self.filters)
+        power = in_blocks(self._mel_power, self.cut(wav))
+        floor: Any = _LEAST_POWER
         if self.top_db is not None:
             peak = clear_(power, counts, 1).amax((1, 2), keepdim=True)
-            power = torch.maximum(power, peak * 10 ** (-self.top_db / 10))
-        return power.clamp(min=_LEAST_POWER).log() * (10 / math.log(10))
+            floor = (peak * 10 ** (-self.top_db / 10)).clamp(min=floor)
+        floored = power.clamp(min=floor) if power.requires_grad else power.clamp_(min=floor)
+        return floored.log_().mul_(10 / math.log(10))
+
+    def _mel_power(self, frames: Tensor) -> Tensor:
+        return filtered_power(frames * self.window.to(frames.dtype), self.filters)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, n_mels={self.n_mels}"
@@ -161,12 +167,19 @@ class Deltas(Layer):
         return f"order={self.order}, context={self.context}, kaldi={self.kaldi}"
 
 
+def in_blocks(transform: Callable[[Tensor], Tensor], frames: Tensor) -> Tensor:
+    """Transform batch × time × samples by frame: on a CPU, as many at once as its cache holds."""
+    step = max(_BLOCK // max(frames.shape[0] * frames.shape[2], 1), 1)
+    if not frames.is_cpu or torch.compiler.is_compiling() or frames.shape[1] <= step:
+        return transform(frames)
+    return torch.cat([transform(block) for block in frames.split(step, 1)], 1)
+
+
 def filtered_power(frames: Tensor, filters: Tensor) -> Tensor:
     """The power spectrum of each windowed frame, times a bins × filters matrix."""
-    parts = torch.view_as_real(torch.fft.rfft(frames)).flatten(-2)
+    parts = torch.view_as_real(torch.fft.rfft(frames))
     squares = parts.square() if parts.requires_grad else parts.square_()
-    # With each row twice, the product also adds the real and imaginary squares.
-    return squares @ filters.to(squares.dtype).repeat_interleave(2, 0)
+    return torch.add(*squares.unbind(-1)) @ filters.to(squares.dtype)
 
 
 def check_band(layer: Layer, sample_rate: int, f_min: float, f_max: float) -> None:

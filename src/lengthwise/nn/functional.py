@@ -18,6 +18,7 @@ from lengthwise.nn.precision import at_least_float32
 from lengthwise.padded.padding import edge_sources
 
 _TRACKER = ModuleTracker()
+_LONGEST_NORM = 8192
 
 
 class Moments(NamedTuple):
@@ -151,6 +152,10 @@ def pad_edges(x: Tensor, counts: Tensor, left: int, right: int, mode: str, dim: 
     Counts on the CPU are faster than counts on the device.
     """
     dim %= x.ndim
+    shortest = _shortest(counts)
+    unpadded = dim == x.ndim - 1 and shortest == x.shape[dim] > max(left, right)
+    if unpadded and x.ndim <= 3 and mode in ("constant", "reflect", "replicate"):
+        return torch.nn.functional.pad(x, (left, right), mode)
     out = torch.nn.functional.pad(x, [0, 0] * (x.ndim - 1 - dim) + [left, right])
     clear_(out, counts + left, dim)
     if mode == "constant" or x.shape[dim] == 0 or left + right == 0:
@@ -164,17 +169,16 @@ def pad_edges(x: Tensor, counts: Tensor, left: int, right: int, mode: str, dim: 
     else:
         sources = edge_sources(steps, ends, mode)
     edges = x.gather(dim, spread(sources, x, dim))
-    edges = torch.where(spread(ends > 0, x, dim), edges, 0)
+    if shortest == 0:
+        edges = torch.where(spread(ends > 0, x, dim), edges, 0)
     return out.scatter_(dim, spread(steps + left, x, dim), edges)
 
 
 def clear_(x: Tensor, counts: Tensor, dim: int, value: float = 0) -> Tensor:
     """Overwrite the steps from `counts` on in place, visiting none that is real in all rows."""
-    first, width = 0, x.shape[dim]
-    if counts.is_cpu and not torch.compiler.is_compiling():
-        first = min(counts.tolist(), default=width)
-        if first >= width:
-            return x
+    first, width = _shortest(counts), x.shape[dim]
+    if first >= width:
+        return x
     steps = torch.arange(first, width, device=x.device)
     padding = steps >= counts.to(x.device, non_blocking=True)[:, None]
     tail = x.narrow(dim, first, width - first) if first else x
@@ -197,6 +201,13 @@ def spread(table: Tensor, x: Tensor, dim: int) -> Tensor:
     return table.view(shape).expand(sizes)
 
 
+def _shortest(counts: Tensor) -> int:
+    """The least count, or 0 where reading it would wait for a device or tie a graph to it."""
+    if torch.compiler.is_compiling() or not counts.is_cpu:
+        return 0
+    return min(counts.tolist(), default=0)
+
+
 def _centre(x: Tensor, mask: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor, Moments]:
     """A new tensor of the real values less an origin, that origin, and the moments about it.
 
@@ -217,7 +228,11 @@ def _centre(x: Tensor, mask: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tenso
 
 
 def _sum_of_squares(x: Tensor, dims: list[int]) -> Tensor:
-    return x.square().sum(dims, keepdim=True)
+    if x.requires_grad or x.stride(-1) != 1 or x.ndim - 1 not in dims or not x.numel():
+        return x.square().sum(dims, keepdim=True)
+    # A norm needs no copy of the data, but loses digits on long rows, so it gets them in pieces.
+    norms = [torch.linalg.vector_norm(piece, dim=-1) for piece in x.split(_LONGEST_NORM, -1)]
+    return torch.stack(norms, -1).square().sum(dims, keepdim=True)
 
 
 def _rescale(

@@ -1,12 +1,15 @@
 """Checking what a layer is given, and bringing it into the layout that the layer works in."""
 
 from collections.abc import Collection
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from lengthwise.errors import ConfigError, LengthError
 from lengthwise.padded.data import PaddedData, name_utterances, require_padded
+
+Count = TypeVar("Count", int, Tensor)
 
 _TIME_LAST = (
     "If time is the last axis, say so with PaddedData(data, lengths, time_dim=-1), or transpose "
@@ -30,8 +33,10 @@ def any_layout(layer: nn.Module, value: object) -> PaddedData:
 
 
 def waveforms(layer: nn.Module, value: object) -> PaddedData:
-    """`value` as batch × samples."""
+    """`value` as batch × samples; an axis with a single channel is dropped."""
     padded = any_layout(layer, value)
+    if padded.data.ndim == 3 and padded.data.shape[3 - padded.time_dim] == 1:
+        return padded.with_data(padded.data.squeeze(3 - padded.time_dim), time_dim=1)
     if padded.data.ndim != 2:
         raise LengthError(
             f"{_name(layer)} takes mono waveforms, batch × samples, but got {describe(padded)}. "

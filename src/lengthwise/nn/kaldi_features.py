@@ -10,7 +10,7 @@ from torchaudio.functional import create_dct
 
 from lengthwise.errors import ConfigError
 from lengthwise.nn import inputs
-from lengthwise.nn.features import check_band, filtered_power
+from lengthwise.nn.features import check_band, filtered_power, in_blocks
 from lengthwise.nn.functional import clear_, pad_edges
 from lengthwise.nn.precision import Layer, at_least_float32, building_tables, without_autocast
 from lengthwise.nn.stft import check_frame
@@ -98,14 +98,12 @@ class KaldiFbank(Layer):
         shortest = self.size if self.snip_edges else self.hop - self.hop // 2
         inputs.require_steps(self, wav, shortest, "sample")
         with without_autocast(wav.data):
-            frames = self._frames(inputs.trimmed(wav))
-            energy = _log(frames.square().sum(-1, keepdim=True)) if self.use_energy else None
-            features = self._features(self._log_mel(frames), energy)
+            features = in_blocks(self._analyse, self._frames(inputs.trimmed(wav)))
         counts = self._frame_counts(wav.host_counts)
         features = inputs.resized(features.to(wav.data.dtype), self._frame_counts(wav.width))
         return wav.with_data(clear_(features, counts, 1), counts=counts)
 
-    def _frame_counts(self, counts):  # type: ignore[no-untyped-def]
+    def _frame_counts(self, counts: inputs.Count) -> inputs.Count:
         if self.snip_edges:
             return (counts - self.size) // self.hop + 1
         return (counts + self.hop // 2) // self.hop
@@ -117,15 +115,18 @@ class KaldiFbank(Layer):
         samples = at_least_float32(wav.data) * _FULL_SCALE
         samples = pad_edges(samples, wav.host_counts, max(-start, 0), right, "symmetric")
         frames = samples[:, max(start, 0) :].unfold(-1, self.size, self.hop)
-        frames = frames[:, : self._frame_counts(wav.width)]
+        return frames[:, : self._frame_counts(wav.width)]
+
+    def _analyse(self, frames: Tensor) -> Tensor:
         if self.training and self.dither:
             frames = frames + self.dither * torch.randn_like(frames)
-        return frames - frames.mean(-1, keepdim=True) if self.remove_dc_offset else frames
-
-    def _log_mel(self, frames: Tensor) -> Tensor:
+        if self.remove_dc_offset:
+            frames = frames - frames.mean(-1, keepdim=True)
+        energy = _log(frames.square().sum(-1, keepdim=True)) if self.use_energy else None
         before = torch.cat([frames[..., :1], frames[..., :-1]], -1)
         windowed = frames.sub(before, alpha=self.preemphasis) * self.window.to(frames.dtype)
-        return _log(filtered_power(inputs.resized(windowed, self.n_fft, -1), self.filters))
+        power = filtered_power(inputs.resized(windowed, self.n_fft, -1), self.filters)
+        return self._features(_log(power), energy)
 
     def _features(self, log_mel: Tensor, energy: Tensor | None) -> Tensor:
         return log_mel if energy is None else torch.cat([energy, log_mel], -1)

@@ -94,7 +94,7 @@ class GlobalNorm(Layer):
         padded = inputs.any_layout(self, features)
         x, mask, axis = _channels_first(self, padded, self.input_size)
         if self.training and self.max_frames != 0 and not functional.is_recomputing():
-            self._learn(x.detach(), mask)
+            self._learn(x.detach(), mask & (not padded.is_filler))
         shape = (-1, *[1] * (x.ndim - 2))
         y = at_least_float32(x) - self.running_mean.view(shape)
         if self.variance:
@@ -158,7 +158,10 @@ class BatchNorm(Layer):
         padded, norm = inputs.any_layout(self, features), self.norm
         x, mask, axis = _channels_first(self, padded, norm.num_features)
         batches = norm.get_buffer("num_batches_tracked")
-        if norm.training and not functional.is_recomputing():
+        sync = isinstance(norm, nn.SyncBatchNorm) and functional.is_distributed()
+        if norm.training and padded.is_filler:
+            mask = torch.zeros_like(mask)
+        if norm.training and (sync or not padded.is_filler) and not functional.is_recomputing():
             batches.add_(1)
         y = functional.batch_norm(
             x,
@@ -167,10 +170,10 @@ class BatchNorm(Layer):
             norm.weight,
             norm.bias,
             norm.training,
-            batches.float().reciprocal() if norm.momentum is None else norm.momentum,
+            1 / batches.clamp(min=1).float() if norm.momentum is None else norm.momentum,
             norm.eps,
             mask=mask,
-            sync=isinstance(norm, nn.SyncBatchNorm) and functional.is_distributed(),
+            sync=sync,
             group=getattr(norm, "process_group", None),
         )
         return _with_values(padded, y.movedim(1, axis))

@@ -17,7 +17,10 @@ class Layer(nn.Module):
 
     def register_constant(self, name: str, value: Tensor) -> None:
         """Keep a table that follows from the options, and so stays out of checkpoints."""
-        self.register_buffer(name, value.float().contiguous(), persistent=False)
+        device = torch.get_default_device()
+        # No checkpoint would fill in a table that was left on the meta device.
+        table = value.to("cpu" if device.type == "meta" else device, torch.float32)
+        self.register_buffer(name, table.contiguous(), persistent=False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         kept = list(self.buffers())

@@ -6,7 +6,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from lengthwise.nn import inputs
 from lengthwise.nn.functional import reverse
-from lengthwise.nn.precision import Layer
+from lengthwise.nn.precision import Layer, without_autocast
 from lengthwise.padded.data import PaddedData
 
 
@@ -43,8 +43,7 @@ class _Recurrent(Layer):
         short = inputs.trimmed(padded).cleared()
         # cuDNN is built for packed input. On a CPU, packing loses the fused kernel, and its
         # backward pass takes time that grows with the square of the length.
-        packing = short.data.is_cuda and not torch.compiler.is_compiling()
-        states = self._packed(short) if packing else self._reversing(short)
+        states = self._packed(short) if short.data.is_cuda else self._reversing(short)
         return padded.with_data(inputs.resized(states, padded.width)).cleared()
 
     def _packed(self, padded: PaddedData) -> Tensor:
@@ -52,7 +51,7 @@ class _Recurrent(Layer):
         return pad_packed_sequence(self.rnn(packed)[0], batch_first=True)[0]
 
     def _reversing(self, padded: PaddedData) -> Tensor:
-        x, counts, rnn = padded.data, padded.counts, self.rnn
+        x, counts, rnn = padded.data.to(self.rnn.weight_ih_l0.dtype), padded.counts, self.rnn
         for layer in range(rnn.num_layers):
             if layer:
                 x = nn.functional.dropout(x, rnn.dropout, self.training)
@@ -69,9 +68,11 @@ class _Recurrent(Layer):
         start = x.new_zeros(1, x.shape[0], self.rnn.hidden_size)
         # Biases, one layer, no dropout, the mode, one direction, batch first.
         options = (True, 1, 0.0, self.training, False, True)
-        if self._torch_class is nn.LSTM:
-            return torch.lstm(x, (start, start), weights, *options)[0]
-        return torch.gru(x, start, weights, *options)[0]
+        # Under autocast, torch asks for half-precision kernels that many CPUs do not have.
+        with without_autocast(x):
+            if self._torch_class is nn.LSTM:
+                return torch.lstm(x, (start, start), weights, *options)[0]
+            return torch.gru(x, start, weights, *options)[0]
 
 
 class LSTM(_Recurrent):

@@ -1,7 +1,6 @@
 """Resampling with exact counts."""
 
 import math
-from typing import TypeVar
 
 import torch
 import torchaudio
@@ -12,7 +11,6 @@ from lengthwise.nn import inputs
 from lengthwise.nn.precision import Layer, at_least_float32, building_tables, without_autocast
 from lengthwise.padded.data import PaddedData
 
-_Count = TypeVar("_Count", int, Tensor)
 # The filter table holds about (rate in) × (rate out) values, once the ratio is reduced.
 _LARGEST_TABLE = 2**24
 
@@ -63,7 +61,7 @@ class Resample(Layer):
         samples = self.convolve(wav.data, wav.time_dim)
         return wav.with_data(samples, counts=self.resampled(wav.host_counts)).cleared()
 
-    def resampled(self, counts: _Count) -> _Count:
+    def resampled(self, counts: inputs.Count) -> inputs.Count:
         """Counts after resampling for these counts before it."""
         return (counts * self.up + self.down - 1) // self.down
 
