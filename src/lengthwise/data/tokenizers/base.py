@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -13,8 +14,10 @@ from lengthwise.data.tokenizers.normalization import STEPS, checked_steps
 from lengthwise.errors import ConfigError, CorpusError
 
 STATE_VERSION = 1
+BLANK = "<blank>"
 _TEXTS_AT_ONCE = 20_000
 _MOST_REPORTED = 8
+_COLUMN = re.compile(r"\{([^{}]+)\}")
 
 
 class Targets(NamedTuple):
@@ -36,8 +39,8 @@ class Targets(NamedTuple):
 class Tokenizer(ABC):
     """Turns transcripts into ids and back.
 
-    A subclass implements `vocab_size`, `split`, `join` and, to be stored in checkpoints,
-    `options`. It may set other special ids.
+    A subclass implements `vocab_size`, `split`, `join` and `options`, and may set other
+    special ids.
 
     Args:
         normalize: Steps applied, in order, before splitting: nfc, nfkc, lower, upper,
@@ -85,9 +88,9 @@ class Tokenizer(ABC):
     def join(self, ids: list[int]) -> str:
         """The text of ids among which there is no blank, pad, bos or eos."""
 
+    @abstractmethod
     def options(self) -> dict[str, Any]:
         """The constructor's arguments, as builtin types, that give this tokenizer again."""
-        return {}
 
     @property
     def is_fitted(self) -> bool:
@@ -141,13 +144,13 @@ class Tokenizer(ABC):
 
     def _prefix_id(self, template: str, row: Mapping[str, Any]) -> int:
         whose = f" of utterance {row['id']!r}" if "id" in row else ""
-        try:
-            token = template.format_map(row)
-        except KeyError as error:
-            raise CorpusError(
-                f"The prefix token {template!r}{whose} needs the column {error}, but there is "
-                f"only {', '.join(row) or 'an empty row'}. Add the column or change the prefix."
-            ) from None
+        for column in _COLUMN.findall(template):
+            if row.get(column) in (None, ""):
+                raise CorpusError(
+                    f"The prefix token {template!r}{whose} needs a value in the column {column!r}. "
+                    "Add it to the corpus, or change the prefix."
+                )
+        token = _COLUMN.sub(lambda column: str(row[column[1]]), template)
         found = self.token_id(token)
         if found is None:
             raise CorpusError(
@@ -165,6 +168,7 @@ class Tokenizer(ABC):
 
     def count_unknown(self, texts: Iterable[str | None]) -> Counter[str]:
         """How often each symbol outside the vocabulary occurs in these transcripts."""
+        self._require_fitted()
         if self.unk_id is None:
             return Counter()
         return self._unknown(self._normalized(texts))
@@ -214,11 +218,12 @@ class Tokenizer(ABC):
                 present = list(map(STEPS[step], present))
             yield present
 
-    def _unfitted(self) -> ConfigError:
-        return ConfigError(
-            f"This {type(self).__name__} has no vocabulary yet. Give the data module a training "
-            "split with text, load a checkpoint, or call fit(texts)."
-        )
+    def _require_fitted(self) -> None:
+        if not self.is_fitted:
+            raise ConfigError(
+                f"This {type(self).__name__} has no vocabulary yet. Give the data module a "
+                "training split with text, load a checkpoint, or call fit(texts)."
+            )
 
     def __repr__(self) -> str:
         size = f"vocab_size={self.vocab_size}" if self.is_fitted else "not fitted"

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from lengthwise.data.tokenizers.base import Tokenizer, count_words
+from lengthwise.data.tokenizers.base import BLANK, Tokenizer, count_words
 from lengthwise.errors import ConfigError, CorpusError
 
-BLANK, BOS, EOS, UNK = RESERVED = ("<blank>", "<s>", "</s>", "<unk>")
+RESERVED = (BLANK, "<s>", "</s>", "<unk>")
 
 
 class _SymbolTokenizer(Tokenizer):
@@ -31,7 +31,7 @@ class _SymbolTokenizer(Tokenizer):
         super().__init__(normalize=normalize, prefix=prefix)
         self._min_count = min_count
         self._controls = [*RESERVED, *special_tokens]
-        self._tokens: list[str] | None = None
+        self._tokens: list[str] = []
         self._ids: dict[str, int] = {}
         if symbols is not None:
             self._adopt(self._listed(symbols) if isinstance(symbols, str) else list(symbols))
@@ -66,20 +66,17 @@ class _SymbolTokenizer(Tokenizer):
     @property
     def tokens(self) -> list[str]:
         """Every token, in the order of the ids."""
-        return list(self._vocabulary())
-
-    def _vocabulary(self) -> list[str]:
-        if self._tokens is None:
-            raise self._unfitted()
-        return self._tokens
+        self._require_fitted()
+        return list(self._tokens)
 
     @property
     def is_fitted(self) -> bool:
-        return self._tokens is not None
+        return bool(self._tokens)
 
     @property
     def vocab_size(self) -> int:
-        return len(self._vocabulary())
+        self._require_fitted()
+        return len(self._tokens)
 
     def learn(self, groups: Iterator[list[str]]) -> None:
         symbols = [each for each, count in self._count(groups).items() if count >= self._min_count]
@@ -91,25 +88,24 @@ class _SymbolTokenizer(Tokenizer):
         self._adopt(sorted(symbols))
 
     def split(self, text: str) -> list[int]:
-        self._vocabulary()
-        find, unknown = self._ids.get, RESERVED.index(UNK)
+        self._require_fitted()
+        find, unknown = self._ids.get, RESERVED.index("<unk>")
         return [find(piece, unknown) for piece in self._pieces(text)]
 
     def join(self, ids: list[int]) -> str:
-        tokens, first = self._vocabulary(), len(self._controls)
+        tokens, first = self._tokens, len(self._controls)
         return self._separator.join(tokens[i] for i in ids if i >= first or i == self.unk_id)
 
     def token_id(self, token: str) -> int | None:
-        self._vocabulary()
+        self._require_fitted()
         return self._ids.get(token)
 
     def _unknown(self, groups: Iterator[list[str]]) -> Counter[str]:
-        self._vocabulary()
         return Counter({s: n for s, n in self._count(groups).items() if s not in self._ids})
 
     def options(self) -> dict[str, Any]:
         return {
-            "symbols": self._tokens and self._tokens[len(self._controls) :],
+            "symbols": self._tokens[len(self._controls) :] if self._tokens else None,
             "min_count": self._min_count,
             "special_tokens": self._controls[len(RESERVED) :],
         }
