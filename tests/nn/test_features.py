@@ -1,4 +1,4 @@
-"""Spectra, filterbanks, cepstra, deltas and resampling against torch, torchaudio and SpeechBrain."""
+"""Spectra, features and resampling against torch, torchaudio and SpeechBrain."""
 
 import math
 
@@ -161,3 +161,9 @@ def test_resample_equals_torchaudio(waves, rates):
 )
 def test_resample_keeps_the_sample_that_torchaudio_rounds_away(rates, count, expected):
     assert nn.Resample(*rates)(pad([torch.randn(count)])).counts.tolist() == [expected]
+
+
+def test_rounding_in_resampling_does_not_show_in_the_empty_band():
+    front = torch.nn.Sequential(nn.Resample(8000, 16000), nn.Fbank(16000), nn.UtteranceNorm())
+    waves = [(torch.randn(count) / 100).cumsum(0) for count in (9000, 2500, 7001, 4000)]
+    assert_each_equals(front(pad(waves)), waves, lambda x: front(pad([x])).data[0], 1e-5)

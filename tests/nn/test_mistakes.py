@@ -49,6 +49,8 @@ def test_a_short_utterance_is_named_with_the_minimum(layer, shape, message):
     layer(pad([enough]))
     with pytest.raises(LengthError, match=rf"{message}, but utterance 1 \('u1'\) has {shape[0]}\."):
         layer(pad([enough, torch.ones(shape)]))
+    with pytest.raises(LengthError, match="no utterances"):
+        layer(lw.PaddedData.from_counts(enough[None][:0], []))
 
 
 @pytest.mark.parametrize(

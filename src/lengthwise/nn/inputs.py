@@ -83,6 +83,8 @@ def require_steps(layer: nn.Module, padded: PaddedData, minimum: int, unit: str)
     if torch.compiler.is_compiling():
         return
     counts = padded.host_counts.tolist()
+    if not counts:
+        raise LengthError(f"{_name(layer)} got a batch with no utterances. Skip such a batch.")
     short = [item for item, count in enumerate(counts) if count < minimum]
     if short:
         least = min(counts)

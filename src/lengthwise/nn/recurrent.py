@@ -51,7 +51,7 @@ class _Recurrent(Layer):
         return pad_packed_sequence(self.rnn(packed)[0], batch_first=True)[0]
 
     def _reversing(self, padded: PaddedData) -> Tensor:
-        x, counts, rnn = padded.data.to(self.rnn.weight_ih_l0.dtype), padded.counts, self.rnn
+        x, counts, rnn = padded.data, padded.counts, self.rnn
         for layer in range(rnn.num_layers):
             if layer:
                 x = nn.functional.dropout(x, rnn.dropout, self.training)
@@ -65,6 +65,7 @@ class _Recurrent(Layer):
     def _one_way(self, x: Tensor, suffix: str) -> Tensor:
         names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
         weights = [getattr(self.rnn, f"{name}_{suffix}") for name in names]
+        x = x.to(weights[0].dtype)
         start = x.new_zeros(1, x.shape[0], self.rnn.hidden_size)
         # Biases, one layer, no dropout, the mode, one direction, batch first.
         options = (True, 1, 0.0, self.training, False, True)

@@ -13,6 +13,7 @@ from lengthwise.padded.data import PaddedData
 
 # The filter table holds about (rate in) × (rate out) values, once the ratio is reduced.
 _LARGEST_TABLE = 2**24
+_LEAST_HOP = 32
 
 
 class Resample(Layer):
@@ -52,7 +53,7 @@ class Resample(Layer):
                     self.down, self.up, lowpass_filter_width=lowpass_filter_width, rolloff=rolloff
                 )
             self.reach = design.width
-            self.register_constant("kernel", design.kernel)
+            self.register_constant("kernel", _side_by_side(design.kernel[:, 0].T, self.down))
 
     def forward(self, wav: PaddedData) -> PaddedData:
         wav = inputs.any_layout(self, wav).cleared()
@@ -68,12 +69,21 @@ class Resample(Layer):
     def convolve(self, x: Tensor, dim: int) -> Tensor:
         """Resample a tensor whose padding is zero."""
         samples = at_least_float32(x).movedim(dim, -1)
-        rows = samples.flatten(0, -2)[:, None]
-        rows = torch.nn.functional.pad(rows, (self.reach, self.reach + self.down))
+        span = self.kernel.shape[0]
+        hop = span - 2 * self.reach
+        samples = torch.nn.functional.pad(samples, (self.reach, self.reach + hop))
+        # A matrix product, as a convolution with one channel is slower, and rounds differently
+        # for small inputs: a logarithm in an empty band would magnify that.
         with without_autocast(x):
-            phases = torch.nn.functional.conv1d(rows, self.kernel.to(rows.dtype), stride=self.down)
-        rows = phases.transpose(1, 2).flatten(1)[:, : self.resampled(x.shape[dim])]
-        return rows.unflatten(0, samples.shape[:-1]).movedim(-1, dim).to(x.dtype)
+            blocks = samples.unfold(-1, span, hop).contiguous() @ self.kernel.to(samples.dtype)
+        return blocks.flatten(-2)[..., : self.resampled(x.shape[dim])].movedim(-1, dim).to(x.dtype)
 
     def extra_repr(self) -> str:
         return f"{self.orig_rate}, {self.new_rate}"
+
+
+def _side_by_side(phases: Tensor, down: int) -> Tensor:
+    """Join shifted copies of a taps × phases matrix, so that one product covers several periods."""
+    last = (_LEAST_HOP - 1) // down * down
+    shifts = range(0, last + 1, down)
+    return torch.cat([torch.nn.functional.pad(phases, (0, 0, n, last - n)) for n in shifts], 1)
