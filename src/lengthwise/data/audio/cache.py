@@ -152,7 +152,7 @@ class _Writer:
         states = [cache_index.state_of(source) for source in missing]
         decoded = self._pool.map(self._decode, prefetch(missing))
         for source, state, row in zip(missing, states, decoded, strict=True):
-            if row is not None:
+            if row is not None and state:
                 self._append(source, state, *row)
         if time.monotonic() > self._next_save:
             self._save()
@@ -197,7 +197,8 @@ class _Writer:
         while data:
             data = data[self._file.write(data) :]
         scale_bits = _INTEGER.unpack(_FLOAT.pack(scale))[0]
-        self._added.extend((*cache_index.key_of(source), state, self._end, len(samples), scale_bits))
+        key = cache_index.key_of(source)
+        self._added.extend(cache_index.make_entry(key, state, self._end, len(samples), scale_bits))
         self._end += len(samples)
 
     def _save(self) -> None:

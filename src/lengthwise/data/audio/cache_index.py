@@ -20,8 +20,10 @@ from lengthwise.data.audio.writing import replacing
 from lengthwise.errors import CorpusError
 
 VERSION = 1
-# `scale` holds the bits of the float64 by which the 16-bit samples are multiplied.
-FIELDS = ("key", "check", "stamp", "offset", "count", "scale")
+# `scale` holds the bits of the float64 by which the 16-bit samples are multiplied. `check` is the
+# exclusive or of the name's other 64 bits, the file's state and the three fields after it, so an
+# entry that is stale, damaged or for another source is simply not found.
+FIELDS = ("key", "check", "offset", "count", "scale")
 INDEX, SAMPLES, MARKER = "index.npy", "samples.int16", "cache.json"
 _TWO_INTEGERS = struct.Struct("<qq")
 
@@ -92,9 +94,9 @@ def load_index(folder: Path) -> np.ndarray:
     try:
         index = np.load(folder / INDEX, mmap_mode="r", allow_pickle=False)
         is_table = index.dtype == np.int64 and index.ndim == 2 and len(index) == len(FIELDS)
-        if is_table and 2 * samples_in(index) <= (folder / SAMPLES).stat().st_size:
+        if is_table and 0 <= 2 * samples_in(index) <= (folder / SAMPLES).stat().st_size:
             return np.asarray(index)
-    except (OSError, ValueError, EOFError):
+    except Exception:  # NumPy's header parser raises many kinds, and all mean: build it again.
         pass
     return np.zeros((len(FIELDS), 0), np.int64)
 
@@ -102,8 +104,7 @@ def load_index(folder: Path) -> np.ndarray:
 def samples_in(index: np.ndarray) -> int:
     if not index.shape[1]:
         return 0
-    last = index[:, index[FIELDS.index("offset")].argmax()]
-    return int(last[FIELDS.index("offset")] + last[FIELDS.index("count")])
+    return int((index[FIELDS.index("offset")] + index[FIELDS.index("count")]).max())
 
 
 def save_index(folder: Path, index: np.ndarray, added: np.ndarray) -> None:
@@ -116,6 +117,12 @@ def save_index(folder: Path, index: np.ndarray, added: np.ndarray) -> None:
         np.save(file, np.ascontiguousarray(merged[:, newest]))
 
 
+def make_entry(
+    key: tuple[int, int], state: int, offset: int, count: int, scale: int
+) -> tuple[int, ...]:
+    return key[0], key[1] ^ state ^ offset ^ count ^ scale, offset, count, scale
+
+
 def find(index: np.ndarray, sources: list[Source]) -> list[list[int] | None]:
     """For each source its offset, count and scale, or None if it is absent or stale."""
     if not index.shape[1] or not sources:
@@ -123,6 +130,6 @@ def find(index: np.ndarray, sources: list[Source]) -> list[list[int] | None]:
     keys = [key_of(source) for source in sources]
     places = np.searchsorted(index[0], [key for key, _ in keys]).clip(max=index.shape[1] - 1)
     return [
-        entry[3:] if (entry[0], entry[1]) == key and entry[2] == state_of(source) else None
+        entry[2:] if tuple(entry) == make_entry(key, state_of(source), *entry[2:]) else None
         for source, key, entry in zip(sources, keys, index[:, places].T.tolist(), strict=True)
     ]

@@ -62,6 +62,18 @@ def decode(source: Source, rate: int | None, crop: Crop | None = None) -> np.nda
         return samples[keep]
 
 
+def load_bytes(source: Source) -> tuple[Source, bytes]:
+    """The encoded file, and the source with it attached, so that it is fetched only once."""
+    try:
+        with contextlib.closing(open_blob(source, whole=True)) as blob:
+            require_small(blob.size)
+            content = bytes(blob.at(0, blob.size))
+    except (Fault, OSError) as fault:
+        raise AudioError(f"{source.describe()} {_explain(fault)}") from None
+    is_unchanged = source.stamp == blob.stamp
+    return source._replace(data=content, stamp=0 if is_unchanged else source.stamp), content
+
+
 def resample(samples: np.ndarray, rate: float, target: float) -> np.ndarray:
     return soxr.resample(samples, rate, target)
 

@@ -11,6 +11,7 @@ from lengthwise.errors import import_extra
 
 # A stated length may differ from the decoded one by the codec's priming and last frame.
 _SLACK_SECONDS = 0.15
+_MATROSKA_SEGMENT = b"\x18\x53\x80\x67"
 
 
 def container_of(head: bytes) -> str | None:
@@ -26,6 +27,9 @@ def container_of(head: bytes) -> str | None:
 def open_with_ffmpeg(blob: Blob, container: str) -> Recording:
     """Decode the first audio stream, all of it: these containers state no exact length."""
     av = import_extra("av", "av", f"Decoding {container} audio")
+    size = _stated_size(blob, container)
+    if size > blob.size:
+        raise truncated(f"it states {size} bytes and {blob.size} are there")
     blob.seek(0)
     try:
         with av.open(blob, "r", format=container, metadata_errors="ignore") as file:
@@ -41,6 +45,25 @@ def open_with_ffmpeg(blob: Blob, container: str) -> Recording:
     if stated and container == "mp4" and len(samples) / rate < stated + _SLACK_SECONDS:
         samples = samples[: round(stated * rate)]  # The rest pads the last frame.
     return ArrayRecording(samples, rate)
+
+
+def _stated_size(blob: Blob, container: str) -> int:
+    """Where the outermost boxes say that the file ends, or 0 if they do not say."""
+    if container == "matroska":
+        before, _, segment = bytes(blob.at(0, 128)).partition(_MATROSKA_SEGMENT)
+        if len(segment) < 8:
+            return 0
+        width = 9 - segment[0].bit_length()
+        unknown = (1 << 7 * width) - 1
+        size = int.from_bytes(segment[:width], "big") & unknown
+        return 0 if size == unknown else len(before) + len(_MATROSKA_SEGMENT) + width + size
+    end = 0
+    while container == "mp4" and len(box := bytes(blob.at(end, 16))) >= 8 and box[4:8].isalpha():
+        size = int.from_bytes(box[8:] if box[:4] == b"\0\0\0\1" else box[:4], "big")
+        if size < 8 or box.startswith(b"TAG"):
+            break
+        end += size
+    return end
 
 
 def _decode(av: Any, file: Any, stream: Any) -> tuple[np.ndarray, int]:

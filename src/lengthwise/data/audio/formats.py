@@ -2,8 +2,9 @@
 
 import re
 
-from lengthwise.data.audio import mp3
 from lengthwise.data.audio.ffmpeg import container_of, open_with_ffmpeg
+from lengthwise.data.audio.mp3 import Mp3Recording
+from lengthwise.data.audio.mp3_frames import find_frame, id3_size, parse_frame
 from lengthwise.data.audio.recording import Recording
 from lengthwise.data.audio.sndfile import SndfileRecording, Unrecognised
 from lengthwise.data.audio.source import Fault, damaged, truncated
@@ -15,6 +16,12 @@ _LARGEST_OGG_PAGE = 27 + 255 + 255 * 255
 _OGG_LAST_PAGE = 4
 _OGG_RUN_UP = 48000
 _MP3_SEARCH = 1 << 17
+_SUFFIXES: dict[bytes | str, str] = {
+    **dict.fromkeys((b"RIFF", b"RIFX", b"RF64"), "wav"),
+    b"fLaC": "flac", b"OggS": "ogg", b"NIST": "sph", b"FORM": "aiff", b"caff": "caf",
+    b".snd": "au", b"dns.": "au", b"riff": "w64",
+    "mp4": "m4a", "aac": "aac", "matroska": "webm", "asf": "wma", "amr": "amr", "wv": "wv",
+}
 
 
 def open_recording(blob: Blob) -> Recording:
@@ -33,6 +40,14 @@ def open_recording(blob: Blob) -> Recording:
         return _open_other(blob, head)
     except Unrecognised as reason:
         raise damaged(f"its header cannot be read ({reason})") from None
+
+
+def suffix_of(content: bytes) -> str:
+    """The usual file suffix, without its dot, for a recording that is known to decode."""
+    head = content[id3_size(content[:10]) :][:_HEAD]
+    if head.startswith(b"OggS") and b"OpusHead" in head[:64]:
+        return "opus"
+    return _SUFFIXES.get(container_of(head) or head[:4], "mp3")
 
 
 def _open_wav(blob: Blob, head: bytes) -> Recording:
@@ -68,17 +83,17 @@ def _open_sphere(blob: Blob) -> Recording:
 
 def _open_other(blob: Blob, head: bytes) -> Recording:
     offset = 0
-    while size := mp3.id3_size(head[:10]):
+    while size := id3_size(head[:10]):
         offset += size
         head = bytes(blob.at(offset, _HEAD))
     if container := container_of(head):
         return open_with_ffmpeg(blob, container)
-    if mp3.parse_frame(head[:4]):
-        return mp3.open_mp3(blob, offset)
+    if parse_frame(head[:4]):
+        return Mp3Recording(blob, offset)
     if not head.startswith((b"fLaC", b"FORM", b".snd", b"dns.", b"caff", b"riff")):
-        found = mp3.find_frame(bytes(blob.at(offset, _MP3_SEARCH)))
+        found = find_frame(bytes(blob.at(offset, _MP3_SEARCH)))
         if found is not None:
-            return mp3.open_mp3(blob, offset + found)
+            return Mp3Recording(blob, offset + found)
         raise Fault(_not_audio(head))
     recording = SndfileRecording(blob)
     recording.require_unshortened()

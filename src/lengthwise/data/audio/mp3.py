@@ -1,140 +1,112 @@
-"""The true length of an MP3, which libsndfile guesses from one frame if no header states it."""
+"""MP3 at its true length, with exact seeking.
 
+Without a length header, libsndfile guesses the length from the first frame and stops there. Its
+seeks scan the file each time, and print errors. So it is handed just the frames to decode.
+"""
+
+import contextlib
 import functools
-import struct
-from typing import NamedTuple
+from collections.abc import Sequence
 
+import numpy as np
+
+from lengthwise.data.audio.mp3_frames import Frame, frame_starts, parse_frame, parse_length_header
 from lengthwise.data.audio.recording import Recording
 from lengthwise.data.audio.sndfile import SndfileRecording
 from lengthwise.data.audio.source import damaged, truncated
-from lengthwise.data.audio.storage import Blob, MemoryBlob, require_small
+from lengthwise.data.audio.storage import Blob, FileBlob, MemoryBlob, require_small
 
-# By version bits: MPEG 2.5, 2 and 1.
-_RATES = {0: (11025, 12000, 8000), 2: (22050, 24000, 16000), 3: (44100, 48000, 32000)}
-_MPEG1_KILOBITS = {
-    2: (32, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384),
-    3: (32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320),
-}
-_MPEG2_KILOBITS = (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160)
-# A frame may borrow bits from earlier ones: over twenty of them at the lowest bitrate.
+# A frame may borrow bytes from earlier ones: over twenty of them at the lowest bitrate.
 _RUN_UP_FRAMES = 32
-_MAX_JUNK = 1 << 16
-_END_TAGS = (b"TAG", b"APETAGEX", b"LYRICSBEGIN")
+_LARGEST_FRAME = 1729
+_ID3V1_SIZE = 128
+_LONG_FILE = 1 << 20
 
 
-class Frame(NamedTuple):
-    size: int
-    samples: int
-    rate: int
-    is_mono: bool
+class Mp3Recording(Recording):
+    """The MP3 whose first frame is at `offset`."""
 
-    @property
-    def stream(self) -> tuple[int, int, bool]:
-        return self.samples, self.rate, self.is_mono
+    def __init__(self, blob: Blob, offset: int) -> None:
+        head = bytes(blob.at(offset, 256))
+        frame = parse_frame(head[:4])
+        assert frame is not None
+        self._blob, self._offset, self._frame = blob, offset, frame
+        self._header = parse_length_header(head, frame)
+        self.rate, self.channels = frame.rate, 1 if frame.is_mono else 2
+        self._whole: Recording | None = None
+        if self._header_fits():
+            self._whole = SndfileRecording(blob, run_up=None)
+        self.frames = self._whole.frames if self._whole else len(self._starts) * frame.samples
 
+    def _header_fits(self) -> bool:
+        """False also for files that were joined, whose header covers only the first."""
+        if self._header is None or not self._header.frames:
+            return False
+        if 0 <= self._blob.size - self._offset - self._header.size <= _ID3V1_SIZE:
+            return True
+        stated, present = self._header.frames, len(self._starts)
+        # Encoders differ on whether the header counts itself.
+        if present < stated - 1:
+            raise truncated(f"its header states {stated} frames and {present} are there")
+        return present <= stated
 
-@functools.lru_cache(maxsize=1024)
-def parse_frame(header: bytes) -> Frame | None:
-    """The layer II or III frame that four bytes start, if they start one."""
-    if len(header) < 4 or header[0] != 0xFF or header[1] < 0xE0:
-        return None
-    version, layer = header[1] >> 3 & 3, 4 - (header[1] >> 1 & 3)
-    bitrate_index, rate_index, padding = header[2] >> 4, header[2] >> 2 & 3, header[2] >> 1 & 1
-    if version == 1 or layer not in (2, 3) or bitrate_index in (0, 15) or rate_index == 3:
-        return None
-    kilobits = (_MPEG1_KILOBITS[layer] if version == 3 else _MPEG2_KILOBITS)[bitrate_index - 1]
-    samples = 1152 if version == 3 or layer == 2 else 576
-    rate = _RATES[version][rate_index]
-    return Frame(samples * kilobits * 125 // rate + padding, samples, rate, header[3] >> 6 == 3)
-
-
-def id3_size(header: bytes) -> int:
-    """The size of the ID3v2 tag that ten bytes start, or 0."""
-    if len(header) < 10 or not header.startswith(b"ID3"):
-        return 0
-    size = sum((byte & 0x7F) << 7 * place for place, byte in enumerate(header[9:5:-1]))
-    return size + (20 if header[5] & 0x10 else 10)
-
-
-def find_frame(data: bytes, offset: int = 0) -> int | None:
-    """The next offset with three frames in a row, or with frames up to the end of `data`."""
-    limit = offset + _MAX_JUNK
-    while (offset := data.find(b"\xff", offset, limit)) >= 0:
-        position, streams = offset, []
-        while len(streams) < 3 and (frame := parse_frame(data[position : position + 4])):
-            position += frame.size
-            streams.append(frame.stream)
-        if len(set(streams)) == 1 and (len(streams) == 3 or position == len(data)):
-            return offset
-        offset += 1
-    return None
-
-
-def open_mp3(blob: Blob, offset: int) -> Recording:
-    """Open the MP3 whose first frame is at `offset`."""
-    head = bytes(blob.at(offset, 64))
-    frame = parse_frame(head[:4])
-    assert frame is not None
-    run_up = _RUN_UP_FRAMES * frame.samples
-    stated_frames, stated_bytes = _length_header(head, frame)
-    present = blob.size - offset
-    if stated_frames and stated_bytes and 0 <= present - stated_bytes <= 128:
-        return SndfileRecording(blob, run_up=run_up)
-
-    require_small(present)
-    frames = _split_frames(bytes(blob.at(offset, present)), frame)
-    if stated_frames is not None:
-        del frames[0]
-    if stated_frames and len(frames) < stated_frames - 1:
-        raise truncated(f"its header states {stated_frames} frames and {len(frames)} are there")
-    if stated_frames and len(frames) <= stated_frames:
-        return SndfileRecording(blob, run_up=run_up)
-    # With the smallest possible frame in front, the guess is never short of the truth.
-    return SndfileRecording(
-        MemoryBlob(b"".join([_silent_frame(head), *frames])),
-        lead_in=frame.samples,
-        frames=len(frames) * frame.samples,
-        run_up=run_up,
-    )
-
-
-def _length_header(head: bytes, frame: Frame) -> tuple[int | None, int]:
-    """The frames and bytes that a Xing header states: 0 if left out, None frames if no header."""
-    side_info = ((17, 9), (32, 17))[frame.rate >= 32000][frame.is_mono]
-    fields = head[4 + side_info :].ljust(16, b"\0")
-    if not fields.startswith((b"Xing", b"Info")):
-        return None, 0
-    flags, frames, size = struct.unpack_from(">III", fields, 4)
-    return frames if flags & 1 else 0, size if flags & 3 == 3 else 0
-
-
-def _split_frames(data: bytes, first: Frame) -> list[memoryview]:
-    view, frames, offset = memoryview(data), [], 0
-    while offset < len(data):
-        frame = parse_frame(data[offset : offset + 4])
-        if frame is None:
-            if (resumed := _after_tag(data, offset)) is None:
-                break
-            offset = resumed
-        elif frame.stream != first.stream:
-            raise damaged("its sample rate or channels change part of the way through")
-        elif offset + frame.size > len(data):
-            raise truncated("it ends inside a frame")
+    @functools.cached_property
+    def _starts(self) -> Sequence[int]:
+        if self._blob.path and self._blob.size > _LONG_FILE:
+            starts = _starts_in_file(self._blob.path, self._blob.stamp, self._offset, self._frame)
         else:
-            frames.append(view[offset : offset + frame.size])
-            offset += frame.size
-    return frames
+            starts = _starts_in(self._blob, self._offset, self._frame)
+        return starts[1:] if self._header else starts
+
+    def read(self, first: int, last: int) -> np.ndarray:
+        step = self._frame.samples
+        delay = self._header.delay if self._whole and self._header else 0
+        begin = max((first + delay) // step - _RUN_UP_FRAMES, 0)
+        if self._whole and begin == 0:
+            return self._whole.read(first, last)
+        starts = self._starts[begin : (last + delay) // step + 2]
+        if not len(starts):
+            raise truncated(f"sample {first} of {self.frames} is not there")
+        excerpt = SndfileRecording(
+            MemoryBlob(self._excerpt(starts)),
+            lead_in=step + delay - begin * step,
+            frames=self.frames,
+            run_up=None,
+        )
+        with contextlib.closing(excerpt):
+            return excerpt.read(first, last)
+
+    def _excerpt(self, starts: Sequence[int]) -> bytes:
+        """Those frames, after one so small that libsndfile's guess is never short."""
+        size = starts[-1] - starts[0] + _LARGEST_FRAME
+        data = bytes(self._blob.at(self._offset + starts[0], size))
+        frames, available = [_silent_frame(data[:4])], 0
+        for start in starts:
+            start -= starts[0]
+            frame = parse_frame(data[start : start + 4])
+            if frame is None:
+                raise damaged("it changed while it was being read")
+            content = data[start : start + frame.size]
+            if available < 512 and content[1] & 6 == 2:
+                content, available = _within_reservoir(content, frame, available)
+            frames.append(content)
+        return b"".join(frames)
+
+    def close(self) -> None:
+        if self._whole:
+            self._whole.close()
 
 
-def _after_tag(data: bytes, offset: int) -> int | None:
-    """Where frames go on after a tag or zeros, or None at the end. Other bytes are lost audio."""
-    tag_size = id3_size(data[offset : offset + 10])
-    resumed = find_frame(data, offset + tag_size)
-    if tag_size or data.startswith(_END_TAGS, offset) or not data[offset:resumed].strip(b"\0"):
-        return resumed
-    if resumed is None and b"APETAGEX" in data[-160:]:
-        return None
-    raise damaged(f"it is truncated or corrupt {offset} bytes into its frames")
+def _starts_in(blob: Blob, offset: int, frame: Frame) -> Sequence[int]:
+    require_small(blob.size)
+    return memoryview(frame_starts(bytes(blob.at(offset, blob.size)), frame))
+
+
+@functools.lru_cache(maxsize=32)
+def _starts_in_file(path: str, stamp: int, offset: int, frame: Frame) -> Sequence[int]:
+    """Kept, because a long recording is read a segment at a time."""
+    with contextlib.closing(FileBlob(path)) as blob:
+        return _starts_in(blob, offset, frame)
 
 
 def _silent_frame(like: bytes) -> bytes:
@@ -143,3 +115,16 @@ def _silent_frame(like: bytes) -> bytes:
     frame = parse_frame(header)
     assert frame is not None
     return header.ljust(frame.size, b"\0")
+
+
+def _within_reservoir(content: bytes, frame: Frame, available: int) -> tuple[bytes, int]:
+    """Silence a layer III frame that borrows more bytes than came before, but keep its own.
+
+    Returns the frame, and how many bytes the next may borrow.
+    """
+    start = 4 if content[1] & 1 else 6
+    stop, shift = start + frame.side_info_size, 7 if frame.rate >= 32000 else 8
+    if int.from_bytes(content[start : start + 2], "big") >> shift > available:
+        side_info = (available << shift).to_bytes(2, "big").ljust(stop - start, b"\0")
+        content = content[:start] + side_info + content[stop:]
+    return content, available + max(len(content) - stop, 0)

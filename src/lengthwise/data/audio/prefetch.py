@@ -1,11 +1,12 @@
 """Fetch the remote files of a batch side by side, neighbours in an archive in one request."""
 
+import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from lengthwise.data.audio import remote
-from lengthwise.data.audio.source import Source
+from lengthwise.data.audio.source import Crop, Source
 from lengthwise.data.audio.storage import Fetched, is_gzipped
 
 _CONNECTIONS = 8
@@ -13,6 +14,8 @@ _CONNECTIONS = 8
 _MAX_GAP = 64 << 10
 # A dropped connection loses no more than this.
 _MAX_REQUEST = 16 << 20
+# Seeking takes several requests, so a file this short is fetched whole even for a crop.
+_SHORT_SECONDS = 60
 
 
 @dataclass
@@ -23,10 +26,10 @@ class _Request:
     positions: list[int]
 
 
-def prefetch(sources: Sequence[Source]) -> list[Source]:
+def prefetch(sources: Sequence[Source], crops: Sequence[Crop | None] = ()) -> list[Source]:
     """The sources, those that are remote with their bytes attached, or the error that came."""
     fetched = list(sources)
-    requests = _plan(sources)
+    requests = _plan(sources, crops or [None] * len(sources))
     if not requests:
         return fetched
     with ThreadPoolExecutor(min(_CONNECTIONS, len(requests))) as pool:
@@ -40,18 +43,22 @@ def prefetch(sources: Sequence[Source]) -> list[Source]:
     return fetched
 
 
-def _is_wanted_whole(source: Source) -> bool:
+def _is_wanted_whole(source: Source, crop: Crop | None) -> bool:
     if not remote.is_url(source.path) or source.is_command or is_gzipped(source.path):
         return False
     if source.data is not None or source.cell is not None or source.byte_offset < 0:
         return False
     if source.byte_size is None:
-        return source.stop is None
+        return source.stop is None and (
+            crop is None or (source.duration or math.inf) < _SHORT_SECONDS
+        )
     return 0 < source.byte_size <= _MAX_REQUEST
 
 
-def _plan(sources: Sequence[Source]) -> list[_Request]:
-    wanted = [(s.path, s.byte_offset, i) for i, s in enumerate(sources) if _is_wanted_whole(s)]
+def _plan(sources: Sequence[Source], crops: Sequence[Crop | None]) -> list[_Request]:
+    wanted = [
+        (s.path, s.byte_offset, i) for i, s in enumerate(sources) if _is_wanted_whole(s, crops[i])
+    ]
     requests: list[_Request] = []
     for url, start, position in sorted(wanted):
         size = sources[position].byte_size

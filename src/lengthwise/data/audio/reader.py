@@ -10,7 +10,7 @@ from lengthwise.data.audio.cache import DecodedCache
 from lengthwise.data.audio.decoding import INT16_SCALE, Row, decode
 from lengthwise.data.audio.direct import read_plain_wavs
 from lengthwise.data.audio.prefetch import prefetch
-from lengthwise.data.audio.source import MAX_RATE, MIN_RATE, AudioError, Crop, Source
+from lengthwise.data.audio.source import AudioError, Crop, Source, check_rate
 from lengthwise.errors import ConfigError
 
 # Below this, an utterance is mostly Python, and threads only contend for the interpreter.
@@ -37,10 +37,8 @@ class AudioReader:
     def __init__(
         self, sample_rate: int | None, *, threads: int = 1, cache: DecodedCache | None = None
     ) -> None:
-        if sample_rate is not None and not MIN_RATE <= sample_rate <= MAX_RATE:
-            raise ConfigError(
-                f"sample_rate is in hertz, from {MIN_RATE} to {MAX_RATE}, not {sample_rate}."
-            )
+        if sample_rate is not None:
+            check_rate(sample_rate)
         if cache is not None and cache.sample_rate != sample_rate:
             raise ConfigError(
                 f"The cache holds audio at {cache.sample_rate} Hz, not {sample_rate}. "
@@ -104,7 +102,7 @@ class AudioReader:
                 error.__context__ = None
                 return error.with_traceback(None)
 
-        sources = prefetch(sources)
+        sources = prefetch(sources, crops)
         threads = min(self.threads, len(sources))
         first = sources[0]
         is_slow = first.is_command or (first.duration or _THREADED_SECONDS) >= _THREADED_SECONDS

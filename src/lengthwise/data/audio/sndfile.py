@@ -35,7 +35,7 @@ class SndfileRecording(Recording):
 
     Args:
         blob: The file.
-        lead_in: A count of decoded frames before the recording proper.
+        lead_in: The count to add to a frame's number to find it in this file.
         frames: Its true count of frames, where libsndfile would only guess.
         run_up: A count of frames to decode and discard after a seek, for a codec with memory.
             None decodes from the start instead of seeking.
@@ -67,7 +67,7 @@ class SndfileRecording(Recording):
 
     def require_unshortened(self) -> None:
         for stated, present in _SHORTENED.findall(self._file.extra_info):
-            if int(present) + 8 < int(stated) < 0x7F000000:
+            if int(present) < int(stated) < 0x7F000000:
                 raise truncated(f"its header states {stated} bytes and {present} are there")
 
     def read(self, first: int, last: int) -> np.ndarray:

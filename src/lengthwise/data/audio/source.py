@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lengthwise.errors import CorpusError
+from lengthwise.errors import ConfigError, CorpusError
 
 AUDIO_SUFFIXES = frozenset(
     f".{suffix}"
@@ -114,6 +114,13 @@ class Crop(NamedTuple):
         """Where the window starts in audio of `count` samples."""
         spare = max(count - self.length, 0)
         return min(int(self.position * (spare + 1)), spare)
+
+
+def check_rate(rate: float) -> None:
+    if not MIN_RATE <= rate <= MAX_RATE or rate != int(rate):
+        raise ConfigError(
+            f"sample_rate is a whole number of hertz from {MIN_RATE} to {MAX_RATE}, not {rate}."
+        )
 
 
 def segment_frames(source: Source, info: AudioInfo) -> tuple[int, int]:

@@ -31,8 +31,6 @@ class Blob:
     stamp = 0
     # The local file, if the blob is all of it: libsndfile then reads without calling Python.
     path: str | None = None
-    # True if the writer is known to have finished, whatever length its header promised.
-    is_complete = False
     # An error inside a decoder's callback cannot travel through C, so it waits here.
     failure: OSError | None = None
     _position = 0
@@ -65,10 +63,9 @@ class Blob:
 
 
 class MemoryBlob(Blob):
-    def __init__(self, data: bytes | memoryview, *, is_complete: bool = False) -> None:
+    def __init__(self, data: bytes | memoryview) -> None:
         self._data = memoryview(data)
         self.size = len(data)
-        self.is_complete = is_complete
 
     def _fetch(self, offset: int, size: int) -> memoryview:
         return self._data[offset : offset + size]
@@ -143,7 +140,7 @@ def open_blob(source: Source, *, whole: bool = False) -> Blob:
     if isinstance(source.data, (bytes, bytearray, memoryview)):
         return MemoryBlob(source.data)
     if source.is_command:
-        return MemoryBlob(_run(source.path, source.cwd), is_complete=True)
+        return MemoryBlob(_run(source.path, source.cwd))
     if source.cell is not None:
         from lengthwise.data.audio.parquet import read_cell
 

@@ -78,7 +78,7 @@ def _data_size(blob: Blob, offset: int, stated: int, riff_end: int) -> int:
             raise damaged("it is larger than the 4 GiB that a WAV header can state")
         return stated
     # A writer that cannot seek back leaves a size near 2^31 or 2^32: sox, ffmpeg and arecord do.
-    if blob.is_complete or 0x7FFF0000 <= stated <= 0x80000000 or 0xFFFF0000 <= stated < 1 << 32:
+    if 0x7FFF0000 <= stated <= 0x80000000 or 0xFFFF0000 <= stated < 1 << 32:
         return present
     raise truncated(f"its header states {stated} bytes of samples and {present} are there")
 

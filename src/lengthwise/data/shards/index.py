@@ -1,0 +1,110 @@
+"""`index.parquet`: a row for each utterance, with the shard and byte range of its audio.
+
+Columns: `id`, `duration`, `text` if there is any, the corpus's other columns, and for each audio
+field `FIELD/shard`, `FIELD/byte_offset` and `FIELD/byte_size`. The schema's metadata holds a JSON
+object under `METADATA_KEY`, with `version`, `audio_fields`, `digest` and `skipped`.
+"""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from lengthwise.data.audio import remote
+from lengthwise.errors import CorpusError
+
+VERSION = 1
+INDEX = "index.parquet"
+METADATA_KEY = b"lengthwise.shards"
+# Holds the rows of each finished shard until the index is written.
+UNFINISHED = ".packing"
+SHARD_NAME = re.compile(r"shard-\d{6,}\.tar")
+
+
+def shard_name(number: int) -> str:
+    return f"shard-{number:06d}.tar"
+
+
+def _index_path(path: str) -> str:
+    return path if path.endswith(INDEX) else f"{path.rstrip('/')}/{INDEX}"
+
+
+def is_packed(path: str) -> bool:
+    """Whether `pack` wrote this folder or index, be it local or at a URL, finished or not."""
+    index = _index_path(path)
+    if remote.is_url(path):
+        return path.endswith(INDEX) or _exists_remotely(index)
+    if not os.path.isfile(index):
+        return os.path.isdir(os.path.join(os.path.dirname(index), UNFINISHED))
+    try:
+        return METADATA_KEY in (pq.read_schema(index).metadata or {})
+    except (pa.ArrowException, OSError):
+        # A damaged index beside shards is reported as such, not read as another format.
+        return os.path.exists(os.path.join(os.path.dirname(index), shard_name(0)))
+
+
+def _exists_remotely(url: str) -> bool:
+    if re.search(r"\.(csv|tsv|json|jsonl|gz|tar|parquet|scp)/" + INDEX, url):
+        return False
+    try:
+        return remote.fetch_range(url, 0, 4) == b"PAR1"
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return False
+
+
+def describe(schema: pa.Schema, path: str) -> dict[str, Any]:
+    """The index's own metadata, once its version is known to be readable."""
+    try:
+        about = json.loads((schema.metadata or {})[METADATA_KEY])
+        version = about["version"]
+        fields = tuple(about["audio_fields"]) if version == VERSION else ()
+    except (KeyError, ValueError, TypeError):
+        raise CorpusError(f"{path} is not an index that `lengthwise pack` wrote.") from None
+    if version != VERSION:
+        raise CorpusError(
+            f"{path} has version {version}, and this lengthwise reads version {VERSION}. "
+            "Upgrade lengthwise, or pack the corpus again."
+        )
+    return about | {"audio_fields": fields}
+
+
+def read_packed(manifest: Any) -> Iterator[Any]:
+    """The rows of a packed corpus, in the order that it had before packing."""
+    from lengthwise.data.readers import Block
+
+    path = _index_path(manifest.path)
+    folder = path.removesuffix(INDEX)
+    if not remote.is_url(path) and not os.path.exists(path):
+        raise CorpusError(
+            f"Packing into {folder} has not finished. Run the same `lengthwise pack` again; "
+            "it goes on where it stopped."
+        )
+    try:
+        with manifest.open(path) as stream:
+            file = pq.ParquetFile(pa.BufferReader(stream.read()), page_checksum_verification=True)
+        fields = describe(file.schema_arrow, path)["audio_fields"]
+        done = 0
+        for batch in file.iter_batches():
+            columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+            for field in fields:
+                columns[f"{field}/path"] = _shard_paths(folder, columns.pop(f"{field}/shard"))
+            yield Block(range(done + 1, done + len(batch) + 1), columns)
+            done += len(batch)
+    except CorpusError:
+        raise
+    except (pa.ArrowException, OSError, KeyError, ValueError) as error:
+        raise CorpusError(
+            f"{path} cannot be read ({error}). Copy it again, or pack the corpus again."
+        ) from None
+
+
+def _shard_paths(folder: str, names: pa.Array) -> pa.Array:
+    for name in names.unique().to_pylist():
+        if not SHARD_NAME.fullmatch(str(name)):
+            raise ValueError(f"it names {name!r} as a shard")
+    return pc.binary_join_element_wise(folder, names, "")

@@ -1,0 +1,233 @@
+"""Write a corpus as shards, so that an interruption loses at most the shard in hand."""
+
+import hashlib
+import json
+import math
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from filelock import FileLock, Timeout
+
+from lengthwise.data.audio import AudioError, remote
+from lengthwise.data.audio.cache_index import forget_remote_states
+from lengthwise.data.audio.source import check_rate
+from lengthwise.data.audio.writing import progress_bar, replacing
+from lengthwise.data.corpus import Corpus, Rows
+from lengthwise.data.shards import index
+from lengthwise.data.shards.encoding import AUDIO_FORMATS, encode
+from lengthwise.data.shards.writer import Utterance, digest_of, write_tar
+from lengthwise.errors import ConfigError, CorpusError
+
+
+class PackResult(NamedTuple):
+    """What a folder holds. `written` counts this call's shards; `skipped` is (id, why) pairs."""
+
+    utterances: int
+    seconds: float
+    shards: int
+    written: int
+    skipped: list[tuple[str, str]]
+
+
+def pack(
+    corpus: Corpus,
+    folder: str | os.PathLike[str],
+    *,
+    shard_seconds: float = 3600.0,
+    audio_format: str = "keep",
+    sample_rate: int | None = None,
+    seed: int = 0,
+    on_error: str = "raise",
+    max_skipped: float = 0.01,
+) -> PackResult:
+    """Write WebDataset tars and their index. Calling it again goes on where it stopped.
+
+    Args:
+        corpus: What to pack. Its ids must be distinct.
+        folder: A local folder with no other shards in it.
+        shard_seconds: About how much audio goes into a shard. One shard is held in memory.
+        audio_format: "keep" copies whole files as they are and writes segments as FLAC.
+            "flac" and "wav" write everything as 16-bit mono.
+        sample_rate: Resample to this. None keeps each recording's rate.
+        seed: Decides which utterances share a shard.
+        on_error: "raise", or "skip" to leave bad audio out and list it in the result.
+        max_skipped: The share of utterances that may be skipped.
+    """
+    _check(corpus, os.fspath(folder), shard_seconds, audio_format, sample_rate, on_error)
+    allowed = math.ceil(max_skipped * len(corpus)) if on_error == "skip" else 0
+    packer = _Packer(corpus, Path(folder), audio_format, sample_rate, allowed)
+    return packer.run(_deal(corpus.durations, shard_seconds, seed))
+
+
+def _check(
+    corpus: Corpus, folder: str, seconds: float, audio_format: str, rate: int | None, on_error: str
+) -> None:
+    if remote.is_url(folder):
+        raise ConfigError(
+            f"Shards are written to a local folder, not to {folder}. Upload that folder "
+            f"afterwards, {index.INDEX} last."
+        )
+    if not 0 < seconds < math.inf:
+        raise ConfigError(f"shard_seconds must be above 0, not {seconds}.")
+    if audio_format not in AUDIO_FORMATS:
+        raise ConfigError(f"audio_format must be one of {AUDIO_FORMATS}, not {audio_format!r}.")
+    if on_error not in ("raise", "skip"):
+        raise ConfigError(f"on_error must be 'raise' or 'skip', not {on_error!r}.")
+    if rate is not None:
+        check_rate(rate)
+    if not corpus.audio_fields:
+        raise ConfigError(f"{corpus.name} has no audio to pack. Give a corpus of recordings.")
+    seen: set[str] = set()
+    for name in corpus.values("id"):
+        if name in seen:
+            raise CorpusError(
+                f"The id {name!r} occurs twice in {corpus.name}, and a shard's keys must be "
+                "distinct. Rename one, or pack the corpora apart."
+            )
+        seen.add(name)
+
+
+def _deal(durations: np.ndarray, shard_seconds: float, seed: int) -> list[np.ndarray]:
+    """Each shard's rows: a random sample, so that no shard holds one speaker or one book."""
+    count = min(math.ceil(durations.sum() / shard_seconds), len(durations))
+    shuffled = np.random.default_rng(seed).permutation(len(durations))
+    return [np.sort(rows) for rows in np.array_split(shuffled, count)]
+
+
+class _Packer:
+    def __init__(
+        self, corpus: Corpus, folder: Path, audio_format: str, rate: int | None, allowed: int
+    ) -> None:
+        self._corpus, self._folder, self._allowed = corpus, folder, allowed
+        self._settings = audio_format, rate
+        self._parts = folder / index.UNFINISHED
+        self._skipped: list[tuple[str, str]] = []
+        self._written = 0
+
+    def run(self, shards: list[np.ndarray]) -> PackResult:
+        forget_remote_states()
+        if not (self._folder / index.INDEX).exists():
+            self._refuse_other_shards()
+            self._parts.mkdir(parents=True, exist_ok=True)
+            try:
+                with FileLock(self._parts / "lock", timeout=0):
+                    self._write(shards)
+            except Timeout:
+                raise ConfigError(
+                    f"Another process is packing into {self._folder}. Wait for it to finish."
+                ) from None
+            expected = None
+        else:
+            expected = _combine([self._digest(rows, self._corpus.take(rows)) for rows in shards])
+        result = self._result(expected)
+        shutil.rmtree(self._parts, ignore_errors=True)
+        return result
+
+    def _refuse_other_shards(self) -> None:
+        if not self._parts.exists() and (other := next(self._folder.glob("shard-*.tar"), None)):
+            raise ConfigError(f"{other} is in the way. Remove it, or pack into another folder.")
+
+    def _write(self, shards: list[np.ndarray]) -> None:
+        parts = []
+        with progress_bar() as bar, ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+            for number, rows in enumerate(bar.track(shards, description="Packing shards")):
+                parts.append(self._shard(index.shard_name(number), rows, pool))
+        kept = {index.shard_name(number) for number, part in enumerate(parts) if len(part)}
+        if not kept:
+            raise CorpusError(f"Nothing in {self._corpus.name} decodes. {self._skipped[0][1]}")
+        for left_over in self._parts.glob("shard-*.tar.parquet"):
+            if left_over.stem not in kept:
+                (self._folder / left_over.stem).unlink(missing_ok=True)
+        self._write_index(parts)
+
+    def _shard(self, name: str, numbers: np.ndarray, pool: ThreadPoolExecutor) -> pa.Table:
+        rows = self._corpus.take(numbers)
+        digest = self._digest(numbers, rows)
+        tar, part_path = self._folder / name, self._parts / f"{name}.parquet"
+        if tar.exists() and part_path.exists():
+            part = pq.read_table(part_path)
+            # One that skipped rows is written again: they may have been repaired, or be refused.
+            if len(part) == len(numbers) and part.schema.metadata[b"digest"].decode() == digest:
+                return part
+        utterances = self._encode(numbers, rows, pool)
+        tar.unlink(missing_ok=True)
+        with replacing(tar) as file:
+            entries = write_tar(file, name, utterances)
+            part = pa.Table.from_pylist(entries).replace_schema_metadata({"digest": digest})
+            with replacing(part_path) as part_file:
+                pq.write_table(part, part_file)
+        self._written += bool(entries)
+        return part
+
+    def _digest(self, numbers: np.ndarray, rows: Rows) -> str:
+        sources = [source for field in rows.sources.values() for source in field]
+        return digest_of(self._settings, [numbers, _columns(rows), list(rows.sources)], sources)
+
+    def _encode(self, numbers: np.ndarray, rows: Rows, pool: ThreadPoolExecutor) -> list[Utterance]:
+        def attempt(position: int) -> Any:
+            try:
+                return {f: encode(s[position], *self._settings) for f, s in rows.sources.items()}
+            except AudioError as error:
+                return f"{rows.where(position)}: {error}"
+
+        columns, utterances = _columns(rows), []
+        for position, audio in enumerate(pool.map(attempt, range(len(numbers)))):
+            if isinstance(audio, str):
+                self._skip(rows.ids[position], audio)
+            else:
+                values = {name: column[position] for name, column in columns.items()}
+                utterances.append(Utterance(int(numbers[position]), values, audio))
+        return utterances
+
+    def _skip(self, name: str, why: str) -> None:
+        self._skipped.append((name, why))
+        if len(self._skipped) > self._allowed:
+            limit = f"More than {self._allowed} utterances are bad (max_skipped). The last: "
+            raise CorpusError(f"{limit if self._allowed else ''}{why} Finished shards are kept.")
+
+    def _write_index(self, parts: list[pa.Table]) -> None:
+        about = {
+            "version": index.VERSION,
+            "audio_fields": self._corpus.audio_fields,
+            "digest": _combine([part.schema.metadata[b"digest"].decode() for part in parts]),
+            "skipped": self._skipped,
+        }
+        table = pa.concat_tables([p for p in parts if len(p)], promote_options="permissive")
+        table = table.sort_by("/row").drop_columns("/row")
+        table = table.replace_schema_metadata({index.METADATA_KEY: json.dumps(about)})
+        with replacing(self._folder / index.INDEX) as file:
+            pq.write_table(table, file, compression="zstd", write_page_checksum=True)
+
+    def _result(self, expected_digest: str | None) -> PackResult:
+        path = self._folder / index.INDEX
+        try:
+            about = index.describe(pq.read_schema(path), str(path))
+            shard = f"{about['audio_fields'][0]}/shard"
+            table = pq.read_table(path, columns=["duration", shard])
+        except pa.ArrowException as error:
+            raise CorpusError(f"{path} is damaged ({error}). Remove the folder first.") from None
+        names = table[shard].unique().to_pylist()
+        is_whole = all((self._folder / name).exists() for name in names)
+        if expected_digest not in (None, about.get("digest")) or not is_whole:
+            raise ConfigError(
+                f"{self._folder} holds a finished pack of other data, with other options, or with "
+                "shards missing. Remove it, or pack into another folder."
+            )
+        seconds = float(table["duration"].to_numpy().sum())
+        skipped = [(name, why) for name, why in about["skipped"]]
+        return PackResult(len(table), seconds, len(names), self._written, skipped)
+
+
+def _columns(rows: Rows) -> dict[str, list[Any]]:
+    text = {} if rows.texts is None else {"text": rows.texts}
+    return {"id": rows.ids, **text, **rows.columns}
+
+
+def _combine(digests: list[str]) -> str:
+    return hashlib.blake2b("".join(digests).encode(), digest_size=16).hexdigest()

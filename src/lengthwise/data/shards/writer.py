@@ -1,0 +1,82 @@
+"""One shard: a tar whose members share a key for each utterance, shortest utterance first."""
+
+import hashlib
+import io
+import json
+import tarfile
+from collections.abc import Sequence
+from typing import Any, BinaryIO, NamedTuple
+from urllib.parse import quote
+
+import numpy as np
+
+from lengthwise.data.audio import Source
+from lengthwise.data.audio.cache_index import key_of, state_of
+from lengthwise.data.shards.encoding import Encoded
+
+
+class Utterance(NamedTuple):
+    """`values` holds `id`, `text` and the other columns; `row` is the place in the corpus."""
+
+    row: int
+    values: dict[str, Any]
+    audio: dict[str, Encoded]
+
+    @property
+    def seconds(self) -> float:
+        return next(iter(self.audio.values())).seconds
+
+
+def write_tar(file: BinaryIO, name: str, utterances: Sequence[Utterance]) -> list[dict[str, Any]]:
+    """Write the shard, and return its rows of the index.
+
+    Utterances of like duration make a batch, so sorting makes a batch one stretch of the file.
+    """
+    rows = []
+    with tarfile.open(fileobj=file, mode="w", format=tarfile.PAX_FORMAT) as tar:
+        for utterance in sorted(utterances, key=lambda each: each.seconds):
+            values = utterance.values | {"duration": utterance.seconds}
+            key = _escape(values["id"])
+            row = {"/row": utterance.row, **values}
+            for field, audio in utterance.audio.items():
+                stem = key if list(utterance.audio) == ["wav"] else f"{key}.{_escape(field)}"
+                row[f"{field}/shard"] = name
+                row[f"{field}/byte_offset"] = _add(tar, f"{stem}.{audio.suffix}", audio.content)
+                row[f"{field}/byte_size"] = len(audio.content)
+            if (text := values.pop("text", None)) is not None:
+                _add(tar, f"{key}.txt", text.encode())
+            _add(tar, f"{key}.json", _as_json(values))
+            rows.append(row)
+    return rows
+
+
+def _escape(text: str) -> str:
+    """WebDataset ends a key at its first dot and skips `__names__`; a slash would make a folder."""
+    escaped = quote(text, safe="").replace(".", "%2E")
+    return "%5F" + escaped[1:] if escaped.startswith("__") else escaped
+
+
+def _add(tar: tarfile.TarFile, name: str, content: bytes) -> int:
+    """Append a member, and return where its content starts."""
+    member = tarfile.TarInfo(name)
+    member.size = len(content)
+    tar.addfile(member, io.BytesIO(content))
+    return tar.offset - -(-len(content) // tarfile.BLOCKSIZE) * tarfile.BLOCKSIZE
+
+
+def _as_json(value: Any) -> bytes:
+    def plain(other: Any) -> Any:
+        return other.tolist() if hasattr(other, "tolist") else str(other)
+
+    return json.dumps(value, ensure_ascii=False, default=plain).encode()
+
+
+def digest_of(settings: Any, values: Any, sources: Sequence[Source]) -> str:
+    """Changes with anything that would change the shard, the audio files included."""
+    digest = hashlib.blake2b(_as_json([settings, values]), digest_size=16)
+    for source in sources:
+        digest.update(repr((key_of(source), state_of(source), source.rate)).encode())
+        if source.data is not None:
+            is_array = isinstance(source.data, np.ndarray)
+            digest.update(np.ascontiguousarray(source.data).data if is_array else source.data)
+    return digest.hexdigest()

@@ -1,0 +1,242 @@
+import io
+import json
+import struct
+import sys
+
+import av
+import numpy as np
+import pytest
+import soundfile
+
+from lengthwise.data.audio import AudioError, AudioReader, Source, mp3, probe
+from lengthwise.data.audio.formats import suffix_of
+from lengthwise.errors import MissingExtraError
+from tests.data.audio.synthetic import encoded, through_ffmpeg, voice
+
+read = AudioReader(None).read
+SAMPLES = voice(20000)
+SNDFILE_KINDS = [
+    *(("WAV", s) for s in ("PCM_U8", "PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE", "ULAW")),
+    *(("WAV", s) for s in ("ALAW", "IMA_ADPCM", "MS_ADPCM", "GSM610", "G721_32")),
+    *((f, "PCM_16") for f in ("WAVEX", "RF64", "W64", "AIFF", "AU", "CAF", "NIST", "FLAC")),
+    *[("WAVEX", "FLOAT"), ("FLAC", "PCM_24"), ("NIST", "ULAW")],
+    *[("OGG", "VORBIS"), ("OGG", "OPUS"), ("MP3", "MPEG_LAYER_III")],
+]
+
+
+def of(content, **options):
+    return Source("sample", data=content, **options)
+
+
+def by_ffmpeg(content):
+    with av.open(io.BytesIO(content)) as file:
+        return np.concatenate([frame.to_ndarray()[0] for frame in file.decode(audio=0)])
+
+
+def headerless_mp3(samples=SAMPLES, rate=44100):
+    """A loud start and then silence, so that the first frame's bitrate misleads."""
+    samples = np.concatenate([samples, np.zeros(len(samples), np.int16)])
+    content = encoded(samples, rate, "MP3", bitrate_mode="VARIABLE", compression_level=0.3)
+    with av.open(io.BytesIO(content)) as file:
+        return b"".join(bytes(packet) for packet in file.demux(audio=0))
+
+
+def piped_flac():
+    content = bytearray(encoded(SAMPLES, 8000, "FLAC"))
+    content[21] &= 0xF0
+    content[22:42] = bytes(20)
+    return bytes(content)
+
+
+def every_kind():
+    kinds = {f"{f} {s}": encoded(SAMPLES, 16000, f, s) for f, s in SNDFILE_KINDS}
+    fragmented = {"movflags": "frag_keyframe+empty_moov"}
+    return kinds | {
+        "big-endian": encoded(SAMPLES, 16000, "WAV", endian="BIG"),
+        "headerless MP3": headerless_mp3(),
+        "piped FLAC": piped_flac(),
+        "M4A": through_ffmpeg(SAMPLES, 16000, "ipod", "aac"),
+        "fragmented M4A": through_ffmpeg(SAMPLES, 16000, "mp4", "aac", fragmented),
+        "WebM": through_ffmpeg(SAMPLES, 48000, "webm", "libopus"),
+    }
+
+
+KINDS = every_kind()
+
+
+@pytest.mark.parametrize(("format", "subtype"), SNDFILE_KINDS)
+def test_each_encoding_decodes_as_soundfile_does(tmp_path, format, subtype):
+    content = KINDS[f"{format} {subtype}"]
+    path = tmp_path / "名前.raw"  # The name says nothing, and must not mislead.
+    path.write_bytes(content)
+    expected, rate = soundfile.read(io.BytesIO(content), dtype="float32")
+    assert probe(Source(str(path)))[:3] == (rate, 1, len(expected))
+    # soundfile seeks before it reads, after which mpg123 rounds differently.
+    np.testing.assert_allclose(read(Source(str(path))), expected, atol=1e-6 * (format == "MP3"))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_segment_is_that_part_of_the_whole(kind):
+    whole = read(of(KINDS[kind]))
+    rng = np.random.default_rng(0)
+    for start in [1, len(whole) - 1, *rng.integers(len(whole), size=4)]:
+        stop = int(rng.integers(start, len(whole))) + 1
+        part = read(of(KINDS[kind], start=start, stop=stop))
+        np.testing.assert_allclose(part, whole[start:stop], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("format", "subtype", "rate", "options"),
+    [
+        ("OGG", "VORBIS", 16000, {}),
+        ("OGG", "OPUS", 16000, {}),
+        ("MP3", None, 24000, {"bitrate_mode": "CONSTANT", "compression_level": 0.99}),
+        ("MP3", None, 16000, {"bitrate_mode": "CONSTANT", "compression_level": 0.8}),
+        ("MP3", None, 48000, {"bitrate_mode": "CONSTANT", "compression_level": 0.99}),
+        ("MP3", None, 44100, {"bitrate_mode": "VARIABLE", "compression_level": 0.5}),
+    ],
+)
+def test_seeking_far_into_lossy_audio_is_exact_and_quiet(capfd, format, subtype, rate, options):
+    content = encoded(voice(250000), rate, format, subtype, **options)
+    whole = read(of(content))
+    for start in [*range(50001, 249000, 9973), 249500]:
+        part = read(of(content, start=start, stop=start + 500))
+        # Opus never quite regains its state; a shift by one sample would differ by 0.1.
+        tolerance = 2e-3 if subtype == "OPUS" else 1e-6
+        np.testing.assert_allclose(part, whole[start : start + 500], atol=tolerance)
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("rate", [8000, 22050, 44100])
+def test_an_mp3_with_no_length_header_is_read_to_its_end(rate):
+    content = headerless_mp3(rate=rate)
+    expected = by_ffmpeg(content)
+    assert len(soundfile.read(io.BytesIO(content))[0]) < 0.9 * len(expected)
+    id3 = b"ID3\3\0\0\0\0\1\0" + bytes(128)
+    for tagged in (content, id3 + content + b"TAG".ljust(128), bytes(99) + content + bytes(7)):
+        assert probe(of(tagged)).frames == len(expected)
+        np.testing.assert_allclose(read(of(tagged)), expected, atol=1e-4)
+
+
+def test_segments_of_a_long_stereo_mp3_share_one_scan(tmp_path):
+    samples, path = voice(1200000, channels=2), tmp_path / "long.mp3"
+    path.write_bytes(encoded(samples, 32000, "MP3", bitrate_mode="CONSTANT", compression_level=0))
+    whole = soundfile.read(path, dtype="float32")[0][:, 1]
+    hits = mp3._starts_in_file.cache_info().hits
+    for start in (1199000, 500001):
+        part = read(Source(str(path), start=start, stop=start + 1000, channel=1))
+        np.testing.assert_allclose(part, whole[start : start + 1000], atol=1e-6)
+    assert mp3._starts_in_file.cache_info().hits == hits + 1
+
+
+def test_joined_mp3s_are_not_cut_to_the_first():
+    assert len(read(of(2 * KINDS["MP3 MPEG_LAYER_III"]))) >= 2 * len(SAMPLES)
+
+
+def test_joined_ogg_streams_are_refused():
+    with pytest.raises(AudioError, match="several Ogg streams"):
+        read(of(KINDS["OGG VORBIS"] + encoded(SAMPLES, 16000, "OGG")))
+
+
+@pytest.mark.parametrize("size", [0, 0x7FFFF000, 0x7FFFFFFF, 0x80000000, 0xFFFFFFFF])
+def test_a_wav_written_to_a_pipe_is_read_to_its_end(size):
+    content = bytearray(KINDS["WAV PCM_16"])
+    struct.pack_into("<I", content, 4, min(size + 36, 0xFFFFFFFF))
+    struct.pack_into("<I", content, 40, size)
+    np.testing.assert_array_equal(read(of(bytes(content))) * 32768, SAMPLES)
+
+
+def test_a_flac_written_to_a_pipe_is_read_to_its_end():
+    assert probe(of(piped_flac())).frames == len(SAMPLES)
+    np.testing.assert_array_equal(read(of(piped_flac())) * 32768, SAMPLES)
+
+
+def test_chunks_around_the_samples_are_not_audio():
+    plain = KINDS["WAV PCM_16"]
+    odd = b"LIST" + struct.pack("<I", 1001) + b"x" * 1001 + b"\0"
+    content = plain[:36] + odd + plain[36:] + odd
+    np.testing.assert_array_equal(read(of(content)) * 32768, SAMPLES)
+
+
+def test_m4a_keeps_its_length_and_timing():
+    samples = read(of(KINDS["M4A"]))
+    assert len(samples) == len(SAMPLES)
+    assert np.corrcoef(samples, SAMPLES)[0, 1] > 0.98
+
+
+def test_m4a_without_pyav_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(MissingExtraError, match="'av' extra"):
+        read(of(KINDS["M4A"]))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_truncated_file_is_never_read_short(kind):
+    content, whole = KINDS[kind], read(of(KINDS[kind]))
+    rng = np.random.default_rng(1)
+    passed = 0
+    for size in [*range(0, 60, 7), *rng.integers(len(content), size=25), len(content) - 16]:
+        try:
+            passed += not np.array_equal(read(of(content[:size])), whole)
+        except AudioError as error:
+            assert str(error).startswith("sample ")
+    # Without a stated length, a cut between two frames leaves a valid file.
+    assert passed <= (kind in ("headerless MP3", "piped FLAC"))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_mutated_file_gives_finite_samples_or_our_error(kind):
+    rng = np.random.default_rng(2)
+    for _ in range(40):
+        content = bytearray(KINDS[kind])
+        for place in rng.integers(rng.choice([16, 64, 200, len(content)]), size=rng.integers(1, 5)):
+            content[place] = rng.choice([0, 0x7F, 0xFF, rng.integers(256)])
+        try:
+            samples = read(of(bytes(content)))
+        except AudioError:
+            continue
+        assert samples.dtype == np.float32 and len(samples) and np.isfinite(samples).all()
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "is empty"),
+        (b"<html>Not found</html>", "not audio.*<html>"),
+        (b"#EXTM3U\n#EXTINF:1,\nother.wav\n", "not audio"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (encoded(SAMPLES[:0], 8000, "WAV"), "no samples"),
+        (encoded(np.array([0, 0, np.inf]), 8000, "WAV", "FLOAT"), "infinite.*at sample 2"),
+        (encoded(SAMPLES, 1, "WAV"), "sample rate of 1 Hz"),
+    ],
+    ids=range(7),
+)
+def test_what_is_not_usable_audio_is_refused_with_its_cause(content, cause):
+    with pytest.raises(AudioError, match=cause):
+        read(of(content))
+
+
+def test_suffixes_follow_the_content():
+    expected = {"RF64 PCM_16": "wav", "OGG OPUS": "opus", "OGG VORBIS": "ogg", "M4A": "m4a"}
+    expected |= {"headerless MP3": "mp3", "NIST ULAW": "sph", "piped FLAC": "flac"}
+    assert {kind: suffix_of(KINDS[kind]) for kind in expected} == expected
+
+
+def test_every_reference_file_decodes_right_or_is_refused(shared_data):
+    about = json.loads((shared_data / "audio" / "expected.json").read_text())
+    original = soundfile.read(shared_data / about["source"], dtype="float32")[0]
+    for name, expected in about["files"].items():
+        source = Source(str(shared_data / "audio" / name), channel=0)
+        if name.startswith("broken/"):
+            with pytest.raises(AudioError, match=name):
+                read(source)
+            continue
+        samples = read(source)
+        tool = "soundfile" if name in ("vorbis.ogg", "opus.opus") else "ffmpeg"
+        frames = expected[f"{tool}_decoded_frames"]
+        assert probe(source)[:3] == (expected["sample_rate"], expected["channels"], frames)
+        assert len(samples) == frames
+        if expected.get("equals_source") or name.startswith("pipe"):
+            np.testing.assert_array_equal(samples, original)
+        elif frames == len(original):
+            assert np.corrcoef(samples, original)[0, 1] > 0.95, name
