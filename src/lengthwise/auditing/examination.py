@@ -1,0 +1,275 @@
+"""The course of an audit: eval mode, then autocast, then training mode."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from lengthwise.auditing import drift, wording
+from lengthwise.auditing.experiments import Experiments
+from lengthwise.auditing.findings import Finding, merged
+from lengthwise.auditing.layout import difference
+from lengthwise.auditing.leaks import Excuses, Search, find_leaks, real_part, wrong_results
+from lengthwise.auditing.nonfinite import find_births
+from lengthwise.auditing.panels import take_panels
+from lengthwise.auditing.report import Report
+from lengthwise.auditing.runner import DRAWS, ROOT, Call, Conditions, Runner
+from lengthwise.auditing.sandbox import sandboxed
+from lengthwise.auditing.subject import Subject
+from lengthwise.auditing.survey import RESULT, Survey
+from lengthwise.auditing.wording import Placed
+from lengthwise.padded import PaddedData
+from lengthwise.padded.data import name_utterances, require_padded
+from lengthwise.tracking.calling import Stage
+
+# A search keeps copies of activations. A batch that has more is searched in parts.
+_MOST_BYTES = 2**30
+
+
+def audit(module: nn.Module | Stage, padded: PaddedData) -> Report:
+    """Compare what `module` gives each utterance in the batch with what it gives it alone.
+
+    >>> padded = PaddedData.from_counts(torch.randn(2, 4, 50), [50, 30], time_dim=2)
+    >>> report = audit(nn.Sequential(nn.Conv1d(4, 4, 1), nn.GroupNorm(2, 4)), padded)
+    >>> [(each.kind, each.stage, each.items) for each in report.findings]
+    [('leak', '1', [1])]
+
+    Args:
+        module: A module or function. It gets what a stage of a `Chain` would: the tensor, the
+            `PaddedData`, or the tensor with relative lengths, counts or a mask. It is checked in
+            eval mode, and also in training mode if it is in it, and is left exactly as it was.
+        padded: Utterances of different lengths, with the padding that the module really gets.
+    """
+    if not callable(module) or isinstance(module, type):
+        raise TypeError(f"audit takes a module or a function first, but got {module!r}.")
+    return Examination(Subject.of(module, require_padded(padded, "audit"))).run()
+
+
+class Examination:
+    """One audit of a subject.
+
+    Args:
+        subject: What to audit.
+        leaks: Whether to look for leaks as well as drift.
+        pictures: Whether to keep what the report's plot needs.
+
+    Attributes:
+        survey: After `run`, the batch and its utterances under the last conditions that changed
+            the shapes: those of the module's real use.
+    """
+
+    survey: Survey
+
+    def __init__(self, subject: Subject, *, leaks: bool = True, pictures: bool = True) -> None:
+        self.subject, self.leaks, self.pictures = subject, leaks, pictures
+        self.rows = sorted(subject.counts)
+        self.placed: list[tuple[int, Placed]] = []
+        self.notes: list[str] = []
+
+    def run(self) -> Report:
+        with sandboxed(self.subject.stage, self.subject.device) as sandbox:
+            self.runner = Runner(self.subject, sandbox)
+            first = self.survey = self._first_survey()
+            first.add_alone(self.rows)
+            self._note_gaps(first)
+            if not first.alone:
+                return Report(notes=self.notes)
+            self._examine(first)
+            if self.subject.autocast and not first.conditions.autocast and not self._faults():
+                self._examine_autocast()
+            if any(mode for _, mode in sandbox.modes):
+                self._examine_training(first)
+            return self._report(first)
+
+    def _first_survey(self) -> Survey:
+        """Without autocast if the module allows it: a leak is then far above the rounding."""
+        try:
+            return Survey(self.runner, self.rows, Conditions())
+        except RuntimeError:
+            if not self.subject.autocast:
+                raise
+        return Survey(self.runner, self.rows, Conditions(autocast=True))
+
+    def _note_gaps(self, survey: Survey) -> None:
+        if survey.refused:
+            who = name_utterances(sorted(survey.refused), self.subject.ids)
+            error = next(iter(survey.refused.values()))
+            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            self.notes.append(f"Not checked, since the module fails on them alone: {who}. {cause}")
+        if self.subject.width and set(self.subject.counts.values()) == {self.subject.width}:
+            self.notes.append("The batch has no padding: only leaks between utterances can show.")
+        if survey.alone and not survey.layouts(RESULT):
+            self.notes.append("The result has no batch axis, so only submodules were compared.")
+
+    def _faults(self) -> list[Finding]:
+        return [finding for _, (_, finding) in self.placed if finding.kind != "rounding"]
+
+    def _add(self, survey: Survey, found: list[Placed]) -> None:
+        order = {boundary: at for at, boundary in enumerate(survey.batch.sights)} if found else {}
+        self.placed += [(order.get(each[0], len(order)), each) for each in found]
+
+    def _examine(self, survey: Survey, items: list[int] | None = None) -> None:
+        """Judge the lengths of every utterance, and the values of `items` (default: all)."""
+        sightings = drift.find_sightings(survey)
+        doubtful = [each for each in sightings if each.wrong and each.overshoots]
+        if self.leaks or doubtful:
+            excuses = Excuses()
+            drift.excuse(survey, sightings, excuses)
+            wrong = self._search(survey, list(survey.alone) if items is None else items, excuses)
+            harmless = [each for each in doubtful if each.boundary.call not in wrong]
+            sightings = [each for each in sightings if each not in harmless]
+        self._add(
+            survey,
+            [wording.describe_drift(survey, d) for d in drift.find_drifts(survey, sightings)],
+        )
+        if rounding := drift.find_rounding(survey, sightings):
+            self._add(survey, [wording.describe_rounding(survey, *rounding)])
+
+    def _search(self, survey: Survey, items: list[int], excuses: Excuses) -> set[Call]:
+        """Add the leaks; return the calls whose results are wrong."""
+        for call, frames in find_births(survey).items():
+            self._add(survey, [wording.describe_birth(survey, call, frames)] * self.leaks)
+            excuses.calls[call] |= frames.keys()
+        wrong: set[Call] = set()
+        for part in self._parts(survey, items):
+            if part is survey and wrong:
+                break
+            search = find_leaks(part, [item for item in items if item in part.alone], excuses)
+            wrong |= search.wrong
+            if self.leaks and search.leaks:
+                self._add(survey, self._explain(part, search))
+        return wrong
+
+    def _parts(self, survey: Survey, items: list[int]) -> Iterator[Survey]:
+        """Parts of a large batch, and last the whole, for a fault that needs all of it to show."""
+        size = max(_MOST_BYTES * len(survey.rows) // max(survey.batch.nbytes, 1), 2)
+        if size < len(survey.rows):
+            longest = max(survey.alone, key=self.subject.counts.__getitem__)
+            suspects = [item for item in wrong_results(survey, items) if item != longest]
+            for start in range(0, len(suspects), size - 1):
+                rows = sorted([longest, *suspects[start : start + size - 1]])
+                part = Survey(self.runner, rows, survey.conditions)
+                part.add_alone(rows)
+                part.healed = survey.healed
+                yield part
+        yield survey
+
+    def _explain(self, survey: Survey, search: Search) -> list[Placed]:
+        """Drop the differences that are no fault, and find the source of the others."""
+        experiments, leaks = Experiments(survey, search), search.leaks
+        if survey.conditions.training:
+            known = {finding.stage for finding in self._faults() if finding.kind == "leak"}
+            leaks = [leak for leak in leaks if self.runner.name(leak.call) not in known]
+        for is_harmless in (experiments.random, experiments.rounding_noise):
+            harmless = is_harmless(leaks)
+            leaks = [leak for leak in leaks if leak.call not in harmless]
+        mixing = experiments.mix_utterances(leaks)
+        if not survey.conditions.training:
+            return [
+                wording.describe_leak(
+                    survey, leak, "other utterances" if leak.call in mixing else "padding"
+                )
+                for leak in leaks
+            ]
+        # In training, statistics may span the batch. They may not count its padding.
+        padded = experiments.count_padding([leak for leak in leaks if leak.call in mixing])
+        return [
+            wording.describe_leak(survey, leak, "padding", statistics=leak.call in mixing)
+            for leak in leaks
+            if leak.call in padded or leak.call not in mixing
+        ]
+
+    def _examine_autocast(self) -> None:
+        """Look for what only 16 bits do, such as spoil lengths or overflow a mask."""
+        try:
+            survey = Survey(self.runner, self.rows, Conditions(autocast=True))
+        except RuntimeError as error:
+            self.notes.append(f"Checked in float32 only, since it fails under autocast: {error}")
+            return
+        survey.add_alone(self.rows)
+        self._examine(survey)
+
+    def _examine_training(self, first: Survey) -> None:
+        """Look for what only training does: batch statistics, and changes of speed."""
+        try:
+            survey = self._training_survey(first)
+        except Exception as error:
+            self.notes.append(f"Training mode was not checked: {type(error).__name__}: {error}")
+            return
+        by_length = sorted(first.alone, key=self.subject.counts.__getitem__)
+        if _changes_time(survey, first):
+            survey.add_alone(by_length)
+            self.survey = survey
+            self._examine(survey)
+        elif self.leaks and not self._needs_no_search(survey, first):
+            survey.add_alone([by_length[0], by_length[-1]])
+            before = len(self.placed)
+            self._search(survey, by_length[:1] if by_length[0] in survey.alone else [], Excuses())
+            if any(len(finding.items) == 1 for _, (_, finding) in self.placed[before:]):
+                del self.placed[before:]  # not a shared statistic: find all whom it affects
+                survey = Survey(self.runner, self.rows, survey.conditions)
+                survey.add_alone(by_length)
+                self._search(survey, list(survey.alone), Excuses())
+
+    def _training_survey(self, first: Survey) -> Survey:
+        """The batch in training mode, with a random draw that changes its time axis if one does."""
+        surveys: list[Survey] = []
+        for draw in range(len(DRAWS)):
+            conditions = replace(first.conditions, training=True, draw=draw)
+            surveys.append(Survey(self.runner, self.rows, conditions))
+            if _changes_time(surveys[-1], first):
+                return surveys[-1]
+            if not surveys[0].batch.outcome.is_random:
+                break
+        return surveys[0]
+
+    def _needs_no_search(self, survey: Survey, first: Survey) -> bool:
+        """Whether training mode gives what eval mode gave, or ignores additional padding."""
+        trained, evaluated = survey.batch.result.tensors, first.batch.result.tensors
+        layouts = first.layouts(RESULT)
+        if not layouts or trained.keys() != evaluated.keys():
+            return False
+        if all(torch.equal(trained[path], evaluated[path]) for path in layouts):
+            return True
+        if self._faults() or not all(trained[path].isfinite().all() for path in layouts):
+            return False
+        try:
+            wider = survey.record({ROOT}, self.subject.width // 2 + 1)[RESULT].tensors
+            return not any(
+                difference(
+                    real_part(first, wider[path], layout, item),
+                    real_part(first, trained[path], layout, item),
+                    survey.tolerance(trained[path].dtype),
+                    None,
+                )
+                for path, (layout, *_) in layouts.items()
+                for item in layout.real
+            )
+        except Exception:  # some modules insist that the longest utterance fills the batch
+            return False
+
+    def _report(self, survey: Survey) -> Report:
+        by_place: dict[tuple[str, str], Placed] = {}
+        for _, (boundary, finding) in sorted(self.placed, key=lambda each: each[0]):
+            key = (finding.kind, finding.stage if finding.kind != "rounding" else "")
+            if key in by_place:
+                boundary, earlier = by_place[key]
+                if earlier.training == finding.training and finding.kind != "rounding":
+                    finding = merged(earlier, finding)
+                elif not earlier.training:
+                    finding = earlier
+            by_place[key] = (boundary, finding)
+        found = list(by_place.values())
+        stages = len({self.runner.name(at.call) for at in survey.batch.sights if at.out})
+        panels = take_panels(self.survey, found) if self.pictures and self.survey.alone else []
+        return Report([each for _, each in found], len(survey.alone), stages, self.notes, panels)
+
+
+def _changes_time(training: Survey, evaluation: Survey) -> bool:
+    sights = evaluation.batch.sights
+    return any(
+        (sight.claims, sight.shapes) != (sights[at].claims, sights[at].shapes)
+        for at, sight in training.batch.sights.items()
+        if at in sights and sight.shapes.keys() == sights[at].shapes.keys()
+    )

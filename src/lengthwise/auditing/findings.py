@@ -1,0 +1,177 @@
+"""One fault: where it is, whom it affects, and what to do about it."""
+
+import re
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+from torch import Tensor
+
+from lengthwise.kaldi import format_indexes
+from lengthwise.padded.data import name_utterances
+
+Kind = Literal["drift", "leak", "rounding"]
+Source = Literal["padding", "other utterances", "non-finite padding"]
+Range = tuple[int, int, int]
+
+_SEAL = "lengthwise.seal(model)"
+# By a pattern for the class name; the first match wins.
+_PADDING_REMEDIES = {
+    "BatchNorm": "Use lengthwise.nn.BatchNorm, whose statistics leave the padding out.",
+    "GroupNorm|InstanceNorm": (
+        f"Use {_SEAL}, which needs no retraining, or lengthwise.nn.GroupNorm or InstanceNorm."
+    ),
+    "LSTM|GRU|RNN": (
+        "Its backward direction or last state reads the padding. Pack the sequences, or use "
+        f"lengthwise.nn.LSTM or GRU, or {_SEAL}."
+    ),
+    "Attention|Transformer|[Ss]dpa": f"Give it a key padding mask, or use {_SEAL}.",
+    "Spectrogram|STFT|stft|MFCC|Fbank": (
+        "It pads the batch's edge, not each utterance's. Use lengthwise.nn.Fbank or STFT, "
+        f"pad_mode='constant' or center=False, or {_SEAL}."
+    ),
+    "^Conv(Transpose)?[123]d$": (
+        "Its kernel reaches into the padding. Clear the padding just before it, as "
+        f"lengthwise.Chain does between stages, or use {_SEAL}."
+    ),
+    "Pool": f"Pool over real frames only: use lengthwise.nn's pooling layers, or {_SEAL}.",
+    "": (
+        "Mask the padding wherever its own code reduces over time, pads an edge or looks ahead "
+        f"(PaddedData.mask() gives the mask), or use {_SEAL}."
+    ),
+}
+_MIXING_REMEDIES = {
+    "BatchNorm": "It uses the batch's statistics in eval mode. Let it track running statistics.",
+    "LSTM|GRU|RNN|Attention|Transformer": "It runs along the batch axis. Check batch_first.",
+    "ToDB|MFCC": "Its decibel floor is the batch's. Use top_db=None, or lengthwise.nn.Fbank.",
+    "": "Reduce each utterance by itself: look for a mean, max or reshape that spans the batch.",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A fault, blamed on the first submodule that causes it.
+
+    Attributes:
+        kind: `"drift"`: lengths in use are wrong. `"leak"`: something else changes real frames.
+            `"rounding"`, an advisory: reusing the input's relative lengths would be wrong.
+        stage: The submodule's dotted name; empty for the audited module's own code.
+        items: The batch positions of the utterances affected.
+        ids: Their ids, if the batch has any.
+        module: The name of the stage's class or function.
+        problem: What is wrong, in a sentence.
+        remedy: What to do about it.
+        source: For a leak, `"padding"`, `"other utterances"` or `"non-finite padding"`.
+        training: Whether it happens only in training mode.
+        error: For a leak, the largest difference as a fraction of the values' largest magnitude.
+        counts: For drift and rounding, by batch position, the assumed count and the true count.
+        ranges: The frames affected, as (batch position, first frame, last frame).
+    """
+
+    kind: Kind
+    stage: str
+    items: list[int]
+    ids: list[str] | None = None
+    module: str = ""
+    problem: str = ""
+    remedy: str = ""
+    source: Source | None = None
+    training: bool = False
+    error: float | None = None
+    counts: dict[int, tuple[int, int]] = field(default_factory=dict)
+    ranges: list[Range] = field(default_factory=list, repr=False)
+
+    @property
+    def frames(self) -> str:
+        """The frames affected, such as `[(1,58:60), (3,0:97)]`; empty where there is no time."""
+        runs = [
+            np.stack(np.broadcast_arrays(item, np.arange(first, last + 1), 0), axis=1)
+            for item, first, last in self.ranges
+        ]
+        return format_indexes(np.concatenate(runs)) if runs else ""
+
+    @property
+    def title(self) -> str:
+        """The kind and the place, such as `leak in encoder.norm (GroupNorm)`."""
+        place = f"{self.stage} ({self.module})" if self.stage else self.module
+        word = "after" if self.kind == "rounding" else "in"
+        return f"{self.kind} {word} {place}{', in training mode' if self.training else ''}"
+
+    def rows(self) -> dict[str, str]:
+        """The lines under the title, by label, for any kind of display."""
+        ids: Any = self.ids and dict(zip(self.items, self.ids, strict=True))
+        pairs = [f"{item}: {assumed} for {true}" for item, (assumed, true) in self.counts.items()]
+        rows = {
+            "problem": self.problem,
+            "affects": name_utterances(self.items, ids),
+            "counts": ", ".join([*pairs[:5], "..."] if len(pairs) > 5 else pairs),
+            "frames": self.frames,
+            "size": f"up to {self.error:.2g} times the values' scale" if self.error else "",
+            "remedy": self.remedy,
+        }
+        return {label: text for label, text in rows.items() if text}
+
+    def to_dict(self) -> dict[str, Any]:
+        """The finding as plain values, ready for JSON."""
+        counts = [
+            {"item": item, "assumed": assumed, "true": true}
+            for item, (assumed, true) in self.counts.items()
+        ]
+        ranges = [list(each) for each in self.ranges]
+        return {**vars(self), "counts": counts, "ranges": ranges, "frames": self.frames}
+
+    def __str__(self) -> str:
+        return "\n".join(
+            [self.title, *(f"  {name:8} {text}" for name, text in self.rows().items())]
+        )
+
+
+def merged(first: Finding, second: Finding) -> Finding:
+    """One finding for a stage that is at fault in several calls, or parts of a batch."""
+    new = set(second.items) - set(first.items)
+    ids = dict(
+        zip(first.items + second.items, (first.ids or []) + (second.ids or []), strict=False)
+    )
+    items = sorted({*first.items, *new})
+    return replace(
+        first,
+        items=items,
+        ids=[ids[item] for item in items] if ids else None,
+        error=max(first.error or 0, second.error or 0) or None,
+        counts=dict(sorted({**second.counts, **first.counts}.items())),
+        ranges=sorted(first.ranges + [each for each in second.ranges if each[0] in new]),
+    )
+
+
+def ranges_of(item: int, frames: Tensor | None) -> list[Range]:
+    """The runs of nonzero entries among an utterance's frames."""
+    if frames is None:
+        return []
+    edges = np.flatnonzero(np.diff(np.r_[False, (frames != 0).numpy(), False])).reshape(-1, 2)
+    return [(item, first, end - 1) for first, end in edges.tolist()]
+
+
+def miscounted(counts: dict[int, tuple[int, int]]) -> list[Range]:
+    """The frames that lie between each assumed count and the true one."""
+    return [(item, max(min(pair), 0), max(pair) - 1) for item, pair in counts.items()]
+
+
+def leak_remedy(module: str, source: Source) -> str:
+    """What to do about a leak in a module of this class."""
+    if source == "non-finite padding":
+        return (
+            "Clamp the argument of the logarithm, root or division. Masking by multiplication "
+            "keeps NaN, and torch.where afterwards still lets it into the gradients."
+        )
+    remedies = _PADDING_REMEDIES if source == "padding" else _MIXING_REMEDIES
+    return next(remedy for pattern, remedy in remedies.items() if re.search(pattern, module))
+
+
+STALE_REMEDY = (
+    "Take new lengths after this stage: run it in a lengthwise.Chain, or get its exact counts "
+    "from lengthwise.length_map(stage, example)."
+)
+FORMULA_REMEDY = (
+    "Replace the arithmetic on lengths by lengthwise.length_map(stage, example), or let a "
+    "lengthwise.Chain carry them. Relative lengths become counts by lengthwise.to_counts."
+)

@@ -1,0 +1,194 @@
+"""Finding the calls whose own code lets padding or other utterances into real frames.
+
+The search starts from the result and opens only calls whose results are wrong. In the run alone,
+whatever crosses a watched boundary is compared with the batch's values and then replaced by them.
+Every stage therefore gets the same input in both runs: one downstream of a fault is not blamed,
+a second fault still shows, and rounding errors do not add up.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from lengthwise.auditing.layout import Difference, Layout, crop, difference, overwrite
+from lengthwise.auditing.ports import Port
+from lengthwise.auditing.runner import ROOT, Boundary, Call
+from lengthwise.auditing.survey import RESULT, Survey
+
+
+@dataclass
+class Leak:
+    """A call that is at fault, with the first difference that it makes for each utterance."""
+
+    call: Call
+    seen: dict[int, tuple[Boundary, Difference]] = field(default_factory=dict)
+
+    @property
+    def witness(self) -> int:
+        """The utterance that shows it most clearly."""
+        return max(self.seen, key=lambda item: self.seen[item][1].relative)
+
+
+@dataclass
+class Excuses:
+    """The utterances for which a call, or one of its boundaries, is wrong through another fault."""
+
+    calls: dict[Call, set[int]] = field(default_factory=lambda: defaultdict(set))
+    boundaries: dict[Boundary, set[int]] = field(default_factory=lambda: defaultdict(set))
+
+
+@dataclass
+class Search:
+    """What a search found, and what it looked at.
+
+    Attributes:
+        leaks: In no particular order.
+        wrong: The calls whose results are wrong for some utterance, whether blamed or excused.
+        ports: The batch's values at every watched boundary.
+    """
+
+    leaks: list[Leak]
+    wrong: set[Call]
+    ports: dict[Boundary, Port]
+
+
+class _Comparison:
+    """Visits a run alone: compares each tensor with the batch's, then overwrites it."""
+
+    def __init__(self, survey: Survey, ports: dict[Boundary, Port], item: int) -> None:
+        self.survey, self.ports, self.item = survey, ports, item
+        self.differences: dict[Boundary, Difference] = {}
+        self.compared: set[Boundary] = set()
+        # Calls whose input could not be made the same, and which cannot be judged.
+        self.unequal: set[Call] = set()
+        self._side_results: list[tuple[Boundary, Difference, Tensor]] = []
+
+    def __call__(self, boundary: Boundary, port: Port) -> None:
+        if boundary.call in self.unequal or boundary not in self.ports:
+            return
+        layouts = list(self.survey.layouts(boundary).items())
+        if boundary == RESULT and self._is_recurrent(ROOT):
+            layouts = layouts[:1]
+        for path, options in layouts:
+            if path in port.tensors and self.item in options[0].real:
+                self._compare(boundary, port, path, options)
+        if boundary == RESULT:
+            self._keep_those_used(list(port.tensors.values()))
+
+    def _keep_those_used(self, results: list[Tensor]) -> None:
+        """One of several results is a fault only if used. An LSTM's last state often is not."""
+        for boundary, found, tensor in self._side_results:
+            returned = results[:1] if self._is_recurrent(boundary.call) else results
+            if id(tensor) not in self.survey.runner.unused or any(tensor is t for t in returned):
+                self.differences.setdefault(boundary, found)
+
+    def _is_recurrent(self, call: Call) -> bool:
+        return isinstance(self.survey.runner.module(call), nn.RNNBase)
+
+    def _compare(self, boundary: Boundary, port: Port, path: str, layouts: list[Layout]) -> None:
+        alone, batch = port.tensors[path], self.ports[boundary].tensors[path]
+        if not alone.numel() or 0 in layouts[0].real[self.item]:
+            return
+        self.compared.add(boundary)
+        tolerance = self.survey.tolerance(alone.dtype)
+        tried = []
+        for layout in layouts:
+            seen, reference = self._in_batch(batch, layout), self._alone(alone, layout)[0]
+            if torch.equal(seen, reference):
+                return
+            tried.append((difference(seen, reference, tolerance, layout.time), layout))
+        found, layout = min(tried, key=lambda each: each[0].share if each[0] else 0)
+        if found and not boundary.out and _is_rearranged(found, alone, batch):
+            self.unequal.add(boundary.call)
+            return
+        if found and boundary.out and len(port.tensors) > 1 and path not in port.copies:
+            self.survey.runner.unused[id(alone)] = alone
+            self._side_results.append((boundary, found, alone))
+        elif found:
+            self.differences.setdefault(boundary, found)
+        if path not in port.copies:
+            overwrite(alone, alone)
+            self._alone(alone, layout).copy_(self._in_batch(batch, layout))
+        elif found and not boundary.out:
+            self.unequal.add(boundary.call)
+
+    def _in_batch(self, tensor: Tensor, layout: Layout) -> Tensor:
+        return real_part(self.survey, tensor, layout, self.item)
+
+    def _alone(self, tensor: Tensor, layout: Layout) -> Tensor:
+        copies = self.survey.copies
+        return crop(layout.rows(tensor, copies), (copies, *layout.real[self.item]))
+
+
+def real_part(survey: Survey, tensor: Tensor, layout: Layout, item: int) -> Tensor:
+    """One utterance's real frames in a tensor of the batch, as a view."""
+    row = layout.rows(tensor, len(survey.rows))[survey.rows.index(item)]
+    return crop(row, layout.real[item])
+
+
+def _is_rearranged(found: Difference, alone: Tensor, batch: Tensor) -> bool:
+    """Whether the batch holds the same values elsewhere: reversed, sorted or left-padded."""
+    if found.share < 0.5 or alone.dtype not in (torch.float32, torch.float64):
+        return False
+    flat = alone.flatten()
+    sample = flat[flat != 0][:: max(1, len(flat) // 8)][:8]
+    return all(bool((batch == value).any()) for value in sample)
+
+
+def _compare_results(
+    survey: Survey, items: list[int]
+) -> tuple[dict[Boundary, Port], dict[int, _Comparison]]:
+    ports = survey.record({ROOT}) if survey.healed else {RESULT: survey.batch.result}
+    comparisons = {item: _Comparison(survey, ports, item) for item in items}
+    for item, comparison in comparisons.items():
+        result = survey.alone[item].result.tensors
+        comparison(RESULT, Port(result, copies=set(result)))
+    return ports, comparisons
+
+
+def wrong_results(survey: Survey, items: list[int]) -> list[int]:
+    """Those of these utterances whose result differs from alone, or cannot be compared."""
+    comparisons = _compare_results(survey, items)[1].items()
+    return [item for item, each in comparisons if each.differences or not each.compared]
+
+
+def find_leaks(survey: Survey, items: list[int], excuses: Excuses) -> Search:
+    """Search for leaks into these utterances."""
+    ports, latest = _compare_results(survey, items)
+    watched = {item: {ROOT} for item in items}
+    pending = items
+    while pending := [i for i in pending if _open(survey, latest[i], watched[i], excuses)]:
+        ports.clear()
+        ports.update(survey.record(set().union(*watched.values())))
+        for item in pending:
+            latest[item] = _Comparison(survey, ports, item)
+            survey.run_alone(item, latest[item], watched[item])
+    leaks: dict[Call, Leak] = {}
+    wrong = set()
+    for item, comparison in latest.items():
+        weighted = set()
+        for boundary, found in comparison.differences.items():
+            wrong.add(boundary.sender)
+            # Weights that a softmax gave to the padding make the sum that follows wrong as well.
+            if boundary.out and isinstance(survey.runner.module(boundary.call), nn.Softmax):
+                weighted.add(boundary.receiver)
+            elif boundary.sender in weighted:
+                continue
+            if item not in excuses.calls[boundary.sender] | excuses.boundaries[boundary]:
+                leak = leaks.setdefault(boundary.sender, Leak(boundary.sender))
+                leak.seen.setdefault(item, (boundary, found))
+    return Search(list(leaks.values()), wrong, ports)
+
+
+def _open(survey: Survey, comparison: _Comparison, watched: set[Call], excuses: Excuses) -> bool:
+    """Also watch the children of each call whose result is wrong or unreadable; True if any."""
+    before = len(watched)
+    for call in list(watched):
+        result = Boundary(call, True)
+        unreadable = result not in comparison.compared and call not in comparison.unequal
+        is_wrong = unreadable or result in comparison.differences
+        if is_wrong and comparison.item not in excuses.calls[call]:
+            watched.update(survey.children[call])
+    return len(watched) > before

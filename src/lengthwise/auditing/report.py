@@ -1,0 +1,116 @@
+"""The result of an audit, for a terminal, a notebook or a program."""
+
+import html
+import json
+import textwrap
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lengthwise.auditing.findings import Finding
+from lengthwise.auditing.panels import Panel
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_JSON_VERSION = 1
+_LINE_WIDTH = 100
+_COLOURS = {"drift": "#d97706", "leak": "#dc2626", "rounding": "#6b7280"}
+
+
+@dataclass(repr=False)
+class Report:
+    """What an audit found. Print it, show it in a notebook, or call `to_json` or `plot`.
+
+    Attributes:
+        findings: The faults and advisories, in execution order.
+        utterances: How many utterances were compared with themselves alone.
+        stages: How many modules ran, the audited one included.
+        notes: What could not be checked, and why.
+    """
+
+    findings: list[Finding] = field(default_factory=list)
+    utterances: int = 0
+    stages: int = 0
+    notes: list[str] = field(default_factory=list)
+    _panels: list[Panel] = field(default_factory=list, compare=False)
+
+    @property
+    def ok(self) -> bool:
+        """True if there is no drift and no leak. Advisories do not count."""
+        return all(finding.kind == "rounding" for finding in self.findings)
+
+    @property
+    def summary(self) -> str:
+        """The verdict in one line."""
+        if not self.utterances and not self.findings:
+            return "Nothing was checked."
+        kinds = [finding.kind for finding in self.findings]
+        faults = [_counted(kinds.count(kind), kind) for kind in ("drift", "leak") if kind in kinds]
+        verdict = " and ".join(faults) or "No fault"
+        if "rounding" in kinds:
+            verdict += f", with {_counted(kinds.count('rounding'), 'warning')} about rounding,"
+        stages, utterances = _counted(self.stages, "stage"), _counted(self.utterances, "utterance")
+        return f"{verdict} in {stages}, on {utterances}."
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as plain values."""
+        return {
+            "version": _JSON_VERSION,
+            "ok": self.ok,
+            "utterances": self.utterances,
+            "stages": self.stages,
+            "findings": [finding.to_dict() for finding in self.findings],
+            "notes": self.notes,
+        }
+
+    def to_json(self) -> str:
+        """The report as JSON text."""
+        return json.dumps(self.to_dict(), indent=2, allow_nan=False)
+
+    def plot(self, path: str | Path | None = None) -> "Figure":
+        """Draw, stage by stage, an utterance's features, its true and assumed end, and any leak.
+
+        Returns a matplotlib figure, and saves it if given a `path`. Needs the `plot` extra.
+        """
+        from lengthwise.auditing.plot import draw
+
+        figure = draw(self._panels, self.summary)
+        if path is not None:
+            figure.savefig(path)
+        return figure
+
+    def __repr__(self) -> str:
+        blocks = [self.summary]
+        for number, finding in enumerate(self.findings, 1):
+            rows = [_hanging(f"   {name:8} ", text) for name, text in finding.rows().items()]
+            blocks.append("\n".join([f"{number}. {finding.title}", *rows]))
+        if self.notes:
+            blocks.append("\n".join(_hanging("Note: ", note) for note in self.notes))
+        return "\n\n".join(blocks)
+
+    def _repr_html_(self) -> str:
+        notes = (f"<p><i>Note: {html.escape(note)}</i></p>" for note in self.notes)
+        parts = [f"<p><b>{html.escape(self.summary)}</b></p>", *map(_html, self.findings), *notes]
+        return f"<div>{''.join(parts)}</div>"
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _hanging(label: str, text: str) -> str:
+    indent = " " * len(label)
+    return textwrap.fill(
+        text, _LINE_WIDTH, initial_indent=label, subsequent_indent=indent, break_long_words=False
+    )
+
+
+def _html(finding: Finding) -> str:
+    cell = 'style="text-align:left;vertical-align:top;padding:1px 8px"'
+    rows = "".join(
+        f"<tr><th {cell}>{name}</th><td {cell}>{html.escape(text)}</td></tr>"
+        for name, text in finding.rows().items()
+    )
+    style = f"border-left:4px solid {_COLOURS[finding.kind]};padding-left:8px;margin:8px 0"
+    return f'<div style="{style}"><b>{html.escape(finding.title)}</b><table>{rows}</table></div>'
