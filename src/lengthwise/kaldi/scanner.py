@@ -198,6 +198,14 @@ class Scanner:
         self.at = stop + 1
         return b"".join(parts)
 
+    def line(self) -> bytes:
+        """The rest of the line. The last one need not end in a newline."""
+        while (stop := self.buffer.find(b"\n", self.at)) < 0:
+            held = len(self.buffer) - self.at
+            if self.fill(2 * held + 1) == held:
+                return self.take(held, "a line")
+        return self.take(stop + 1 - self.at, "a line")
+
     def expect(self, token: bytes) -> None:
         """Read a token that must be this one."""
         start = self.offset

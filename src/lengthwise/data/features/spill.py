@@ -1,0 +1,31 @@
+"""Copies of values that cannot be read at an offset: from commands and gzipped archives."""
+
+import hashlib
+import uuid
+from collections.abc import Iterable
+from itertools import chain
+
+from lengthwise.data.caches import cache_folder
+from lengthwise.kaldi.arrays import BINARY_MARK, Array, encode_array
+from lengthwise.kaldi.locations import Location
+from lengthwise.kaldi.tables import checked_token
+
+
+def spill(items: Iterable[tuple[str, Array]]) -> dict[str, Location]:
+    """Write values to a plain archive in the cache, named by its content, and locate them."""
+    items = iter(items)
+    if (first := next(items, None)) is None:
+        return {}
+    partial = cache_folder("kaldi") / f"{uuid.uuid4().hex}.part"
+    digest, offsets = hashlib.sha256(), {}
+    try:
+        with partial.open("wb") as stream:
+            for key, value in chain([first], items):
+                head, body = checked_token(key), BINARY_MARK + encode_array(value, True)
+                offsets[key] = stream.tell() + len(head)
+                stream.write(head + body)
+                digest.update(head + body)
+        path = partial.replace(partial.with_name(f"{digest.hexdigest()}.ark"))
+    finally:
+        partial.unlink(missing_ok=True)
+    return {key: Location(str(path), offset) for key, offset in offsets.items()}
