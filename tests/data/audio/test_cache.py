@@ -55,7 +55,7 @@ def test_cached_audio_is_exact_and_needs_no_decoder(store, sources, monkeypatch)
     expected = plain.read_batch(sources, crops)
     assert store.build(iter(sources)) == 12
     assert store.build(sources) == 0
-    monkeypatch.setattr(reader, "decode", None)
+    monkeypatch.setattr(reader, "Clip", None)
     cached = AudioReader(8000, cache=store)
     np.testing.assert_array_equal(cached.read_batch(sources, crops).samples, expected.samples)
     assert len(pickle.dumps(cached)) < 1000

@@ -18,7 +18,7 @@ from lengthwise.data.audio import (
     ChangedAudioError,
     Crop,
     Source,
-    decoding,
+    checks,
     file_stamp,
     probe,
     reader,
@@ -122,6 +122,25 @@ def test_a_batch_equals_each_source_alone(tmp_path, threads, longest):
         assert not row[count:].any()
 
 
+def test_a_late_failure_leaves_the_batch_and_no_file_stays_open(tmp_path):
+    content = encoded(SAMPLES, 8000, "FLAC")
+    (tmp_path / "cut.flac").write_bytes(content[:-900])
+    (tmp_path / "good.flac").write_bytes(content)
+    sources = [Source(str(tmp_path / "good.flac"), stop=100 + n) for n in range(200)]
+    sources[1] = sources[150] = Source(str(tmp_path / "cut.flac"))
+    before, most = len(os.listdir("/dev/fd")), []
+
+    def allocate(rows, width):
+        most.append(len(os.listdir("/dev/fd")))
+        return np.full((rows, width), np.nan, np.float32)
+
+    batch = AudioReader(8000).read_batch(sources, allocate=allocate)
+    assert list(batch.failures) == [1, 150] and batch.samples.shape == (198, 299)
+    for row, count in zip(*batch[:2], strict=True):
+        np.testing.assert_array_equal(row, np.pad(FLOATS[:count], (0, 299 - count)))
+    assert max(most) <= before + 128 and len(os.listdir("/dev/fd")) <= before
+
+
 def test_a_batch_of_failures_is_empty(tmp_path):
     batch = AudioReader(8000).read_batch([Source(str(tmp_path)), Source("a\0.wav", 1.0)])
     assert batch.samples.shape == (0, 0)
@@ -134,21 +153,35 @@ def test_a_named_pipe_is_refused_without_waiting(tmp_path):
         read(Source(str(tmp_path / "pipe.wav"), 1.0))
 
 
-def test_plain_wav_needs_no_decoder(wav, monkeypatch):
-    monkeypatch.setattr(reader, "decode", None)
-    np.testing.assert_array_equal(read(Source(wav, 3.0)), FLOATS)
+@pytest.mark.parametrize("extra", [b"", b"LIST\4\0\0\0INFO"])
+def test_plain_wav_needs_no_decoder(tmp_path, monkeypatch, extra):
+    monkeypatch.setattr(reader, "Clip", None)
+    sources, archive = [], b""
+    for count in (777, 803, 500):
+        content = encoded(SAMPLES[:count], 8000, "WAV")
+        content = content[:36] + extra + content[36:] + extra
+        (tmp_path / f"{count}.wav").write_bytes(content)
+        member = {"byte_offset": len(archive), "byte_size": len(content)}
+        sources.append(Source(str(tmp_path / f"{count}.wav"), round(count / 8000, 2)))
+        sources.append(Source(str(tmp_path / "all.tar"), count / 8000, **member))
+        archive += content
+    (tmp_path / "all.tar").write_bytes(archive)
+    batch = AudioReader(8000).read_batch(sources, None, lambda n, t: np.ones((n, t + 1), "f4"))
+    assert batch.counts.tolist() == [777, 777, 803, 803, 500, 500]
+    for row, count in zip(*batch[:2], strict=True):
+        np.testing.assert_array_equal(row, np.pad(FLOATS[:count], (0, 804 - count)))
 
 
-def test_the_direct_path_agrees_with_the_decoder_on_damaged_files(tmp_path):
-    original, path = encoded(SAMPLES[:4000], 8000, "WAV"), tmp_path / "a.wav"
+def test_the_direct_path_agrees_with_the_decoder_on_damaged_files(tmp_path, wav):
+    original, path = encoded(SAMPLES[:4000], 8000, "WAV"), tmp_path / "b.wav"
     rng, outcomes = np.random.default_rng(0), set()
     for _ in range(400):
         content = bytearray(original[: rng.choice([len(original), rng.integers(len(original))])])
         if content:
             content[rng.integers(min(44, len(content)))] = rng.integers(256)
         path.write_bytes(content)
-        direct = AudioReader(8000).read_batch([Source(str(path), 0.5)])
-        general = AudioReader(8000).read_batch([Source("x", 0.5, data=bytes(content))])
+        direct = AudioReader(8000).read_batch([Source(wav, 3.0), Source(str(path), 0.5)])
+        general = AudioReader(8000).read_batch([Source(wav), Source("x", 0.5, data=bytes(content))])
         np.testing.assert_array_equal(direct.samples, general.samples)
         outcomes.add(len(direct.failures))
     assert outcomes == {0, 1}
@@ -225,7 +258,7 @@ def test_sizes_past_the_limits_are_refused(wav, monkeypatch):
     monkeypatch.setattr(storage, "MAX_BYTES", 1 << 21)
     with pytest.raises(AudioError, match="allowed for one utterance"):
         read(Source("yes", is_command=True))
-    monkeypatch.setattr(decoding, "MAX_SECONDS", 2)
+    monkeypatch.setattr(checks, "MAX_SECONDS", 2)
     with pytest.raises(AudioError, match="List segments"):
         read(Source(wav))
     assert len(read(Source(wav, stop=8000))) == 8000

@@ -18,7 +18,8 @@ import numpy as np
 from filelock import FileLock
 
 from lengthwise.data.audio import cache_index
-from lengthwise.data.audio.decoding import INT16_SCALE, Row, decode, is_near
+from lengthwise.data.audio.checks import is_near
+from lengthwise.data.audio.decoding import INT16_SCALE, Row, decode
 from lengthwise.data.audio.prefetch import prefetch
 from lengthwise.data.audio.source import AudioError, Crop, Source
 from lengthwise.data.audio.writing import progress_bar
@@ -185,7 +186,7 @@ class _Writer:
         except AudioError:
             return None
         if samples.dtype == np.int16:
-            return samples, float(INT16_SCALE)
+            return samples, INT16_SCALE
         # Scaled to the peak, so that nothing clips and quiet audio keeps all 16 bits.
         scale = np.float32(max(np.abs(samples).max() / 32767, 1e-30))
         return np.rint(samples / scale).astype(np.int16), float(scale)

@@ -1,51 +1,91 @@
-"""The shortest way from a small 16-bit mono WAV file to its samples: one read and no decoder."""
+"""The shortest way from 16-bit mono WAV files to a batch: one read each, and no decoder.
 
+The files of a corpus mostly come from one tool, so their headers differ only in two sizes.
+One header is parsed, and the others are compared with it all at once.
+"""
+
+import contextlib
 import os
-import struct
+from typing import NamedTuple
 
 import numpy as np
 
-from lengthwise.data.audio.decoding import INT16_SCALE, Row, is_near
-from lengthwise.data.audio.source import Source
-from lengthwise.data.audio.storage import READ_FLAGS
+from lengthwise.data.audio.source import Fault, Source
+from lengthwise.data.audio.storage import READ_FLAGS, FileBlob
+from lengthwise.data.audio.wav import parse_wav
 
-_HEADER = 44
+_MAX_HEADER = 4096
 _MAX_SECONDS = 120
-_SCALE = float(INT16_SCALE)
-_INT16 = np.dtype("<i2")
+# Stated durations are often rounded to 10 ms.
+_SLACK_SECONDS = 0.011
 
 
-def read_plain_wavs(sources: list[Source], rate: int) -> list[Row | None]:
-    """The samples of each whole file that has the classic 44-byte header, at `rate`.
+class PlainWavs(NamedTuple):
+    """int16 rows, zero after their counts. A count of 0 leaves a source to the general decoder."""
 
-    Anything else gives None, faults included: the general decoder reads or explains those.
-    """
-    expected = struct.pack("<8sIHHIIHH4s", b"WAVEfmt ", 16, 1, 1, rate, 2 * rate, 2, 16, b"data")
-    rows: list[Row | None] = [None] * len(sources)
-    misses = 0
+    samples: np.ndarray
+    counts: np.ndarray
+
+
+def read_plain_wavs(sources: list[Source], rate: int) -> PlainWavs | None:
+    """Read the whole local files that are like the first. Faults are not explained here."""
+    if not sources or not hasattr(os, "preadv") or not _is_whole_wav(sources[0]):
+        return None
+    header = _plain_header(sources[0], rate)
+    if header is None:
+        return None
+    seconds = np.array([each.duration if _is_whole_wav(each) else 0 for each in sources])
+    budgeted, slack = np.rint(seconds * rate).astype(np.int64), round(_SLACK_SECONDS * rate)
+    files = np.empty((len(sources), len(header) + 2 * (int(budgeted.max()) + slack)), np.uint8)
+    sizes = _read_files(sources, budgeted.tolist(), files)
+
+    counts = files[:, len(header) - 4 : len(header)].copy().view("<u4")[:, 0].astype(np.int64) // 2
+    differs = files[:, : len(header) - 4] != np.frombuffer(header[:-4], np.uint8)
+    differs[:, 4:8] = False
+    allowed = np.array([0 if each.stamp else slack for each in sources])
+    ends = len(header) + 2 * counts
+    counts *= ~differs.any(1) & (ends <= sizes) & (np.abs(counts - budgeted) <= allowed)
+    for row, end in zip(files, ends.tolist(), strict=True):
+        row[end:] = 0
+    return PlainWavs(files[:, len(header) :].view("<i2"), counts)
+
+
+def _is_whole_wav(source: Source) -> bool:
+    path, duration, _, start, stop, _, channel, _, size, cell, data, _, is_command, _ = source
+    if start or channel or is_command or (size and size < 0) or not (stop is cell is data is None):
+        return False
+    is_short = duration is not None and 0 < duration < _MAX_SECONDS
+    return is_short and path.endswith((".wav", ".WAV", ".tar"))
+
+
+def _plain_header(source: Source, rate: int) -> bytes | None:
+    try:
+        with contextlib.closing(
+            FileBlob(source.path, source.byte_offset, source.byte_size)
+        ) as blob:
+            head = bytes(blob.at(0, _MAX_HEADER))
+            if head[:4] != b"RIFF" or head[8:12] != b"WAVE":
+                return None
+            layout = parse_wav(blob, head)
+    except (Fault, OSError, ValueError):
+        return None
+    is_plain = layout[:2] == (rate, 1) and str(layout.sample_type) == "int16"
+    return head[: layout.data_offset] if is_plain and layout.data_offset <= len(head) else None
+
+
+def _read_files(sources: list[Source], wanted: list[int], files: np.ndarray) -> np.ndarray:
+    """Read each into its row, and return how many bytes came."""
+    memory, width, sizes = files.data.cast("B"), files.shape[1], [0] * len(sources)
     for position, source in enumerate(sources):
-        path, duration, stamp, start, stop, _, channel, offset, size, cell, data, _, run, _ = source
-        if start or channel or offset or run or not (stop is size is cell is data is None):
+        if not wanted[position]:
             continue
-        if not (duration and 0 < duration < _MAX_SECONDS and path.endswith((".wav", ".WAV"))):
-            continue
-        budgeted = round(duration * rate)
+        row = memory[position * width : (position + 1) * width][: source.byte_size]
         try:
-            descriptor = os.open(path, READ_FLAGS)
+            descriptor = os.open(source.path, READ_FLAGS)
             try:
-                content = os.read(descriptor, _HEADER + 2 * budgeted + rate // 2)
+                sizes[position] = os.preadv(descriptor, (row,), source.byte_offset)
             finally:
                 os.close(descriptor)
-        except (OSError, ValueError):
+        except (OSError, ValueError, OverflowError):
             continue
-        count = int.from_bytes(content[40:44], "little") // 2
-        if (
-            content[8:40] == expected
-            and content[:4] == b"RIFF"
-            and 0 < count <= (len(content) - _HEADER) // 2
-            and (count == budgeted or (not stamp and is_near(count / rate, duration)))
-        ):
-            rows[position] = np.frombuffer(content, _INT16, count, _HEADER), _SCALE
-        elif (misses := misses + 1) > 1 + position // 2:
-            break  # Another kind of corpus; do not read all of it twice.
-    return rows
+    return np.array(sizes)

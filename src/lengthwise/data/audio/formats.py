@@ -18,9 +18,20 @@ _OGG_RUN_UP = 48000
 _MP3_SEARCH = 1 << 17
 _SUFFIXES: dict[bytes | str, str] = {
     **dict.fromkeys((b"RIFF", b"RIFX", b"RF64"), "wav"),
-    b"fLaC": "flac", b"OggS": "ogg", b"NIST": "sph", b"FORM": "aiff", b"caff": "caf",
-    b".snd": "au", b"dns.": "au", b"riff": "w64",
-    "mp4": "m4a", "aac": "aac", "matroska": "webm", "asf": "wma", "amr": "amr", "wv": "wv",
+    b"fLaC": "flac",
+    b"OggS": "ogg",
+    b"NIST": "sph",
+    b"FORM": "aiff",
+    b"caff": "caf",
+    b".snd": "au",
+    b"dns.": "au",
+    b"riff": "w64",
+    "mp4": "m4a",
+    "aac": "aac",
+    "matroska": "webm",
+    "asf": "wma",
+    "amr": "amr",
+    "wv": "wv",
 }
 
 

@@ -1,20 +1,27 @@
 """Decode sources one at a time, or a batch of them into one padded buffer."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 
 from lengthwise.data.audio.cache import DecodedCache
-from lengthwise.data.audio.decoding import INT16_SCALE, Row, decode
-from lengthwise.data.audio.direct import read_plain_wavs
+from lengthwise.data.audio.decoding import INT16_SCALE, Clip, Row, fill_row
+from lengthwise.data.audio.direct import PlainWavs, read_plain_wavs
 from lengthwise.data.audio.prefetch import prefetch
 from lengthwise.data.audio.source import AudioError, Crop, Source, check_rate
 from lengthwise.errors import ConfigError
 
 # Below this, an utterance is mostly Python, and threads only contend for the interpreter.
 _THREADED_SECONDS = 1.5
+# Each takes up to two file descriptors, and some systems allow a process only 256.
+_MOST_OPEN = 64
+# As float32, this many fit in the processor's cache.
+_BLOCK_SAMPLES = 1 << 16
+
+Allocator = Callable[[int, int], np.ndarray]
 
 
 class DecodedBatch(NamedTuple):
@@ -58,7 +65,7 @@ class AudioReader:
         self,
         sources: Sequence[Source],
         crops: Sequence[Crop | None] | None = None,
-        allocate: Callable[[int, int], np.ndarray] | None = None,
+        allocate: Allocator | None = None,
     ) -> DecodedBatch:
         """Decode every source, keeping the bad ones out of the batch and in `failures`.
 
@@ -66,65 +73,122 @@ class AudioReader:
             sources: What to read.
             crops: For each source the window to read, or None for all of it.
             allocate: Given the number of rows and the longest count, returns a float32 array
-                at least that wide to write into. It need not be cleared.
+                at least that wide to write into. It need not be cleared. If a source fails late,
+                it is called again for the batch without it.
         """
         sources = list(sources)
         windows = [None] * len(sources) if crops is None else list(crops)
-        rows = self._without_decoding(sources, windows)
-        failures = {}
-        if todo := [position for position, row in enumerate(rows) if row is None]:
-            decoded = self._decode([sources[i] for i in todo], [windows[i] for i in todo])
-            for position, result in zip(todo, decoded, strict=True):
-                if isinstance(result, AudioError):
-                    failures[position] = result
-                else:
-                    rows[position] = result, float(INT16_SCALE) if result.dtype == np.int16 else 1.0
-        good = [row for row in rows if row is not None]
-        counts = [len(samples) for samples, _ in good]
-        shape = len(good), max(counts, default=0)
-        out = allocate(*shape) if allocate else np.empty(shape, np.float32)
-        _fill(out, good)
-        return DecodedBatch(out, np.array(counts, np.int64), failures)
-
-    def _without_decoding(self, sources: list[Source], crops: list) -> list[Row | None]:
+        allocate = allocate or _empty
+        rows: list[Row | None] = [None] * len(sources)
         if self.cache is not None:
-            return self.cache.lookup(sources, crops)
-        if self.sample_rate is None or any(crops):
-            return [None] * len(sources)
-        return read_plain_wavs(sources, self.sample_rate)
+            rows = self.cache.lookup(sources, windows)
+        elif self.sample_rate and not any(windows):
+            plain = read_plain_wavs(sources, self.sample_rate)
+            if plain is not None and plain.counts.all():
+                return _widen(plain, allocate)
+            if plain is not None:
+                rows = [
+                    (row[:n], INT16_SCALE) if n else None for row, n in zip(*plain, strict=True)
+                ]
+        if None not in rows:
+            return _collate(rows, allocate)
+        with _mapper(self._threads_for(sources)) as each:
+            return self._decode(sources, windows, rows, allocate, each)
 
-    def _decode(self, sources: list[Source], crops: list) -> list[np.ndarray | AudioError]:
-        def attempt(source: Source, crop: Crop | None) -> np.ndarray | AudioError:
-            try:
-                return decode(source, self.sample_rate, crop)
-            except AudioError as error:
-                # Kept for later, it must not keep the decoder's buffers alive.
-                error.__context__ = None
-                return error.with_traceback(None)
-
-        sources = prefetch(sources, crops)
-        threads = min(self.threads, len(sources))
+    def _threads_for(self, sources: list[Source]) -> int:
         first = sources[0]
         is_slow = first.is_command or (first.duration or _THREADED_SECONDS) >= _THREADED_SECONDS
-        if threads <= 1 or not is_slow:
-            return list(map(attempt, sources, crops))
-        with ThreadPoolExecutor(threads) as pool:
-            return list(pool.map(attempt, sources, crops))
+        return min(self.threads, len(sources)) if is_slow else 1
+
+    def _decode(
+        self, sources: list[Source], crops: list, rows: list, allocate: Allocator, each: Callable
+    ) -> DecodedBatch:
+        """Open all to learn the batch's shape, then decode each straight into its row."""
+        todo = [position for position, row in enumerate(rows) if row is None]
+        windows = [crops[position] for position in todo]
+        fetched = prefetch([sources[position] for position in todo], windows)
+        failures: dict[int, AudioError] = {}
+
+        def open_clip(turn: int) -> None:
+            try:
+                clip = Clip(fetched[turn], self.sample_rate, windows[turn])
+                rows[todo[turn]] = clip if turn < _MOST_OPEN else clip.load()
+            except AudioError as error:
+                failures[todo[turn]] = _bare(error)
+
+        def write(position: int, out: np.ndarray) -> None:
+            row = rows[position]
+            try:
+                row.write(out) if isinstance(row, Clip) else fill_row(out, row)
+            except AudioError as error:
+                failures[position] = _bare(error)
+
+        try:
+            list(each(open_clip, range(len(todo))))
+            good = [position for position, row in enumerate(rows) if row is not None]
+            counts = [rows[i].count if isinstance(rows[i], Clip) else len(rows[i][0]) for i in good]
+            out = allocate(len(good), max(counts, default=0))
+            list(each(write, good, out))
+        finally:
+            for row in rows:
+                if isinstance(row, Clip):
+                    row.close()
+        batch = DecodedBatch(out, np.array(counts, np.int64), dict(sorted(failures.items())))
+        if failures.keys().isdisjoint(good):
+            return batch
+        kept = [(out[n, : counts[n]].copy(), 1.0) for n, i in enumerate(good) if i not in failures]
+        return _collate(kept, allocate)._replace(failures=batch.failures)
 
 
-def _fill(out: np.ndarray, rows: list[Row]) -> None:
-    """Convert and scale in two steps: NumPy is faster so, while the rows are in its cache."""
-    together = max(1, (1 << 16) // max(out.shape[1], 1))
-    for start in range(0, len(rows), together):
-        block, members = out[start : start + together], rows[start : start + together]
-        if together > 1:
-            block.fill(0)
-        else:
-            block[0, len(members[0][0]) :] = 0
-        for line, (samples, _) in enumerate(members):
-            block[line, : len(samples)] = samples
-        scales = [scale for _, scale in members]
-        if len(set(scales)) > 1:
-            block *= np.array(scales, np.float32)[:, None]
-        elif scales[0] != 1:
-            block *= np.float32(scales[0])
+def _empty(rows: int, width: int) -> np.ndarray:
+    return np.empty((rows, width), np.float32)
+
+
+def _bare(error: AudioError) -> AudioError:
+    """Kept for later, an error must not keep the decoder's buffers alive."""
+    error.__context__ = None
+    return error.with_traceback(None)
+
+
+@contextlib.contextmanager
+def _mapper(threads: int) -> Iterator[Callable]:
+    """`map`, on threads that end with the batch, so that none is alive at a fork."""
+    if threads <= 1:
+        yield map
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        yield pool.map
+
+
+def _widen(plain: PlainWavs, allocate: Allocator) -> DecodedBatch:
+    longest = int(plain.counts.max())
+    out = allocate(len(plain.counts), longest)
+    together = max(_BLOCK_SAMPLES // longest, 1)
+    for start in range(0, len(out), together):
+        block = out[start : start + together]
+        block[:, :longest] = plain.samples[start : start + together, :longest]
+        block[:, longest:] = 0
+        block *= np.float32(INT16_SCALE)
+    return DecodedBatch(out, plain.counts, {})
+
+
+def _collate(rows: list, allocate: Allocator) -> DecodedBatch:
+    counts = [len(samples) for samples, _ in rows]
+    out = allocate(len(rows), max(counts, default=0))
+    together = _BLOCK_SAMPLES // max(out.shape[1], 1)
+    if together > 2:
+        for start in range(0, len(rows), together):
+            _fill_block(out[start : start + together], rows[start : start + together])
+    else:
+        for line, row in zip(out, rows, strict=True):
+            fill_row(line, row)
+    return DecodedBatch(out, np.array(counts, np.int64), {})
+
+
+def _fill_block(block: np.ndarray, rows: list[Row]) -> None:
+    """Short rows are cleared and scaled together, as a NumPy call costs more than their samples."""
+    block.fill(0)
+    for line, (samples, _) in enumerate(rows):
+        block[line, : len(samples)] = samples
+    scales = [scale for _, scale in rows]
+    block *= np.float32(scales[0]) if len(set(scales)) == 1 else np.array(scales, "f4")[:, None]

@@ -47,7 +47,9 @@ class SndfileRecording(Recording):
         self._blob, self._lead_in, self._run_up = blob, lead_in, run_up
         self._open()
         self.rate, self.channels = self._file.samplerate, self._file.channels
-        self._type = np.int16 if self._file.subtype in _SIXTEEN_BITS else np.float32
+        subtype = self._file.subtype
+        self._type = np.int16 if subtype in _SIXTEEN_BITS else np.float32
+        self.is_integer = subtype.startswith("PCM")
         self.frames = self._file.frames if frames is None else frames
         if not soundfile.SoundFile.seekable(self._file):
             self._run_up = None
@@ -71,9 +73,12 @@ class SndfileRecording(Recording):
                 raise truncated(f"its header states {stated} bytes and {present} are there")
 
     def read(self, first: int, last: int) -> np.ndarray:
+        return self.read_into(first, np.empty((last - first, self.channels), self._type))
+
+    def read_into(self, first: int, out: np.ndarray) -> np.ndarray:
         self._move_to(first + self._lead_in)
-        samples = self._decode(np.empty((last - first, self.channels), self._type))
-        if len(samples) < last - first:
+        samples = self._decode(out)
+        if len(samples) < len(out):
             decoded = max(self._position - self._lead_in, 0)
             raise truncated(f"it states {self.frames} samples and decoding ended at {decoded}")
         return samples

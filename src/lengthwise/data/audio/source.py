@@ -105,7 +105,7 @@ class AudioInfo(NamedTuple):
 
 
 class Crop(NamedTuple):
-    """A window of `length` samples (a count, at the target rate), placed by `position` in [0, 1)."""
+    """`length` samples (a count, at the target rate), placed by `position` in [0, 1)."""
 
     length: int
     position: float

@@ -48,7 +48,7 @@ def encode(source: Source, audio_format: str, sample_rate: int | None) -> Encode
 
 
 def _choose(samples: np.ndarray, rate: int, audio_format: str) -> tuple[str, str]:
-    """The suffix and libsndfile subtype. Nothing is clipped; only "flac" and "wav" round to 16 bits."""
+    """The suffix and libsndfile subtype. Samples beyond ±1 stay floats, to be kept unclipped."""
     if samples.dtype != np.int16 and np.abs(samples).max() > 1:
         return "wav", "FLOAT"
     fits_flac = rate <= _FLAC_MAX_RATE or (rate % 10 == 0 and rate <= 10 * _FLAC_MAX_RATE)
