@@ -1,0 +1,201 @@
+"""Writing predictions by id."""
+
+import hashlib
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+from urllib.parse import quote
+
+import lightning as L
+import numpy as np
+import soundfile
+import torch
+import torch.distributed as dist
+from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor
+
+from lengthwise.errors import ConfigError, CorpusError
+from lengthwise.padded import PaddedData
+
+_LONGEST_NAME = 200
+
+
+class PredictionWriter(L.Callback):
+    """Saves what `predict_step` and `test_step` return, by id, each utterance once under DDP.
+
+    A step returns one value, or a dictionary of values, with an entry for each utterance. The
+    result is `predict.jsonl` or `test.jsonl` (`predict-NAME.jsonl` with several sets), with a
+    line for each utterance, sorted by id:
+
+    - A list of strings (by itself called "hypothesis") or of other plain values is written into
+      the line; so is a tensor with one number for each utterance, and token ids, unpadded.
+    - Any other tensor ("embedding") or `PaddedData` ("frames") becomes a `.npy` file for each
+      utterance, unpadded, and the line holds its path.
+    - A `PaddedData` called "wav" becomes a 32-bit float WAV file. By itself, one of shape (batch,
+      samples) is called so.
+
+    Args:
+        output_dir: A local folder; by default the trainer's log folder. Files of the same names
+            are replaced.
+        sample_rate: Of audio; by default the data module's.
+
+    Attributes:
+        paths: The `.jsonl` files of the last run.
+    """
+
+    def __init__(
+        self, output_dir: str | os.PathLike[str] | None = None, *, sample_rate: int | None = None
+    ) -> None:
+        self.output_dir = output_dir
+        self.sample_rate = sample_rate
+        self.paths: list[Path] = []
+        self._lines: dict[str, dict[str, str]] = defaultdict(dict)
+
+    def on_predict_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        # log_dir is broadcast, so every rank has to ask for it.
+        self._folder = Path(self.output_dir or trainer.log_dir or ".").expanduser()
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._lines.clear()
+
+    def on_predict_batch_end(
+        self,
+        trainer: L.Trainer,
+        pl_module: L.LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        columns = _named(outputs)
+        if not columns or getattr(batch, "is_filler", False):
+            return
+        stem, ids = _stem(trainer, dataloader_idx), _ids(batch)
+        rows = {key: _rows(key, column, len(ids)) for key, column in columns.items()}
+        rate = self.sample_rate or getattr(trainer.datamodule, "sample_rate", None)  # type: ignore[attr-defined]
+        for item, name in enumerate(ids):
+            if name in self._lines[stem]:
+                raise CorpusError(
+                    f"Two utterances have the id {name!r}, so their predictions cannot be told "
+                    "apart. Make the ids unique, or give each corpus a name of its own."
+                )
+            line = {key: self._stored(stem, key, name, rows[key][item], rate) for key in rows}
+            self._lines[stem][name] = json.dumps({"id": name, **line}, ensure_ascii=False)
+
+    def on_predict_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
+        ranks: list[Any] = [dict(self._lines)] * trainer.world_size
+        if trainer.world_size > 1:
+            dist.all_gather_object(ranks, dict(self._lines))
+        self._lines.clear()
+        stems = sorted({stem for lines in ranks for stem in lines})
+        self.paths = [self._folder / f"{stem}.jsonl" for stem in stems]
+        if not trainer.is_global_zero:
+            return
+        for stem, path in zip(stems, self.paths, strict=True):
+            # torch's own DistributedSampler gives some utterances to two ranks.
+            merged = {name: line for lines in ranks for name, line in lines.get(stem, {}).items()}
+            with _replacing(path) as stream:
+                stream.writelines(f"{merged[name]}\n".encode() for name in sorted(merged))
+            rank_zero_info(f"Wrote {len(merged)} predictions to {path}")
+
+    on_test_start = on_predict_start
+    on_test_batch_end = on_predict_batch_end
+    on_test_end = on_predict_end
+
+    def _stored(self, stem: str, key: str, name: str, value: Any, rate: int | None) -> Any:
+        """The value itself if it belongs in the line; otherwise the path of its new file."""
+        if not isinstance(value, Tensor):
+            return value
+        value = value.detach().cpu()
+        if key != "wav" and value.ndim <= (
+            0 if value.is_floating_point() or value.is_complex() else 1
+        ):
+            return value.tolist()
+        array = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
+        if key == "wav" and not rate:
+            raise ConfigError("To write audio, give PredictionWriter its sample_rate.")
+        suffix = "wav" if key == "wav" else "npy"
+        relative = f"{stem}/{_file_name(key)}/{_file_name(name)}.{suffix}"
+        with _replacing(self._folder / relative) as stream:
+            if key == "wav":
+                soundfile.write(stream, array.astype(np.float32), rate, "FLOAT", format="WAV")
+            else:
+                np.save(stream, array)
+        return relative
+
+
+def _named(outputs: Any) -> dict[str, Any]:
+    """A step's values by name, without those for the batch as a whole, such as its loss."""
+    if isinstance(outputs, PaddedData):
+        is_audio = outputs.data.ndim == 2 and outputs.data.is_floating_point()
+        return {"wav" if is_audio else "frames": outputs}
+    if not isinstance(outputs, Mapping):
+        outputs = {"embedding" if isinstance(outputs, Tensor) else "hypothesis": outputs}
+    return {
+        str(key): value
+        for key, value in outputs.items()
+        if key != "id"
+        and not isinstance(value, int | float | None)
+        and getattr(value, "ndim", 1) > 0
+    }
+
+
+def _rows(key: str, column: Any, size: int) -> list[Any]:
+    if isinstance(column, PaddedData):
+        column = (
+            column.with_data(column.data.movedim(column.time_dim, 1), time_dim=1).unpad()
+            if key == "wav"
+            else column.unpad()
+        )
+    elif isinstance(column, np.ndarray):
+        column = torch.as_tensor(column)
+    if not isinstance(column, list | Tensor) or len(column) != size:
+        found = (
+            f"{len(column)} entries" if isinstance(column, list | Tensor) else type(column).__name__
+        )
+        raise ConfigError(
+            f"PredictionWriter needs {key!r} as a list, tensor or PaddedData with an entry for "
+            f"each of {size} utterances, but got {found}. Return several values in a dictionary."
+        )
+    return list(column)
+
+
+def _ids(batch: Any) -> list[str]:
+    try:
+        ids = batch["id"]
+    except (KeyError, TypeError, IndexError):
+        raise ConfigError("PredictionWriter needs batches with an 'id' field.") from None
+    return [str(each) for each in (ids.tolist() if isinstance(ids, Tensor) else ids)]
+
+
+def _stem(trainer: L.Trainer, index: int) -> str:
+    stage = "test" if trainer.testing else "predict"
+    loaders = trainer.test_dataloaders if trainer.testing else trainer.predict_dataloaders
+    if not isinstance(loaders, Mapping | list | tuple) or len(loaders) == 1:
+        return stage
+    name = list(loaders)[index] if isinstance(loaders, Mapping) else index
+    return f"{stage}-{_file_name(str(name))}"
+
+
+def _file_name(name: str) -> str:
+    """A name that stays in its folder and differs for different names, whatever they hold."""
+    quoted = quote(name, safe="")
+    if len(quoted) > _LONGEST_NAME:
+        return f"{quoted[:100]}-{hashlib.sha256(name.encode()).hexdigest()}"
+    return quoted if quoted.strip(".") else quoted.replace(".", "%2E")
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Write a file that appears whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with partial.open("wb") as stream:
+            yield stream
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

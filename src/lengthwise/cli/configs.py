@@ -1,0 +1,109 @@
+"""Finding and reading YAML configs, and the config that a checkpoint holds."""
+
+import os
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from lengthwise.data.readers.text import read_text
+from lengthwise.errors import ConfigError
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel holds the configs inside the package; a clone, beside src/.
+_FOLDERS = (_PACKAGE / "configs", _PACKAGE.parents[1] / "configs")
+
+
+def packaged_configs() -> dict[str, Path]:
+    """The configs that come with lengthwise, by name."""
+    folder = next((folder for folder in _FOLDERS if folder.is_dir()), _FOLDERS[0])
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def find_config(value: str) -> str:
+    """What `--config` stands for: a file, else a packaged config's name, else inline YAML."""
+    path = os.path.expanduser(value)
+    if os.path.exists(path) and not os.path.isdir(path):
+        return path
+    if value.lstrip().startswith("{") or ": " in value:
+        return value
+    packaged = packaged_configs()
+    if (name := value.removesuffix(".yaml")) in packaged:
+        return str(packaged[name])
+    raise ConfigError(
+        f"There is no config file {value!r} (looking from {os.getcwd()}). Correct the path, or "
+        f"name a packaged config, as in --config ctc: {', '.join(packaged)}."
+    )
+
+
+def read_config(path: str) -> str:
+    """A config's text, whatever it was saved as, once it is known to be sound YAML."""
+    text = read_text(path)
+    try:
+        document = yaml.compose(text, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(
+            f"{path}{line}: not valid YAML ({error.problem}). Indent with spaces, not tabs, and "
+            "put a Windows path or a value that holds ': ' in single quotes."
+        ) from None
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{path} is not YAML text: {str(error).splitlines()[0]}.") from None
+    if not isinstance(document, yaml.MappingNode):
+        raise ConfigError(f"{path} holds no settings. A config has keys such as model and data.")
+    _refuse_repeats(document, path, set())
+    return text
+
+
+def _refuse_repeats(node: yaml.Node, path: str, visited: set[int]) -> None:
+    """A YAML loader keeps the last of two equal keys, and drops the first without a word."""
+    if id(node) in visited or isinstance(node, yaml.ScalarNode):
+        return
+    visited.add(id(node))
+    lines: dict[str, int] = {}
+    for entry in node.value:
+        if isinstance(node, yaml.MappingNode):
+            key, entry = entry
+            name, line = str(key.value), key.start_mark.line + 1
+            if name in lines and name != "<<":
+                raise ConfigError(
+                    f"{path}, line {line}: {name!r} is set already in line {lines[name]}. "
+                    "Merge the two."
+                )
+            lines[name] = line
+        _refuse_repeats(entry, path, visited)
+
+
+def read_checkpoint(path: str) -> dict[str, Any]:
+    """A local checkpoint, with its tensors left on disk."""
+    if not os.path.isfile(path):
+        raise ConfigError(
+            f"There is no checkpoint file {path!r} (looking from {os.getcwd()}). fit keeps "
+            "best.ckpt and last.ckpt in lightning_logs/version_N/checkpoints."
+        )
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
+        raise ConfigError(
+            f"{path} is cut short, is not a checkpoint, or holds more than tensors and plain "
+            f"values ({type(error).__name__}). Name a .ckpt file that fit wrote."
+        ) from None
+    if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
+        raise ConfigError(
+            f"{path} is not a Lightning checkpoint. Name a .ckpt file that fit wrote."
+        )
+    return checkpoint
+
+
+def stored_config(checkpoint: dict[str, Any], path: str) -> dict[str, Any]:
+    """The model's class and the data's options, as a checkpoint from the command holds them."""
+    model_class = checkpoint.get("hyper_parameters", {}).get("_class_path")
+    if model_class is None:
+        raise ConfigError(f"{path} does not say which model it holds. Pass --config as well.")
+    sections = [
+        checkpoint.get(key, {}) for key in ("hyper_parameters", "datamodule_hyper_parameters")
+    ]
+    model, data = ({key: each[key] for key in each if not key.startswith("_")} for each in sections)
+    return {"model": {"class_path": model_class, "init_args": model}, "data": data}

@@ -1,0 +1,170 @@
+"""What the reference models share: an encoder, an optimiser, checkpoints and exact metrics."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, ClassVar
+
+import lightning as L
+import torch
+from lightning.pytorch.callbacks import Callback, ModelCheckpoint
+from torch import Tensor, nn
+
+from lengthwise.errors import ConfigError
+from lengthwise.padded import PaddedBatch, PaddedData
+from lengthwise.tracking import Chain
+
+Encoder = nn.Module | list[nn.Module]
+
+_WARM_UP_SHARE = 0.1
+
+
+class Recipe(L.LightningModule):
+    """Base of the reference models. A subclass gives `loss_of`, `predict_step` and `errors_of`.
+
+    Args:
+        learning_rate: AdamW's peak rate. It rises over the first tenth of training, then falls
+            in a straight line to zero.
+        weight_decay: AdamW's.
+    """
+
+    # Error rates, the first of which chooses best.ckpt.
+    metrics: ClassVar[tuple[str, ...]]
+
+    def __init__(self, learning_rate: float = 4e-3, weight_decay: float = 0.05) -> None:
+        super().__init__()
+        # Modules would be pickled into checkpoints, which then fail to load. From the command
+        # line the hyperparameters are the YAML's plain values, and all are kept.
+        self.save_hyperparameters(ignore="encoder", logger=False)
+        if "_instantiator" in self.hparams:
+            self.save_hyperparameters(logger=False)
+        self.learning_rate = learning_rate
+        self.weight_decay = weight_decay
+        self._tallies: dict[int, Tensor] = {}
+
+    def loss_of(self, batch: PaddedBatch) -> Tensor:
+        """The training loss: zero for a filler."""
+        raise NotImplementedError
+
+    def errors_of(self, batch: PaddedBatch) -> tuple[dict[str, Any], Sequence[tuple[int, int]]]:
+        """What to write for each utterance; and for each metric, counts of errors and of cases."""
+        raise NotImplementedError
+
+    def training_step(self, batch: PaddedBatch) -> Tensor:
+        loss = self.loss_of(batch)
+        self.log("train_loss", loss, prog_bar=True, batch_size=len(batch))
+        return loss
+
+    def validation_step(
+        self, batch: PaddedBatch, batch_idx: int, dataloader_idx: int = 0
+    ) -> dict[str, Any]:
+        outputs, counts = self.errors_of(batch)
+        if not batch.is_filler:
+            self._tallies[dataloader_idx] = self._tally(dataloader_idx) + torch.tensor(counts)
+        return outputs
+
+    test_step = validation_step
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_rates("val", self.trainer.val_dataloaders)
+
+    def on_test_epoch_end(self) -> None:
+        self._log_rates("test", self.trainer.test_dataloaders)
+
+    def _tally(self, index: int) -> Tensor:
+        return self._tallies.get(index, torch.zeros(len(self.metrics), 2, dtype=torch.int64))
+
+    def _log_rates(self, stage: str, loaders: Any) -> None:
+        """Sum integers over batches and ranks, and divide last: the split changes nothing."""
+        names = set_names(loaders)
+        tallies = torch.stack([self._tally(index) for index in range(len(names))])
+        tallies = self.trainer.strategy.reduce(tallies.to(self.device), reduce_op="sum")
+        self._tallies.clear()
+        parts = {"": tallies.sum(0)}
+        if len(names) > 1:
+            parts |= {f"/{name}": tally for name, tally in zip(names, tallies, strict=True)}
+        for suffix, tally in parts.items():
+            for metric, (errors, cases) in zip(self.metrics, tally.tolist(), strict=True):
+                rate = torch.tensor(errors / max(cases, 1), dtype=torch.float32)
+                # Every rank holds the same rate; syncing it only keeps Lightning from warning.
+                options = {"sync_dist": True, "reduce_fx": "max", "prog_bar": not suffix}
+                self.log(f"{stage}_{metric}{suffix}", rate.to(self.device), **options)
+
+    def configure_optimizers(self) -> Any:
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        optimizer = torch.optim.AdamW(
+            trained, self.learning_rate, (0.9, 0.98), weight_decay=self.weight_decay, foreach=True
+        )
+        steps = self.trainer.estimated_stepping_batches
+        # A lambda is left out of checkpoints, so a resumed run may be given more epochs.
+        schedule = torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda step: _one_cycle(step, steps)
+        )
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    def configure_callbacks(self) -> list[Callback]:
+        """Keep best.ckpt and last.ckpt, unless checkpoints are off or the user has set them up."""
+        present = self.trainer.checkpoint_callbacks
+        if self.trainer.state.fn != "fit" or len(present) != 1 or not _is_default(present[0]):
+            return []
+        keep = partial(ModelCheckpoint, enable_version_counter=False)
+        # Two callbacks, because `save_last` writes only when the best improves.
+        last = keep(filename="last", save_on_train_epoch_end=True)
+        return [keep(filename="best", monitor=f"val_{self.metrics[0]}"), last]
+
+
+def set_names(loaders: Any) -> list[str]:
+    """The names of a stage's sets, in the order of `dataloader_idx`."""
+    if isinstance(loaders, dict):
+        return [str(name) for name in loaders]
+    return [str(index) for index in range(len(loaders) if isinstance(loaders, list | tuple) else 1)]
+
+
+def field(batch: PaddedBatch, name: str, remedy: str) -> Any:
+    """A field that the model cannot do without."""
+    if not isinstance(batch, PaddedBatch) or name not in batch:
+        raise ConfigError(
+            f"The model needs a PaddedBatch with {name!r}, but got {batch!r:.200}. {remedy}"
+        )
+    return batch[name]
+
+
+def chained(encoder: Encoder, sample_rate: int) -> tuple[Chain, int]:
+    """The encoder as a `Chain`, and the size of its frames, found by running two seconds."""
+    if not isinstance(encoder, Chain):
+        encoder = Chain(*encoder) if isinstance(encoder, list | nn.Sequential) else Chain(encoder)
+    modes = {module: module.training for module in encoder.modules()}
+    like = next(encoder.parameters(), torch.empty(0))
+    try:
+        with torch.no_grad():
+            frames = encoder.eval()(PaddedData(like.new_zeros(1, 2 * sample_rate), [1.0]))
+    except RuntimeError as error:
+        raise ConfigError(
+            f"The encoder fails on a waveform of shape (1, {2 * sample_rate}): {error}. Check that "
+            "each stage's input size is the output size of the one before."
+        ) from error
+    finally:
+        for module, training in modes.items():
+            module.training = training
+    if not isinstance(frames, PaddedData) or frames.data.ndim != 3 or frames.time_dim != 1:
+        found = frames if isinstance(frames, PaddedData) else "no time axis"
+        raise ConfigError(
+            f"The encoder must give (batch, time, features), but gives {found}. If time is last, "
+            "end with a stage that transposes."
+        )
+    return encoder, frames.data.shape[-1]
+
+
+def _one_cycle(step: int, steps: float) -> float:
+    if not 0 < steps < float("inf"):
+        return 1.0
+    rising = (step + 1) / (_WARM_UP_SHARE * steps)
+    falling = (steps - step) / ((1 - _WARM_UP_SHARE) * steps)
+    return max(0.0, min(1.0, rising, falling))
+
+
+def _is_default(callback: Callback) -> bool:
+    default = ModelCheckpoint()
+    options = ("state_key", "dirpath", "filename", "save_top_k", "save_last", "save_weights_only")
+    return type(callback) is ModelCheckpoint and all(
+        getattr(callback, option) == getattr(default, option) for option in options
+    )

@@ -1,0 +1,62 @@
+"""The reference CTC recogniser."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from lengthwise.losses import CTCLoss
+from lengthwise.losses.ctc import OnInfeasible
+from lengthwise.padded import PaddedBatch, PaddedData
+from lengthwise.recipes.base import Encoder, chained
+from lengthwise.recipes.encoder import small_encoder
+from lengthwise.recipes.recogniser import Recogniser
+
+
+class CTCModel(Recogniser):
+    """An encoder and a linear layer, trained with CTC and decoded greedily.
+
+    Args:
+        vocab_size: The number of ids, the blank included.
+        blank_id: The blank's id.
+        sample_rate: Of the waveforms.
+        encoder: A module, or a list of `Chain` stages, from waveforms to (batch, time,
+            features). By default a small one: filterbank, convolutions and an LSTM.
+        strides: Of the default encoder's convolutions, which start from 100 frames a second.
+        on_infeasible: "raise" or "skip", for an utterance with too few frames for its tokens.
+    """
+
+    def __init__(
+        self,
+        vocab_size: int,
+        *,
+        blank_id: int = 0,
+        sample_rate: int = 16000,
+        encoder: Encoder | None = None,
+        strides: Sequence[int] = (3,),
+        on_infeasible: OnInfeasible = "raise",
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self.encoder, size = chained(encoder or small_encoder(sample_rate, strides), sample_rate)
+        self.output = nn.Linear(size, vocab_size)
+        self.loss = CTCLoss(blank_id, on_infeasible=on_infeasible, across_ranks=True)
+
+    def forward(self, wav: PaddedData) -> PaddedData:
+        """Logits (batch, frames, classes), with exact counts."""
+        frames = self.encoder(wav)
+        return frames.with_data(self.output(frames.data))
+
+    def loss_of(self, batch: PaddedBatch) -> Tensor:
+        return self.loss(self(batch.wav), batch.tokens)
+
+    def decode(self, wav: PaddedData) -> list[list[int]]:
+        return best_path(self(wav), self.loss.blank)
+
+
+def best_path(logits: PaddedData, blank: int) -> list[list[int]]:
+    """Each real frame's likeliest id, with repeats merged and then blanks dropped."""
+    paths = logits.with_data(logits.data.argmax(-1).cpu()).unpad()
+    return [
+        [each for each in path.unique_consecutive().tolist() if each != blank] for path in paths
+    ]

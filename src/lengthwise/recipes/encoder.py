@@ -1,0 +1,66 @@
+"""The default encoder, small enough to train on a laptop's CPU in minutes."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from lengthwise.nn import LSTM, Fbank, GlobalNorm, SpecAugment
+from lengthwise.padded import PaddedData
+from lengthwise.tracking import Chain
+
+_MELS = 32
+_CHANNELS = 96
+_RESIDUAL_BLOCKS = 3
+_STRETCH = (0.7, 1.2)
+# Squeezing stops here, so that a short word keeps a frame for each of its letters.
+_FEWEST_FRAMES = 16
+
+
+class ConvBlock(nn.Module):
+    """Convolution, layer norm and ReLU on (batch, time, features); residual if shapes allow.
+
+    It knows nothing of lengths: `Chain` finds its counts and clears the padding before it.
+    """
+
+    def __init__(self, input_size: int, output_size: int, stride: int = 1) -> None:
+        super().__init__()
+        self.convolution = nn.Conv1d(input_size, output_size, 2 * stride + 1, stride, stride)
+        self.norm = nn.LayerNorm(output_size)
+        self.residual = stride == 1 and input_size == output_size
+
+    def forward(self, frames: Tensor) -> Tensor:
+        change = self.norm(self.convolution(frames.mT).mT).relu()
+        return frames + change if self.residual else change
+
+
+class RandomTempo(nn.Module):
+    """In training, repeats or drops frames to give each utterance a random tempo.
+
+    It chooses the new counts, so it takes and returns `PaddedData`.
+    """
+
+    def forward(self, frames: PaddedData) -> PaddedData:
+        if not self.training:
+            return frames
+        old = frames.host_counts
+        factors = torch.empty(len(old), dtype=torch.float32).uniform_(*_STRETCH)
+        new = torch.maximum((old * factors).long(), old.clamp(max=_FEWEST_FRAMES))
+        sources = torch.arange(int(new.max())) * old[:, None] // new[:, None]
+        rows = torch.arange(len(old))[:, None]
+        return frames.with_data(frames.data[rows, sources.clamp(max=frames.width - 1)], counts=new)
+
+
+def small_encoder(sample_rate: int, strides: Sequence[int], recurrent: bool = True) -> Chain:
+    """Filterbank, strided convolutions, residual blocks and, if `recurrent`, an LSTM."""
+    sizes = [_MELS] + [_CHANNELS] * len(strides)
+    return Chain(
+        Fbank(sample_rate, n_mels=_MELS),
+        # An utterance's own mean would take away the vowel of a one-word utterance.
+        GlobalNorm(_MELS),
+        RandomTempo(),
+        SpecAugment(freq_masks=1, freq_width=6, time_masks=1, time_width=8, time_ratio=0.15),
+        *map(ConvBlock, sizes, sizes[1:], strides),
+        *(ConvBlock(sizes[-1], _CHANNELS) for _ in range(_RESIDUAL_BLOCKS)),
+        *([nn.Dropout(0.1), LSTM(_CHANNELS, _CHANNELS)] if recurrent else []),
+    )
