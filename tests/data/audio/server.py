@@ -17,7 +17,9 @@ class _Handler(BaseHTTPRequestHandler):
             server.count += 1
             fault = server.fault(self.path, server.count)
         path = server.folder / self.path.lstrip("/")
-        if fault == "hang up":
+        if fault == "stall":
+            self.rfile.read()
+        if fault in ("hang up", "stall"):
             self.close_connection = True
         elif isinstance(fault, int) or not path.is_file():
             self._respond(fault if isinstance(fault, int) else 404, b"", {})
@@ -53,7 +55,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def serving(folder, fault=lambda path, count: None):
-    """`fault` gives for each request None, "hang up", "cut", "no ranges" or an error status."""
+    """`fault` gives for each request None, a status, "hang up", "stall", "cut" or "no ranges"."""
     server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
     server.folder, server.fault, server.lock = folder, fault, threading.Lock()
     server.count, server.served = 0, []

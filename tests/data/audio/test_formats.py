@@ -48,12 +48,37 @@ def piped_flac():
     return bytes(content)
 
 
+def shortened_sphere(samples, coding="pcm"):
+    """Shorten at its simplest: Rice-coded blocks of 250 samples, with no prediction."""
+
+    def rice(value, bits):
+        return "0" * (value >> bits) + "1" + format(value % (1 << bits), f"0{bits}b")
+
+    # Little-endian 16-bit, one channel, the block size, no LPC, no running mean, no skipped bytes.
+    stream = "".join(rice(8, 2) + rice(value, 8) for value in (5, 1, 250, 0, 0, 0))
+    for block in samples.reshape(-1, 250).tolist():
+        stream += rice(0, 2) + rice(11, 3)
+        stream += "".join(rice(2 * value if value >= 0 else 2 * ~value + 1, 12) for value in block)
+    stream += rice(4, 2)
+    stream += "0" * (-len(stream) % 32)
+    coding += ",embedded-shorten-v2.00"
+    header = (
+        f"NIST_1A\n   1024\nchannel_count -i 1\nsample_count -i {len(samples)}\n"
+        "sample_rate -i 16000\nsample_n_bytes -i 2\nsample_byte_format -s2 01\n"
+        f"sample_coding -s{len(coding)} {coding}\nend_head\n"
+    )
+    return (
+        header.encode().ljust(1024) + b"ajkg\2" + int(stream, 2).to_bytes(len(stream) // 8, "big")
+    )
+
+
 def every_kind():
     kinds = {f"{f} {s}": encoded(SAMPLES, 16000, f, s) for f, s in SNDFILE_KINDS}
     fragmented = {"movflags": "frag_keyframe+empty_moov"}
     return kinds | {
         "big-endian": encoded(SAMPLES, 16000, "WAV", endian="BIG"),
         "headerless MP3": headerless_mp3(),
+        "shortened SPHERE": shortened_sphere(SAMPLES),
         "piped FLAC": piped_flac(),
         "M4A": through_ffmpeg(SAMPLES, 16000, "ipod", "aac"),
         "fragmented M4A": through_ffmpeg(SAMPLES, 16000, "mp4", "aac", fragmented),
@@ -156,6 +181,12 @@ def test_chunks_around_the_samples_are_not_audio():
     odd = b"LIST" + struct.pack("<I", 1001) + b"x" * 1001 + b"\0"
     content = plain[:36] + odd + plain[36:] + odd
     np.testing.assert_array_equal(read(of(content)) * 32768, SAMPLES)
+
+
+def test_shortened_sphere_is_decoded_or_sent_to_sph2pipe():
+    np.testing.assert_array_equal(read(of(KINDS["shortened SPHERE"])) * 32768, SAMPLES)
+    with pytest.raises(AudioError, match="sph2pipe"):
+        read(of(shortened_sphere(SAMPLES[:250], "ulaw")))
 
 
 def test_m4a_keeps_its_length_and_timing():

@@ -45,6 +45,12 @@ def test_transient_faults_are_retried(tmp_path, archive, fault):
         assert len(reader.read(archive(server.url)[7])) == 507
 
 
+def test_a_stalled_server_is_asked_again(tmp_path, archive, monkeypatch):
+    monkeypatch.setattr(remote, "STALL_SECONDS", 0.3)
+    with serving(tmp_path, lambda path, count: "stall" if count == 1 else None) as server:
+        assert len(reader.read(archive(server.url)[7])) == 507
+
+
 @pytest.mark.parametrize(
     ("status", "requests", "cause"),
     [(404, 1, "does not exist"), (403, 1, "403"), (503, remote.ATTEMPTS, "attempts failed")],

@@ -81,7 +81,9 @@ def _open_ogg(blob: Blob, head: bytes) -> Recording:
 
 def _open_sphere(blob: Blob) -> Recording:
     header = bytes(blob.at(0, 4096)).partition(b"end_head")[0]
-    if b"shorten" in header:
+    if b"law,embedded-shorten" in header:
+        raise Fault("is shorten-compressed µ-law or A-law. Convert it with `sph2pipe -f wav`.")
+    if b"embedded-shorten" in header:
         recording = open_with_ffmpeg(blob, "nistsphere")
     else:
         recording = SndfileRecording(blob)

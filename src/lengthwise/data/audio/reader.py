@@ -12,6 +12,7 @@ from lengthwise.data.audio.decoding import INT16_SCALE, Clip, Row, fill_row
 from lengthwise.data.audio.direct import PlainWavs, read_plain_wavs
 from lengthwise.data.audio.prefetch import prefetch
 from lengthwise.data.audio.source import AudioError, Crop, Source, check_rate
+from lengthwise.data.audio.storage import is_gzipped
 from lengthwise.errors import ConfigError
 
 # Below this, an utterance is mostly Python, and threads only contend for the interpreter.
@@ -97,6 +98,8 @@ class AudioReader:
 
     def _threads_for(self, sources: list[Source]) -> int:
         first = sources[0]
+        if is_gzipped(first.path) and first.byte_size:
+            return 1  # Each thread would decompress the archive from its start.
         is_slow = first.is_command or (first.duration or _THREADED_SECONDS) >= _THREADED_SECONDS
         return min(self.threads, len(sources)) if is_slow else 1
 
@@ -105,6 +108,8 @@ class AudioReader:
     ) -> DecodedBatch:
         """Open all to learn the batch's shape, then decode each straight into its row."""
         todo = [position for position, row in enumerate(rows) if row is None]
+        # In the order on disk: compressed archives and Parquet are only cheap to read forwards.
+        todo.sort(key=lambda i: (sources[i].path, sources[i].byte_offset, sources[i].cell or ()))
         windows = [crops[position] for position in todo]
         fetched = prefetch([sources[position] for position in todo], windows)
         failures: dict[int, AudioError] = {}

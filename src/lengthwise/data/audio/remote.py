@@ -4,12 +4,13 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from lengthwise.errors import MissingExtraError
+from lengthwise.errors import MissingExtraError, import_extra
 
 T = TypeVar("T")
 
 ATTEMPTS = 8
 FIRST_PAUSE_SECONDS = 0.1
+STALL_SECONDS = 30.0
 _TRANSIENT_CLIENT_STATUSES = (408, 425, 429)
 
 
@@ -22,13 +23,28 @@ def filesystem(url: str) -> tuple[Any, str]:
     import fsspec
 
     try:
-        return fsspec.core.url_to_fs(url)
+        return fsspec.core.url_to_fs(url, **_options(url))
+    except MissingExtraError:
+        raise
     except ImportError as error:
         raise MissingExtraError(
             f"Reading {url} needs a package that is not installed: {error}"
         ) from error
     except ValueError as error:
         raise OSError(str(error)) from error
+
+
+def _options(url: str) -> dict[str, Any]:
+    """aiohttp would wait five minutes for a stalled server, and cut off a slow one after that."""
+    protocol = url.partition("://")[0]
+    if protocol not in ("http", "https"):
+        return {}
+    import fsspec.config
+
+    aiohttp = import_extra("aiohttp", "http", f"Reading {url}")
+    timeout = aiohttp.ClientTimeout(sock_connect=STALL_SECONDS, sock_read=STALL_SECONDS)
+    configured = fsspec.config.conf.get(protocol, {}).get("client_kwargs", {})
+    return {"client_kwargs": {"timeout": timeout, **configured}}
 
 
 def retry(action: Callable[[], T]) -> T:

@@ -235,6 +235,8 @@ def _decompress(source: Source) -> bytes:
         data = _last_gzip.stream.read(source.byte_size)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         _last_gzip.key = None
+        if outage := getattr(_last_gzip.stream.fileobj, "failure", None):
+            raise outage from None
         raise damaged(f"it does not decompress ({error})") from None
     if len(data) < source.byte_size:
         raise truncated("the archive ends inside it")
