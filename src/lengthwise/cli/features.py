@@ -1,0 +1,193 @@
+"""`lengthwise features`: write a front end's or a model's output as a Kaldi data directory."""
+
+import argparse
+import inspect
+import json
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from rich.console import Console
+from rich.progress import track
+from torch import Tensor, nn
+
+from lengthwise.cli import configs, train
+from lengthwise.cli.parser import Parser, explain
+from lengthwise.data.features import FeatureReader
+from lengthwise.data.features.export import FeatureDirectory, Utterance
+from lengthwise.data.readers.names import SPEAKER
+from lengthwise.datamodule import SpeechDataModule
+from lengthwise.errors import ConfigError, LengthwiseError
+from lengthwise.nn import KaldiFbank
+from lengthwise.padded import PaddedData
+from lengthwise.tracking import Chain
+
+# Six seconds, the difference, is a whole number of frames for every common shift.
+_PROBE_SECONDS = (2, 8)
+_DESCRIPTION = """\
+Write features, without padding, as a Kaldi data directory. They are the output of the model that
+--config or --ckpt_path names, or of the layers under `front_end` in a config without a model, or
+by default Kaldi's filterbank. Options such as --data.sample_rate are as for `lengthwise predict`."""
+
+
+def run(argv: list[str]) -> int:
+    arguments, rest = _parser().parse_known_args(argv)
+    directory = FeatureDirectory(Path(arguments.output_dir), arguments.overwrite)
+    module, data = _model(rest) if _names_a_model(rest) else _front_end(rest)
+    chain = Chain(_submodule(module, arguments.module)).eval().to(arguments.device)
+    data.prepare_data()
+    data.setup("predict")
+    if not isinstance(loaders := data.predict_dataloader(), dict):
+        loaders = {"predict": loaders}
+    with torch.no_grad():
+        shift = _frame_shift(chain, data, arguments.device)
+        utterances = _outputs(chain, loaders, arguments.device)
+        directory.write(utterances, shift, arguments.compress)
+    _report(directory, data, arguments)
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    usage = "%(prog)s --data.predict CORPUS --output_dir DIR [--config X] [--ckpt_path X] [options]"
+    parser = argparse.ArgumentParser("lengthwise features", usage, _DESCRIPTION, allow_abbrev=False)
+    add = parser.add_argument
+    add("--output_dir", required=True, metavar="DIR", help="the data directory to write")
+    add("--module", default="", metavar="NAME", help="run only this submodule, such as encoder")
+    add("--compress", action="store_true", help="one byte per value, as copy-feats --compress")
+    add("--overwrite", action="store_true", help="replace the tables that are in DIR")
+    add("--device", default="cpu", type=_device, help="where to compute (default: cpu)")
+    add("--json", action="store_true", help="print the summary as JSON")
+    return parser
+
+
+def _device(name: str) -> torch.device:
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError):
+        raise argparse.ArgumentTypeError(f"there is no device {name!r} here") from None
+
+
+def _names_a_model(options: list[str]) -> bool:
+    parser = argparse.ArgumentParser("lengthwise features", add_help=False, allow_abbrev=False)
+    parser.add_argument("-c", "--config", action="append", default=[])
+    parser.add_argument("--ckpt_path", "--model", dest="model")
+    found, _ = parser.parse_known_args(options)
+    texts = (configs.read_config(configs.find_config(name)) for name in found.config)
+    return found.model is not None or any("model" in yaml.safe_load(text) for text in texts)
+
+
+def _model(options: list[str]) -> tuple[nn.Module, SpeechDataModule]:
+    built = train.build(options)
+    if built.checkpoint is None:
+        print("No --ckpt_path: the model has its initial weights.", file=sys.stderr)
+    return built.model, built.datamodule
+
+
+def _front_end(options: list[str]) -> tuple[nn.Module, SpeechDataModule]:
+    parser = Parser(prog="lengthwise features", exit_on_error=False)
+    parser.add_argument("-c", "--config", action="config")
+    parser.add_argument("--front_end", type=nn.Module | list[nn.Module] | None)
+    parser.add_class_arguments(SpeechDataModule, "data")
+    parser.set_defaults({"data.tokenizer": "none"})
+    # jsonargparse renamed this method in 4.49.
+    instantiate = getattr(parser, "instantiate", None) or parser.instantiate_classes
+    try:
+        built = instantiate(parser.parse_args(options))
+    except LengthwiseError:
+        raise
+    except (argparse.ArgumentError, ValueError, TypeError) as error:
+        known = ["front_end", *inspect.signature(SpeechDataModule).parameters]
+        raise ConfigError(explain(str(error), known)) from error
+    rate = built.data.sample_rate
+    stages = built.front_end or KaldiFbank(rate)
+    stages = stages if isinstance(stages, list) else [stages]
+    expected = getattr(stages[0], "sample_rate", getattr(stages[0], "orig_freq", rate))
+    if expected != rate:
+        raise ConfigError(
+            f"The front end expects {expected} Hz, but the data gives {rate} Hz. "
+            f"Set data.sample_rate to {expected}."
+        )
+    return Chain(*stages), built.data
+
+
+def _submodule(module: nn.Module, name: str) -> nn.Module:
+    try:
+        return module.get_submodule(name)
+    except AttributeError:
+        names = [found for found, _ in module.named_modules() if found and found.count(".") < 2]
+        raise ConfigError(f"There is no submodule {name!r}; try {', '.join(names)}.") from None
+
+
+def _inputs(batch: Any) -> PaddedData:
+    for name in ("feats", "wav"):
+        if name in batch:
+            return batch[name]
+    raise ConfigError("features needs batches with wav or feats: remove data.layout or data.audio.")
+
+
+def _alone(chain: Chain, steps: Tensor, name: str, device: torch.device) -> Tensor:
+    """One utterance's frames, or its vector. Alone, no layer can leak padding into them."""
+    single = PaddedData.from_counts(steps[None].to(device), [len(steps)], ids=[name])
+    try:
+        output = chain(single)
+    except (RuntimeError, TypeError, NotImplementedError) as error:
+        raise ConfigError(
+            f"The module fails on {name!r}, of shape {tuple(single.data.shape)}: {error}. With "
+            "--module, name a part that takes the batch's audio or features."
+        ) from error
+    if isinstance(output, PaddedData):
+        frames = output.unpad()[0].movedim(output.time_dim - 1, 0)
+        return frames.unsqueeze(-1).flatten(1)
+    if not isinstance(output, Tensor):
+        raise ConfigError(
+            f"The module gives a {type(output).__name__}, not frames or a vector. Choose a part of "
+            "it with --module."
+        )
+    return output.flatten()
+
+
+def _outputs(chain: Chain, loaders: dict[str, Any], device: torch.device) -> Iterator[Utterance]:
+    console = Console(stderr=True)
+    for name, loader in loaders.items():
+        for batch in track(loader, name, console=console, disable=not console.is_terminal):
+            blanks = [None] * len(batch)
+            texts = batch.text if "text" in batch else blanks
+            speakers = next((batch[column] for column in SPEAKER if column in batch), blanks)
+            speakers = speakers.tolist() if isinstance(speakers, Tensor) else speakers
+            items = zip(batch.id, _inputs(batch).unpad(), texts, speakers, strict=True)
+            for key, steps, text, speaker in items:
+                values = _alone(chain, steps, key, device)
+                if values.is_complex():
+                    raise ConfigError(
+                        "Kaldi's tables hold real numbers, but the output is complex."
+                    )
+                yield Utterance(key, values.float().cpu().numpy(), text, speaker)
+
+
+def _frame_shift(chain: Chain, data: SpeechDataModule, device: torch.device) -> float | None:
+    """The seconds between output frames, from how many more frames a longer input gives."""
+    corpus = next(iter(data.corpora("predict").values()))
+    rate, shape = float(data.sample_rate), ()
+    if corpus.has_features:
+        first = corpus.take([0])
+        frames = FeatureReader().read({"id": first.ids[0], "feats": first.columns["feats"][0]})
+        rate, shape = len(frames["feats"]) / first.durations[0], frames["feats"].shape[1:]
+    sizes = [round(seconds * rate) for seconds in _PROBE_SECONDS]
+    short, long = (_alone(chain, torch.zeros(n, *shape), "silence", device) for n in sizes)
+    return (
+        (sizes[1] - sizes[0]) / rate / (len(long) - len(short)) if len(long) > len(short) else None
+    )
+
+
+def _report(directory: FeatureDirectory, data: SpeechDataModule, arguments: Any) -> None:
+    summary = {
+        "folder": arguments.output_dir,
+        "utterances": len(directory.speakers),
+        "frames": sum(directory.frames.values()),
+        "skipped": len(data.skipped),
+    }
+    line = "{folder}: {utterances} utterances, {frames} frames, {skipped} skipped"
+    print(json.dumps(summary, indent=2) if arguments.json else line.format(**summary))
