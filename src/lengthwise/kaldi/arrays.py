@@ -1,5 +1,7 @@
 """Dense matrices, vectors and integer vectors, in binary and text."""
 
+import re
+import struct
 import sys
 from typing import Any
 
@@ -16,6 +18,11 @@ Array = NDArray[Any]
 BINARY_MARK = b"\0B"
 FLOAT_TYPES = {b"F": np.dtype("<f4"), b"D": np.dtype("<f8")}
 _SIZED_INT = np.dtype([("width", "i1"), ("value", "<i4")])
+# The common, well-formed cases in one step. Whatever else is read token by token.
+_MATRIX_HEADER = re.compile(
+    rb"\0B(?:([FD])M \x04(...[\0-\x7f]\x04...[\0-\x7f])|(CM[23]?) )", re.DOTALL
+)
+_SIZES = struct.Struct("<ixi")
 _ELSEWHERE = {
     b"<Nnet3Eg>": "These are nnet3 examples: use read_egs.",
     b"<Nnet3ChainEg>": "These are chain examples, which lengthwise does not read.",
@@ -35,6 +42,13 @@ def scan_mode(scanner: Scanner) -> bool:
 
 def scan_array(scanner: Scanner, text_dtype: DTypeLike = np.float32) -> Array:
     """Read one value of a table, whatever its kind and form."""
+    if head := _MATRIX_HEADER.match(scanner.buffer, scanner.at):
+        if head[3]:
+            scanner.at = head.end()
+            return scan_compressed(scanner, head[3]).dense()
+        if (shape := _SIZES.unpack(head[2]))[1]:
+            scanner.at = head.end()
+            return scanner.array(FLOAT_TYPES[head[1]], shape, "a matrix")
     if not scan_mode(scanner):
         return _scan_text(scanner, text_dtype)
     if scanner.peek(1) == b"\4":

@@ -18,8 +18,9 @@ CODE_TYPES = {b"CM": np.dtype("u1"), b"CM2": np.dtype("<u2"), b"CM3": np.dtype("
 # In CM, each column has its 0th, 25th, 75th and 100th percentile, and codes run linearly between.
 _KNOTS = np.array([0, 64, 192, 255])
 _SPANS = np.diff(_KNOTS)
-_PIECE_OF_CODE = np.repeat([0, 1, 2], [65, 128, 63])
-_STEP_OF_CODE = (np.arange(256) - _KNOTS[_PIECE_OF_CODE]).astype(np.float32)[:, None]
+_CODES_IN_PIECE = np.array([65, 128, 63])
+_WEIGHTS = np.r_[np.arange(65) / 64, np.arange(1, 129) / 128, np.arange(1, 64)].astype(np.float32)
+_PER_MARK = float(np.float32(1 / 65535))
 _FEWEST_ROWS_FOR_CM = 9
 
 
@@ -71,7 +72,7 @@ class CompressedMatrix:
         """The values as float32."""
         with np.errstate(all="ignore"):
             if self.percentiles is not None:
-                knots = _percentile_values(self.percentiles.T, self.minimum, self.span)
+                knots = _percentile_values(self.percentiles, self.minimum, self.span)
                 return _by_column(self.codes, knots)
             values = self.codes.astype(np.float32)
             values *= np.float32(self.span * (1 / (65535 if self.kind == b"CM2" else 255)))
@@ -112,25 +113,25 @@ def scan_compressed(scanner: Scanner, kind: bytes) -> CompressedMatrix:
 
 
 def _percentile_values(marks: NDArray[Any], minimum: float, span: float) -> NDArray[np.float32]:
-    step = np.float32(span) * np.float32(1 / 65535)
-    return np.float32(minimum) + step * marks.astype(np.float32, order="C")
+    values = marks.astype(np.float32)
+    values *= span * _PER_MARK  # Exact in double, so rounding it gives the float32 product.
+    values += minimum
+    return values
 
 
 def _by_column(codes: NDArray[np.uint8], knots: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Decode through a table of each code's value in each column."""
-    columns = codes.shape[1]
-    table = (knots[1:] - knots[:-1]).repeat((65, 128, 63), axis=0)
-    table *= _STEP_OF_CODE
-    # Kaldi scales and adds in double. For the first two pieces, powers of two, float32 agrees.
-    table[:65] *= np.float32(1 / 64)
-    table[:65] += knots[0]
-    table[65:193] *= np.float32(1 / 128)
-    table[65:193] += knots[1]
-    table[193:] = table[193:].astype(np.float64) * (1 / 63) + knots[2]
+    """Decode through a table of each code's value in each column. `knots` is columns × 4."""
+    table = (knots[:, 1:] - knots[:, :3]).repeat(_CODES_IN_PIECE, axis=1)
+    table *= _WEIGHTS
+    # Kaldi divides and adds in double. Only the last piece, not a power of two, shows that.
+    last = table[:, 193:].astype(np.float64)
+    last *= 1 / 63
+    last += knots[:, 2:3].astype(np.float64)
+    table += knots[:, :3].repeat(_CODES_IN_PIECE, axis=1)
+    table[:, 193:] = last
     places = codes.astype(np.intp, order="C")
-    places *= columns
-    places += np.arange(columns)
-    return table.ravel().take(places, mode="wrap")
+    places += np.arange(0, table.size, 256)
+    return table.take(places, mode="wrap")
 
 
 def _two_bytes(values: NDArray[np.float32], low: np.float32, span: np.float32) -> NDArray[Any]:

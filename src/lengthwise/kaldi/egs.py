@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import io
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lengthwise.errors import ConfigError
+from lengthwise.errors import ConfigError, CorpusError
 from lengthwise.kaldi.arrays import Array, as_array, scan_binary, scan_bracketed, scan_mode
 from lengthwise.kaldi.compressed import CompressedMatrix
 from lengthwise.kaldi.files import File, PathLike, scanning
@@ -97,14 +96,12 @@ def read_egs(
                 yield key, _scan_example(scanner)
         return
     archives = archives_for(name, root, allow_commands)
-    for key, location, _ in scp_entries(name, root, allow_commands):
-        with archives.at(location, key) as scanner:
-            if location.part is not None:
-                raise scanner.error(
-                    "an example has no ranges", remedy=f"Correct {os.fspath(name)}."
-                )
-            example = _scan_example(scanner)
-        yield key, example
+    for key, location, line in scp_entries(name, root, allow_commands):
+        if location.part is not None:
+            raise CorpusError(
+                f"{name}, line {line}: an example has no rows to range over. Remove it."
+            )
+        yield key, archives.read(location, key, _scan_example)
 
 
 def write_egs(

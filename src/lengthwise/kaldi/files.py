@@ -20,7 +20,7 @@ File = PathLike | IO[bytes]
 
 _SPECIFIER = re.compile(r"(ark|scp)(,[a-z]{1,3})*:")
 _GZIP_MARK = b"\x1f\x8b"
-_AHEAD = 1 << 14
+_AHEAD = 1 << 16
 
 
 def split_specifier(name: PathLike) -> tuple[str | None, str]:
@@ -56,14 +56,20 @@ def scanning(
         raise refuse_command(name, "The source")
     with ExitStack() as stack:
         stream = stack.enter_context(_output_of(name, cwd) if is_command(name) else _open(name))
-        if cast(io.BufferedReader, stream).peek(2)[:2] == _GZIP_MARK:
+        if stream.seekable():
+            first = stream.read(2)
+            stream.seek(0)
+        else:
+            stream = io.BufferedReader(cast(io.RawIOBase, stream))
+            first = stream.peek(2)[:2]
+        if first == _GZIP_MARK:
             stream = cast(IO[bytes], stack.enter_context(gzip.GzipFile(fileobj=stream, mode="rb")))
         yield Scanner(stream, name, _AHEAD)
 
 
 def _open(path: str) -> IO[bytes]:
     try:
-        return open(path, "rb")
+        return open(path, "rb", buffering=0)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise CorpusError(f"Cannot open {path!r}: {reason}. Check the path.") from None

@@ -74,12 +74,12 @@ def decode(scanner: Scanner, size: int, cindex: bool) -> Int32Array:
     """
     parts = [np.empty((0, 3 + cindex), np.int32)]
     last: list[int] | None = None
-    left, window = size, 1024
+    left, window, one_by_one = size, 1024, _ONE_BY_ONE
     while left:
         # An element has at least one byte, so this takes nothing that follows the vector.
         scanner.fill(min(left, _LARGEST_BLOCK))
         singles = []
-        for _ in range(min(left, _ONE_BY_ONE)):
+        for _ in range(left if left <= 4 * _ONE_BY_ONE else one_by_one):
             last = _read_element(scanner, last, cindex)
             singles.append(last)
         parts.append(np.array(singles, np.int32)[:, not cindex :])
@@ -88,6 +88,7 @@ def decode(scanner: Scanner, size: int, cindex: bool) -> Int32Array:
             block, used = _decode_block(scanner.peek(min(left, window)), singles[-1], cindex)
             scanner.at += used
             window = min(max(4 * used, 256), _LARGEST_BLOCK)
+            one_by_one = 1 if used > 4 * _ONE_BY_ONE else _ONE_BY_ONE
             if len(block):
                 parts.append(block)
                 left -= len(block)
@@ -117,6 +118,11 @@ def _read_element(scanner: Scanner, last: list[int] | None, cindex: bool) -> lis
 
 def _decode_block(block: bytes, last: list[int], cindex: bool) -> tuple[Int32Array, int]:
     """The whole elements at the start of `block`, and how many bytes they take."""
+    whole = len(block) // _FULL.itemsize
+    marks = ((0, b"\x7f"), (1, b"\4"), (6, b"\4"), (11, b"\4"))
+    if not cindex and all(block[at :: _FULL.itemsize].startswith(m * whole) for at, m in marks):
+        # In a time-major batch, every element is written in full.
+        return np.frombuffer(block, _FULL, whole)["ints"]["value"], whole * _FULL.itemsize
     data = np.frombuffer(block, np.int8)
     starts = _full_elements(data)
     extra = _FULL.itemsize - 1

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import re
+from codecs import BOM_UTF8
 from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 from threading import RLock
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -20,11 +21,12 @@ from lengthwise.kaldi.arrays import Array, scan_array, scan_rows, scan_shape
 from lengthwise.kaldi.files import PathLike, is_command, refuse_command, scanning
 from lengthwise.kaldi.scanner import Scanner
 
-_LOCATION = re.compile(r"(.*?)(?::([0-9]{1,20}))?(?:\[([^\[\]]*)\])?", re.DOTALL)
 _RANGE = re.compile(r"([0-9]{1,10}):([0-9]{1,10})")
 # Kaldi lets a range of rows run this far past the end, for times rounded to frames.
 _ROWS_OF_SLACK = 3
-_MOST_OPEN = 32
+_MOST_OPEN = 64
+
+T = TypeVar("T")
 
 
 class Location(NamedTuple):
@@ -36,8 +38,13 @@ class Location(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Location:
-        source, offset, part = _LOCATION.fullmatch(text).groups()  # type: ignore[union-attr]
-        return cls(source, int(offset or 0), part)
+        part = None
+        if text.endswith("]") and "[" in text:
+            text, _, part = text[:-1].rpartition("[")
+        source, colon, offset = text.rpartition(":")
+        if colon and offset.isdecimal() and len(offset) <= 20:
+            return cls(source, int(offset), part)
+        return cls(text, 0, part)
 
     def __str__(self) -> str:
         return f"{self.source}:{self.offset}" + ("" if self.part is None else f"[{self.part}]")
@@ -55,23 +62,22 @@ def keyed_lines(path: PathLike) -> Iterator[tuple[str, str, int]]:
     """The key, the rest and the number of each line of a file such as feats.scp or utt2spk."""
     seen: dict[str, int] = {}
     with scanning(path) as scanner:
-        number = 0
-        while scanner.fill(1):
-            number += 1
-            where = f"{path}, line {number}"
-            try:
-                fields = scanner.line().decode("utf-8").removeprefix("\ufeff").split(None, 1)
-            except UnicodeDecodeError:
-                fields = ["\0", ""]
+        for number, line in enumerate(scanner.lines(), 1):
+            fields = line.removeprefix(BOM_UTF8).decode(errors="replace").split(None, 1)
             if not fields:
                 continue
-            if "\0" in "".join(fields):
-                raise CorpusError(f"{where} is not UTF-8 text. For an archive, use read_ark.")
+            if b"\0" in line or "\ufffd" in fields[0] or "\ufffd" in fields[-1]:
+                raise CorpusError(
+                    f"{path}, line {number} is not UTF-8 text. For an archive, use read_ark."
+                )
             if len(fields) == 1:
-                raise CorpusError(f"{where}: nothing follows the key {fields[0]!r}. Complete it.")
+                raise CorpusError(
+                    f"{path}, line {number}: nothing follows the key {fields[0]!r}. Complete it."
+                )
             if (first := seen.setdefault(fields[0], number)) != number:
                 raise CorpusError(
-                    f"{where}: the key {fields[0]!r} is also on line {first}. Keys must be unique."
+                    f"{path}, line {number}: the key {fields[0]!r} is also on line {first}. "
+                    "Keys must be unique."
                 )
             yield fields[0], fields[1].strip(), number
 
@@ -87,17 +93,17 @@ def scp_entries(path: PathLike, root: PathLike | None, allow_commands: bool) -> 
 
     @cache
     def found(name: str) -> str:
+        if is_command(name):
+            return name
         return str(
             next((base / name for base in bases if os.path.exists(base / name)), bases[0] / name)
         )
 
     for key, text, line in keyed_lines(path):
         source, offset, part = Location.parse(text)
-        if not is_command(source):
-            source = found(source)
-        elif not allow_commands:
+        if not allow_commands and is_command(source):
             raise refuse_command(source, f"{path}, line {line}, key {key!r},")
-        yield Entry(key, Location(source, offset, part), line)
+        yield Entry(key, Location(found(source), offset, part), line)
 
 
 class Archives:
@@ -123,52 +129,53 @@ class Archives:
         while self._open:
             self._open.popitem()[1][1].close()
 
-    @contextmanager
-    def at(self, location: Location, key: str | None) -> Iterator[Scanner]:
-        """A scanner at the start of a value."""
+    def read(self, location: Location, key: str | None, scan: Callable[..., T], *args: Any) -> T:
+        """Call `scan(scanner, *args)` at the start of a value."""
         if self._process != os.getpid():  # A forked worker must not move its parent's position.
             self.close()
             self._start()
-        with self._lock, ExitStack() as stack:
+        source = location.source
+        with self._lock:
+            scanner = (self._open.get(source) or self._opened(source, key))[0]
             try:
-                scanner = stack.enter_context(self._scanner(location.source))
-            except CorpusError as error:
-                raise CorpusError(f"Key {key!r}: {error}" if key else str(error)) from None
-            scanner.key = key
-            scanner.seek(location.offset)
-            yield scanner
+                scanner.key = key
+                scanner.seek(location.offset)
+                return scan(scanner, *args)
+            finally:
+                if is_command(source):
+                    self._open.pop(source)[1].close()
 
-    def _scanner(self, source: str) -> AbstractContextManager[Scanner]:
-        if is_command(source):
-            return scanning(source, *self._options)
-        if source not in self._open:
-            stack = ExitStack()
-            self._open[source] = stack.enter_context(scanning(source)), stack
-            if len(self._open) > _MOST_OPEN:
-                self._open.popitem(last=False)[1][1].close()
-        self._open.move_to_end(source)
-        return nullcontext(self._open[source][0])
+    def _opened(self, source: str, key: str | None) -> tuple[Scanner, ExitStack]:
+        if len(self._open) >= _MOST_OPEN:
+            self._open.popitem(last=False)[1][1].close()
+        stack = ExitStack()
+        try:
+            self._open[source] = stack.enter_context(scanning(source, *self._options)), stack
+        except CorpusError as error:
+            raise CorpusError(f"Key {key!r}: {error}" if key else str(error)) from None
+        return self._open[source]
 
     def array(
         self, location: Location, key: str | None, text_dtype: DTypeLike = np.float32
     ) -> Array:
         """The value at a location, cut to its range."""
-        with self.at(location, key) as scanner:
-            if location.part is None:
-                return scan_array(scanner, text_dtype)
-            rows, *columns = _slices(scanner, location, scan_shape(scanner))
-            scanner.seek(location.offset)
-            return scan_rows(scanner, rows, text_dtype)[(slice(None), *columns)].copy()
+        if location.part is None:
+            return self.read(location, key, scan_array, text_dtype)
+        return self.read(location, key, _scan_part, location, text_dtype)
 
     def shape(self, location: Location, key: str | None) -> tuple[int, ...]:
         """The shape that `array` gives, from the header where there is one."""
-        with self.at(location, key) as scanner:
-            shape = scan_shape(scanner)
-            parts = _slices(scanner, location, shape)
-        return tuple(part.stop - part.start for part in parts)
+        return tuple(part.stop - part.start for part in self.read(location, key, _slices, location))
 
 
-def _slices(scanner: Scanner, location: Location, shape: tuple[int, ...]) -> list[slice]:
+def _scan_part(scanner: Scanner, location: Location, text_dtype: DTypeLike) -> Array:
+    rows, *columns = _slices(scanner, location)
+    scanner.seek(location.offset)
+    return scan_rows(scanner, rows, text_dtype)[(slice(None), *columns)].copy()
+
+
+def _slices(scanner: Scanner, location: Location) -> list[slice]:
+    shape = scan_shape(scanner)
     texts = [] if location.part is None else location.part.split(",")
     parts = [slice(0, size) for size in shape]
     for axis, text in enumerate(texts):

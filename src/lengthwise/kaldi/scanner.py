@@ -6,6 +6,8 @@ import re
 import stat
 import struct
 import zlib
+from collections.abc import Iterator
+from math import prod
 from typing import IO, Any
 
 import numpy as np
@@ -21,6 +23,9 @@ _INTEGER = re.compile(rb"[-+]?[0-9]{1,10}")
 _LONGEST_WORD = 4096
 # Where the stream's size is unknown, memory grows with the bytes that really arrive.
 _MOST_ON_TRUST = 1 << 20
+_LARGE = 1 << 14
+_HEADER = 128
+_AFTER_SEEK = 4096
 _DAMAGED = "The data is damaged or of another kind: write or copy it again."
 STREAM_ERRORS = (OSError, EOFError, zlib.error)
 
@@ -81,6 +86,9 @@ class Scanner:
 
     def seek(self, offset: int) -> None:
         """Go to a position in a seekable stream."""
+        if 0 <= (place := offset - self._taken + len(self.buffer)) <= len(self.buffer):
+            self.at = place
+            return
         if self._size is not None and offset > self._size:
             self._size = _size_of(self._stream)
             if offset > (self._size or 0):
@@ -90,6 +98,8 @@ class Scanner:
         except (*STREAM_ERRORS, OverflowError, ValueError) as error:
             raise self.error(f"cannot go to this offset ({error})", offset) from None
         self.buffer, self.at, self._taken = b"", 0, offset
+        self.buffer = self._read(_AFTER_SEEK, 0)
+        self._taken += len(self.buffer)
 
     def skip(self, count: int) -> None:
         """Pass over bytes that `require` has vouched for."""
@@ -104,16 +114,16 @@ class Scanner:
         if held >= count:
             return held
         parts = [self.buffer[self.at :]] if held else []
-        while held < count and (part := self._read(count - held)):
+        while held < count and (part := self._read(count - held, self._ahead)):
             parts.append(part)
             held += len(part)
         self._taken += held - (len(self.buffer) - self.at)
         self.buffer, self.at = b"".join(parts), 0
         return held
 
-    def _read(self, missing: int) -> bytes:
+    def _read(self, missing: int, ahead: int) -> bytes:
         try:
-            return self._stream.read(min(max(missing, self._ahead), _MOST_ON_TRUST))
+            return self._stream.read(min(max(missing, ahead), _MOST_ON_TRUST))
         except STREAM_ERRORS as error:
             raise self.error(f"reading failed ({error})") from None
 
@@ -139,28 +149,33 @@ class Scanner:
 
     def array(self, dtype: np.dtype[Any], shape: tuple[int, ...], what: str) -> NDArray[Any]:
         """A new, writable array of the next bytes."""
-        count = dtype.itemsize * shape[0] * (shape[1] if len(shape) > 1 else 1)
+        count = dtype.itemsize * prod(shape)
         held = len(self.buffer) - self.at
         if count > held:
-            self.require(count, f"{what} of shape {shape}")
-            if self._size is not None and count - held > self._ahead:
-                return self._read_into(np.empty(shape, dtype), held, what)
+            if self._size is not None:
+                if count > self._size - self._taken + held:
+                    self.require(count, f"{what} of shape {shape}")
+                if self._ahead and count > _LARGE:
+                    return np.ndarray(shape, dtype, self._read_directly(count, held, what))
             if self.fill(count) < count:
                 raise self.truncated(f"{what} of shape {shape}")
         self.at += count
         return np.ndarray(shape, dtype, self.buffer, self.at - count).copy()
 
-    def _read_into(self, array: NDArray[Any], held: int, what: str) -> NDArray[Any]:
-        target = array.reshape(-1).view(np.uint8).data
-        target[:held] = memoryview(self.buffer)[self.at :]
+    def _read_directly(self, count: int, held: int, what: str) -> NDArray[np.uint8]:
+        """Fill new memory with no copy between. The same call fetches the next header."""
+        block = np.empty(count + _HEADER, np.uint8)
+        target = block.data
+        target[:held] = self.buffer[self.at :]
         self.buffer, self.at = b"", 0
-        while held < len(target):
+        while held < count:
             arrived = self._stream.readinto(target[held:])  # type: ignore[attr-defined]
             if not arrived:
                 raise self.truncated(what)
             held += arrived
             self._taken += arrived
-        return array
+        self.buffer = target[count:held].tobytes()
+        return block
 
     def skip_space(self) -> bool:
         """Move to the next byte that is not white space. Returns whether there is one."""
@@ -198,13 +213,16 @@ class Scanner:
         self.at = stop + 1
         return b"".join(parts)
 
-    def line(self) -> bytes:
-        """The rest of the line. The last one need not end in a newline."""
-        while (stop := self.buffer.find(b"\n", self.at)) < 0:
+    def lines(self) -> Iterator[bytes]:
+        """The remaining lines. The last one need not end in a newline."""
+        while self.fill(1):
+            whole, newline, _ = self.buffer[self.at :].rpartition(b"\n")
             held = len(self.buffer) - self.at
-            if self.fill(2 * held + 1) == held:
-                return self.take(held, "a line")
-        return self.take(stop + 1 - self.at, "a line")
+            if newline:
+                self.at += len(whole) + 1
+                yield from whole.split(b"\n")
+            elif self.fill(2 * held) == held:
+                yield self.take(held, "a line")
 
     def expect(self, token: bytes) -> None:
         """Read a token that must be this one."""

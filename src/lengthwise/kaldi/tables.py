@@ -2,7 +2,6 @@
 
 import os
 import re
-import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,7 +13,6 @@ from numpy.typing import DTypeLike
 from lengthwise.errors import ConfigError
 from lengthwise.kaldi.arrays import (
     BINARY_MARK,
-    FLOAT_TYPES,
     Array,
     as_array,
     encode_array,
@@ -29,9 +27,7 @@ Value = TypeVar("Value")
 Items = Mapping[str, Value] | Iterable[tuple[str, Value]]
 
 _KEY = re.compile(r"[^\x00-\x20\x7f]+")
-# A key and the header of a matrix whose sizes are not negative: the common case, in one step.
-_PLAIN_MATRIX = re.compile(rb"([!-~]+) \0B([FD])M \x04(...[\0-\x7f]\x04...[\0-\x7f])", re.S)
-_SIZES = struct.Struct("<ixi")
+_PLAIN_KEY = re.compile(rb"([!-~]+) ")
 
 
 def read_ark(
@@ -49,15 +45,8 @@ def read_ark(
     if is_scp(source):
         raise ConfigError(f"{source} is a list of locations, not an archive: use read_scp.")
     with scanning(without_specifier(source), allow_commands) as scanner:
-        while True:
-            head = _PLAIN_MATRIX.match(scanner.buffer, scanner.at)
-            if head and all(shape := _SIZES.unpack(head[3])):
-                scanner.at, scanner.key = head.end(), head[1].decode()
-                yield scanner.key, scanner.array(FLOAT_TYPES[head[2]], shape, "a matrix")
-            elif (key := scan_key(scanner)) is not None:
-                yield key, scan_array(scanner, text_dtype)
-            else:
-                return
+        while (key := scan_key(scanner)) is not None:
+            yield key, scan_array(scanner, text_dtype)
 
 
 def read_scp(
@@ -175,6 +164,9 @@ def _listed_name(target: File) -> bytes:
 
 def scan_key(scanner: Scanner) -> str | None:
     """Read the next key of an archive, or None at its end."""
+    if plain := _PLAIN_KEY.match(scanner.buffer, scanner.at):
+        scanner.at, scanner.key = plain.end(), plain[1].decode()
+        return scanner.key
     previous, scanner.key = scanner.key, None
     if not scanner.skip_space():
         return None
