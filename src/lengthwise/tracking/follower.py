@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from lengthwise.tracking.calling import Convention, Stage
 from lengthwise.tracking.probing import Prober
 from lengthwise.tracking.stage_map import StageMap
+from lengthwise.tracking.survey import NotDetermined
 
 _by_handle: "weakref.WeakValueDictionary[int, Follower]" = weakref.WeakValueDictionary()
 _handles = itertools.count()
@@ -45,6 +46,13 @@ class Follower:
 
     def follow(self, counts: Tensor, width: int, size: int, ids: Sequence[str] | None) -> Tensor:
         """The output counts, given that the stage turned `width` steps into `size`."""
+        found = self.current_map()
+        found.require_map()
+        try:
+            return torch.from_numpy(found.follow(counts.numpy(), width, size, ids))
+        except NotDetermined:
+            # Old probes disagree with new ones: perhaps a setting of the stage was changed.
+            del self._maps[self.stage.training]
         return torch.from_numpy(self.current_map().follow(counts.numpy(), width, size, ids))
 
 

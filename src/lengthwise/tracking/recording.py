@@ -17,7 +17,7 @@ OUTPUT = -1
 
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 CONVOLUTIONS = tuple(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))
-_RECORDED_ARGUMENTS = 2
+_RECORDED_ARGUMENTS = 4
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
@@ -22,7 +22,7 @@ class Site(NamedTuple):
 
     module: nn.Module | None
     function: str
-    line: int
+    line: tuple[int, int] | None
     repeat: int
 
 
@@ -49,7 +49,7 @@ class SiteMode(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self._depth = _nesting.depth
-        self._seen: Counter[tuple[nn.Module | None, str, int]] = Counter()
+        self._seen: Counter[Hashable] = Counter()
         self._entry: FrameType | None = None
         self.caller: FrameType | None = None
 
@@ -87,6 +87,6 @@ class SiteMode(TorchFunctionMode):
                 # Another mode may sit between this one and the code that made the call.
                 self.caller = None if code.co_name == "__torch_function__" else frame
             frame = frame.f_back
-        place = (module, name, self.caller.f_lineno if self.caller else 0)
+        place = (module, name, self.caller and (id(self.caller.f_code), self.caller.f_lineno))
         self._seen[place] += 1
         return Site(*place, self._seen[place])

@@ -130,6 +130,12 @@ class StageMap:
     def check_minimum(self, counts: Counts, ids: Sequence[str] | None) -> None:
         """Raise, naming the utterances, if a count is too short for the stage."""
         short = counts < self.min_length
+        if short.any() and len(self.survey.traces) == 1:
+            raise LengthError(
+                f"{self._name} accepts only {self.min_length} steps on axis "
+                f"{self._prober.time_dim}, so it does not take that axis for time. Transpose the "
+                "data before it, give the PaddedData the right time_dim, or pad to that size."
+            )
         if short.any() and not (self.min_length == 1 and self._keeps_empty()):
             raise LengthError(
                 f"{self._name} needs at least {self.min_length} steps, but got "

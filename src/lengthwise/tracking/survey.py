@@ -18,8 +18,8 @@ _SEARCH_ELEMENTS = 2**17
 _SPREAD_ELEMENTS = 2**14
 _LEVELS_WANTED = 8
 _PROBES_A_ROUND = 5
-_EDGES = 3
-_EDGES_IF_HAND_COMPUTED = 24
+# Unevenly spaced, so that they do not all fall on one phase of a longer period.
+_HAND_COMPUTED_EDGES = (2, 3, 5, 8, 11, 15, 20, 26, 33, 41, 50, 60, 71, 83, 96)
 _REPEATS = 16
 _CONTENT_STEPS = 4000
 
@@ -170,14 +170,14 @@ class Survey:
         """The counts on both sides of the formula's steps, near and far, and at its two ends."""
         formula, low, high = derivation.formula, self.min_length, self.reach
         # A stride's edges are as good a test nearby, where probes are cheap.
-        while not derivation.hand_computed and high > 4 * low and not self.prober.is_cheap(high):
+        while high > 4 * low and not self.prober.is_cheap(high):
             high //= 2
         first, last = formula.at(low), formula.at(high)
-        edges = _EDGES_IF_HAND_COMPUTED if derivation.hand_computed else _EDGES
-        # Unevenly spaced, so that they do not all fall on one phase of a longer period.
-        values = [first + 1 + int((last - first - 1) * (n / edges) ** 2.5) for n in range(edges)]
+        values = [first + 1, first + 1 + (last - first) // 3, last]
+        if derivation.hand_computed:
+            values += [first + step for step in _HAND_COMPUTED_EDGES if first + step < last]
         doubts = []
-        for value in [*values, last] if last > first else []:
+        for value in values if last > first else []:
             edge = formula.first_reaching(value, low, high)
             doubts += [edge - 1, edge]
         return [*doubts, (low + high) // 2, high]

@@ -1,0 +1,97 @@
+"""Sealed batches beside unsealed ones, and what sealing does for wav2vec 2.0's transcripts.
+
+With --recordings MANIFEST, 300 of its recordings are transcribed alone and in batches of 16.
+"""
+
+import argparse
+import random
+import time
+
+import torch
+import torchaudio
+from timing import median_seconds
+from transformers import AutoTokenizer, Wav2Vec2ForCTC
+
+import lengthwise as lw
+
+MODEL = "facebook/wav2vec2-base-960h"
+RECORDINGS, BATCH_SIZE = 300, 16
+
+
+def compare(name, module, plain, padded, repeats, training=False):
+    sealed = lw.seal(module.train(training))
+    start = time.perf_counter()
+    lw.seal(sealed, padded)
+    setup = time.perf_counter() - start
+
+    def step(forward):
+        with torch.set_grad_enabled(training):
+            output = forward()
+            if training:
+                output.square().mean().backward()
+
+    steps = {
+        "plain": lambda: step(lambda: plain(padded)),
+        "sealed": lambda: step(lambda: sealed(padded).data),
+    }
+    seconds = median_seconds(steps, repeats)
+    print(
+        f"{name:34} unsealed {seconds['plain']:.3f} s, sealed "
+        f"{seconds['sealed'] / seconds['plain']:.2f} times that; first batch {setup:.1f} s more"
+    )
+
+
+def speed(model):
+    counts = [32000, 31000, 29500, 27000]
+    wav = lw.PaddedData.from_counts(torch.randn(4, max(counts)), counts).cleared()
+    compare("wav2vec 2.0 base", model, lambda x: model(x.data, x.mask().long()).logits, wav, 5)
+    encoder = model.wav2vec2.feature_extractor
+    compare("its feature encoder", encoder, lambda x: encoder(x.data), wav, 7)
+    counts = list(range(200, 160, -5))
+    frames = lw.PaddedData.from_counts(torch.randn(8, 200, 144), counts).cleared()
+    conformer = torchaudio.models.Conformer(144, 4, 576, 4, 31)
+    for name, training in (("torchaudio's Conformer", False), ("the same, training step", True)):
+        compare(name, conformer, lambda x: conformer(x.data, x.counts)[0], frames, 9, training)
+
+
+@torch.no_grad()
+def transcripts(model, manifest):
+    data = lw.SpeechDataModule(predict=manifest, batch_size=64, num_workers=0)
+    data.prepare_data()
+    data.setup("predict")
+    by_id = {}
+    for batch in data.predict_dataloader():
+        by_id.update(zip(batch.id, batch.wav.unpad(), strict=True))
+    chosen = [by_id[name] for name in random.Random(0).sample(sorted(by_id), RECORDINGS)]
+    wavs = [(wav - wav.mean()) / (wav.var(correction=0) + 1e-7).sqrt() for wav in chosen]
+    tokenizer, encoder = AutoTokenizer.from_pretrained(MODEL), model.wav2vec2.feature_extractor
+    sealed, sealed_encoder = lw.seal(model), lw.seal(encoder)
+    differing, error = {"unsealed": 0, "sealed": 0}, 0.0
+    for start in range(0, RECORDINGS, BATCH_SIZE):
+        group = wavs[start : start + BATCH_SIZE]
+        padded = lw.PaddedData(*lw.batch_pad_right(group))
+        alone = [tokenizer.decode(model(wav[None]).logits[0].argmax(1)) for wav in group]
+        exact = sealed(padded)
+        leaky = exact.with_data(model(padded.data, padded.mask().long()).logits)
+        for name, logits in (("unsealed", leaky), ("sealed", exact)):
+            texts = [tokenizer.decode(each.argmax(1)) for each in logits.unpad()]
+            differing[name] += sum(a != b for a, b in zip(texts, alone, strict=True))
+        for features, wav in zip(sealed_encoder(padded).unpad(), group, strict=True):
+            error = max(error, (features - encoder(wav[None])[0]).abs().max().item())
+    print(f"Of {RECORDINGS} transcripts, these differ from running alone: {differing}")
+    print(f"The sealed feature encoder is within {error:.1e} of running alone.")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--recordings", metavar="MANIFEST")
+    manifest = parser.parse_args().recordings
+    model = Wav2Vec2ForCTC.from_pretrained(MODEL).eval()
+    if manifest:
+        transcripts(model, manifest)
+    else:
+        speed(model)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,15 @@
+"""Timing for ratios: the contenders take turns, so that a change in load hits them alike."""
+
+import statistics
+import time
+
+
+def median_seconds(contenders, repeats):
+    """For a dictionary of functions, each one's median time after one call to warm up."""
+    seconds = {name: [] for name in contenders}
+    for turn in range(repeats + 1):
+        for name in list(contenders)[:: 1 if turn % 2 else -1]:
+            start = time.perf_counter()
+            contenders[name]()
+            seconds[name].append(time.perf_counter() - start)
+    return {name: statistics.median(values[1:]) for name, values in seconds.items()}

@@ -1,0 +1,148 @@
+"""Repairs for operations that sum over time: norms, reductions and softmax."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lengthwise.nn import functional as masked
+from lengthwise.sealing.operation import Extent, Operation, Repair
+
+_DIM_NAMES = ("dim", "axis")
+# Where `dim` stands, for the functions that do not have it second.
+_DIM_POSITION = {"norm": 2, "linalg_vector_norm": 2, "linalg_norm": 2, "normalize": 2}
+_TAKES_NO_WHOLE = ("softmax", "log_softmax", "normalize", "argmax", "argmin", "median")
+
+
+def norm(operation: Operation, function: Callable[..., Tensor]) -> Any:
+    extent = operation.extent()
+    if operation.name == "batch_norm" and not operation.get(5, "training", default=False):
+        return operation.run()
+    if extent is None or not extent.padded():
+        return operation.run()
+    mask = extent.mask(operation.input, extent.padded())
+    return function(*operation.args, **operation.kwargs, mask=mask)
+
+
+def layer_norm(operation: Operation) -> Any:
+    tensor, extent = operation.input, operation.extent()
+    dims = range(tensor.ndim - len(operation.get(1, "normalized_shape")), tensor.ndim)
+    if extent is None or not extent.padded(dims):
+        return operation.run()
+    mask, eps = extent.mask(tensor, extent.padded(dims)), operation.get(4, "eps", default=1e-5)
+    return masked.standardise(tensor, mask, dims, eps=eps)
+
+
+def _reduced_axes(operation: Operation) -> tuple[Extent, list[int]] | None:
+    """The input's extent and the axes reduced, if the reduction needs a repair."""
+    tensor = operation.input
+    if not isinstance(tensor, Tensor) or not (tensor.is_floating_point() or tensor.is_complex()):
+        return None
+    position = _DIM_POSITION.get(operation.name, 1)
+    dim = operation.get(position, *_DIM_NAMES)
+    if isinstance(dim, Tensor) or (extent := operation.extent()) is None:
+        return None
+    if dim is None or isinstance(dim, bool):
+        if operation.name in _TAKES_NO_WHOLE:
+            return None
+        if operation.whole_by_utterance and extent.counts and tensor.ndim > 1:
+            return extent, _keep_utterances_apart(operation, extent, position)
+        dim = range(tensor.ndim)
+    dims = [axis % tensor.ndim for axis in ([dim] if isinstance(dim, int) else dim)]
+    return (extent, dims) if extent.padded(dims) else None
+
+
+def _keep_utterances_apart(operation: Operation, extent: Extent, position: int) -> list[int]:
+    """`x / x.max()` means each utterance's own maximum alone, so make it mean that in a batch."""
+    dims = [axis for axis in range(operation.input.ndim) if axis != extent.batch_dim]
+    if operation.name in ("max", "min"):
+        operation.function = getattr(torch, f"a{operation.name}")
+    if isinstance(unbiased := operation.get(position), bool):
+        operation.kwargs = {**operation.kwargs, "unbiased": unbiased}
+    operation.args = operation.args[:position]
+    operation.kwargs = {**operation.kwargs, "dim": dims, "keepdim": True}
+    return dims
+
+
+def neutral(operation: Operation, sign: int) -> Any:
+    """Put in the padding what the reduction ignores: zero, or the lowest or highest value."""
+    found = _reduced_axes(operation)
+    if found is None:
+        return operation.run()
+    extent, dims = found
+    value = sign and sign * torch.finfo(operation.input.dtype).max
+    return operation.run(extent.filled(operation.input, dims, value))
+
+
+def maximum(operation: Operation) -> Any:
+    caller = operation.caller
+    if caller is None or caller.f_code.co_name != "amplitude_to_DB":
+        return neutral(operation, -1)
+    # torchaudio takes a batch of spectrograms for the channels of one, with one decibel floor.
+    decibels, extent = operation.input, operation.extent()
+    if extent is None or decibels.ndim != 4:
+        return operation.run()
+    dims = [axis for axis in range(1, 4) if axis != extent.batch_dim]
+    peak = extent.filled(decibels, dims, -torch.inf).amax(dims, keepdim=True)
+    return torch.maximum(decibels, peak - caller.f_locals["top_db"])
+
+
+def mean(operation: Operation) -> Any:
+    found = _reduced_axes(operation)
+    if found is None or not found[0].padded(found[1]):
+        return operation.run()
+    (extent, dims), tensor = found, operation.input
+    mask = extent.mask(tensor, extent.padded(dims))
+    real = mask.sum(dims, keepdim=True) / torch.tensor(
+        math.prod(mask.shape[axis] for axis in dims), dtype=torch.float32, device=mask.device
+    )
+    diluted = operation.run(torch.where(mask, tensor, 0))
+    return (diluted / (real if diluted.ndim == real.ndim else real.squeeze(dims))).to(diluted.dtype)
+
+
+def spread(operation: Operation) -> Any:
+    found = _reduced_axes(operation)
+    if found is None or not found[0].padded(found[1]):
+        return operation.run()
+    (extent, dims), tensor = found, operation.input
+    flags = [value for value in operation.args[1:3] if isinstance(value, bool)]
+    unbiased = flags[0] if flags else operation.kwargs.get("unbiased", True)
+    correction = operation.kwargs.get("correction")
+    stats = masked.moments(tensor, extent.mask(tensor, extent.padded(dims)), dims)
+    freedom = stats.count - (int(unbiased) if correction is None else correction)
+    result = stats.variance * stats.count / freedom
+    if operation.name.startswith("std"):
+        # torch gives a deviation of 0 a gradient of 0, where a plain root gives it inf.
+        result = torch.where(result == 0, 0, torch.where(result == 0, 1, result).sqrt())
+    parts = [part.to(tensor.dtype) for part in (result, stats.mean)]
+    if not operation.get(3, "keepdim", "keepdims", default=False):
+        parts = [part.squeeze(dims) for part in parts]
+    return tuple(parts) if operation.name.endswith("_mean") else parts[0]
+
+
+def ranked(operation: Operation) -> Any:
+    found = _reduced_axes(operation)
+    if found is None or found[0].batch_dim in found[1]:
+        return operation.run()
+    return operation.run_alone(found[0])
+
+
+_SUMS = ("sum", "nansum", "norm", "linalg_vector_norm", "linalg_norm", "normalize")
+_PEAKS = ("amax", "argmax", "logsumexp", "softmax", "log_softmax")
+
+REPAIRS: dict[str, Repair] = {
+    "batch_norm": partial(norm, function=masked.batch_norm),
+    "group_norm": partial(norm, function=masked.group_norm),
+    "instance_norm": partial(norm, function=masked.instance_norm),
+    "layer_norm": layer_norm,
+    **dict.fromkeys(_SUMS, partial(neutral, sign=0)),
+    **dict.fromkeys(_PEAKS, partial(neutral, sign=-1)),
+    **dict.fromkeys(("min", "amin", "argmin"), partial(neutral, sign=1)),
+    **dict.fromkeys(("var", "std", "var_mean", "std_mean"), spread),
+    "max": maximum,
+    "mean": mean,
+    "median": ranked,
+}
