@@ -1,0 +1,190 @@
+"""From a path or from rows to a finished table."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from lengthwise.data.audio import MAX_SECONDS
+from lengthwise.data.corpus.arrays import KEY, TEXT, checksums, compact, each
+from lengthwise.data.corpus.draft import Draft
+from lengthwise.data.corpus.gathering import Columns, gather, stack
+from lengthwise.data.corpus.ids import check_blank_ids, settle_ids
+from lengthwise.data.corpus.index import Index
+from lengthwise.data.corpus.part import Part, checksum
+from lengthwise.data.corpus.paths import resolve_paths
+from lengthwise.data.corpus.roles import assign_roles
+from lengthwise.data.corpus.scan import scan_durations
+from lengthwise.data.corpus.segments import DURATION, place_segments
+from lengthwise.data.demo import demo_manifest
+from lengthwise.data.readers import folder, without_companions
+from lengthwise.data.readers.files import Files, absolute, expand
+from lengthwise.data.readers.manifest import FILE, Block, Manifest
+from lengthwise.data.readers.names import names_audio
+from lengthwise.data.readers.options import Options
+from lengthwise.data.readers.registry import find_format, own_format
+from lengthwise.data.readers.report import Report
+from lengthwise.errors import ConfigError, CorpusError
+
+Place = str | os.PathLike[str]
+
+
+def read_part(places: Place | Sequence[Place], options: Options) -> Part:
+    patterns = _patterns(places)
+    paths = without_companions(path for pattern in patterns for path in expand(pattern))
+    builder = _Builder(", ".join(patterns), Index(patterns, paths, options), options)
+    first = builder.manifest(paths[0])
+    is_own = own_format(first) is not None
+    if not is_own:
+        options.refuse_extra()
+        if (part := builder.index.load()) is not None:
+            for message in part.facts["warnings"]:
+                builder.report.warn(message)
+            return part
+    if len(paths) > 1 and options.format is None and not is_own and all(map(names_audio, paths)):
+        builder.add(builder.manifest(builder.name), "folder", folder.read_files(first, paths))
+    else:
+        for manifest in [first, *map(builder.manifest, paths[1:])]:
+            name, reader = find_format(manifest)
+            builder.add(manifest, name, reader.read(manifest))
+    return builder.finish()
+
+
+def part_from_rows(rows: Iterable[Mapping[str, Any]], options: Options) -> Part:
+    options.refuse_extra()
+    options.root = options.root or os.getcwd()
+    builder = _Builder("Corpus.from_rows", Index([], [], options), options)
+    builder.files.traceable = False
+    builder.add(builder.manifest(builder.name), "rows", rows)
+    return builder.finish()
+
+
+def _patterns(places: Place | Sequence[Place]) -> list[str]:
+    listed = list(places) if isinstance(places, list | tuple) else [places]
+    if not listed or not all(isinstance(p, str | os.PathLike) and os.fspath(p) for p in listed):
+        raise ConfigError(f"A corpus is a path, a URL or a list of those, not {places!r}.")
+    paths = (os.fspath(place) for place in listed)  # type: ignore[arg-type]
+    return [absolute(demo_manifest(p[5:]) if p.startswith("demo:") else p) for p in paths]
+
+
+class _Builder:
+    def __init__(self, name: str, index: Index, options: Options) -> None:
+        self.name, self.index = name, index
+        self.files, self.report = Files(), Report(options)
+        self.held: list[Any] = []
+        self.tables: list[Columns] = []
+        self.formats: list[str] = []
+        self.fields: list[str] | None = None
+
+    def manifest(self, path: str) -> Manifest:
+        return Manifest(path, self.files, self.report)
+
+    def add(self, manifest: Manifest, kind: str, rows: Iterable[Mapping[str, Any] | Block]) -> None:
+        """Read one manifest, whose columns have names and conventions of their own."""
+        columns = gather(manifest.path, rows, self.held)
+        self.formats.append(kind)
+        if not columns:
+            return
+        draft = Draft(manifest.path, columns, self.report)
+        del columns
+        roles = assign_roles(draft, manifest.options)
+        resolve_paths(draft, roles, manifest)
+        check_blank_ids(draft)
+        _attach_rates(draft)
+        place_segments(draft, roles, manifest)
+        draft.drop_bad()
+        if self.fields not in (None, draft.audio_fields()):
+            raise CorpusError(
+                f"{manifest.path} has the audio fields {draft.audio_fields()}, and those before it "
+                f"{self.fields}. Name the ones to read with the `audio` option."
+            )
+        self.fields = draft.audio_fields()
+        if manifest.path != self.name and FILE not in draft:
+            draft.columns[FILE] = pa.repeat(pa.scalar(manifest.path, TEXT), len(draft))
+        self.tables.append(draft.columns)
+
+    def finish(self) -> Part:
+        self._require_rows(sum(len(table[DURATION]) for table in self.tables))
+        draft = Draft(self.name, stack(self.tables), self.report)
+        settle_ids(draft)
+        draft.drop_bad()
+        unstamped = scan_durations(draft, self.held, self.files, self.index.scan)
+        _check_durations(draft)
+        draft.drop_bad()
+        self._require_rows(len(draft))
+        self._report(draft)
+        stale = [self.index.pointer, self.index.scan if unstamped else None]
+        facts = {
+            "name": self.name,
+            "format": "+".join(dict.fromkeys(self.formats)),
+            "fingerprint": _fingerprint(draft),
+            "audio_fields": self.fields,
+            "skipped": self.report.skipped,
+            "warnings": self.report.warnings,
+            "scanned_without_stamps": unstamped,
+            "stale_with_audio": [str(path) for path in stale if path],
+        }
+        columns = draft.columns
+        columns[KEY] = pa.array(checksums(each(columns["id"]), len(draft)))
+        for name in columns.keys() - {"id"}:
+            columns[name] = compact(columns[name])
+        return self.index.save(Part(pa.record_batch(columns), facts, self.held), self.files)
+
+    def _require_rows(self, count: int) -> None:
+        skipped = self.report.skipped
+        self.report.check_share(self.name, count)
+        if not count:
+            remedy = f"All are bad, such as {skipped[0][1]}" if skipped else "Check the file."
+            error = CorpusError(f"{self.name} has no utterances. {remedy}")
+            # For `lengthwise inspect --check`, which lists them all.
+            error.skipped = skipped  # type: ignore[attr-defined]
+            raise error
+
+    def _report(self, draft: Draft) -> None:
+        texts = draft.columns.get("text")
+        if texts is not None and texts.null_count:
+            example = draft.where(int(np.argmax(texts.is_null().to_numpy(zero_copy_only=False))))
+            self.report.warn(
+                f"{self.name}: {texts.null_count} of {len(texts)} utterances have no transcript, "
+                f"such as {example}."
+            )
+
+
+def _attach_rates(draft: Draft) -> None:
+    """Samples in memory take their rate from the row's `sample_rate`."""
+    column = next((name for name in ("sample_rate", "sampling_rate") if name in draft), None)
+    fields = [field for field in draft.audio_fields() if f"{field}/data" in draft]
+    if column and fields:
+        try:
+            rates = draft.columns.pop(column).cast(pa.int32())
+        except pa.ArrowException as error:
+            raise CorpusError(f"{draft.name}: {column} must be a whole number of Hz.") from error
+        for name in (f"{field}/rate" for field in fields):
+            draft.columns[name] = draft.columns.get(name, rates).fill_null(rates)
+
+
+def _check_durations(draft: Draft) -> None:
+    seconds = draft.numbers(DURATION)
+    draft.reject(
+        ~(seconds > 0),
+        lambda row: (
+            f"its duration is {seconds[row]:g} s. Correct it, or leave it blank to have the audio "
+            "measured."
+        ),
+    )
+    draft.reject(
+        seconds > MAX_SECONDS,
+        lambda row: (
+            f"its duration of {seconds[row]:g} s is over the limit of {MAX_SECONDS / 3600:g} hours "
+            "for one utterance. Check that times are in seconds, or list segments of it."
+        ),
+    )
+
+
+def _fingerprint(draft: Draft) -> str:
+    """Folders are left out, so that a corpus may move."""
+    names = ["id", "text", DURATION]
+    names += [f"{field}/{part}" for field in draft.audio_fields() for part in ("path", "start")]
+    return checksum({name: draft.columns[name] for name in names if name in draft})

@@ -1,0 +1,261 @@
+"""`Corpus`: the utterances of any format, as columns."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from lengthwise.data.audio import Source
+from lengthwise.data.corpus import selection, summaries
+from lengthwise.data.corpus.arrays import KEY, as_list, as_numpy, checksums
+from lengthwise.data.corpus.building import part_from_rows, read_part
+from lengthwise.data.corpus.part import Part
+from lengthwise.data.corpus.rows import Rows
+from lengthwise.data.corpus.view import View
+from lengthwise.data.readers import names
+from lengthwise.data.readers.options import Options
+from lengthwise.errors import ConfigError, CorpusError
+
+Indices = Sequence[int] | np.ndarray
+
+log = logging.getLogger("lengthwise")
+
+
+class Corpus:
+    """A table of utterances, with no Python object for each. Make one with `read` or `from_rows`.
+
+    A corpus never changes: selecting and joining give new ones that share its memory.
+
+    Attributes:
+        name: Where it was read from.
+        audio_fields: The names of its audio columns: `("wav",)` unless a row has several.
+        columns: The names of its columns other than the id, the text and the audio.
+        has_text: Whether it has transcripts.
+        dropped: How many utterances were left out, by reason.
+    """
+
+    def __init__(self, view: View, name: str, dropped: Mapping[str, int]) -> None:
+        self._view, self.name, self.dropped = view, name, dict(dropped)
+        self.audio_fields = view.parts[0].audio_fields
+        stored = dict.fromkeys(name for part in view.parts for name in part.stored)
+        self.columns = tuple(name for name in stored if name not in ("id", "text"))
+        self.has_text = "text" in stored
+
+    @classmethod
+    def read(
+        cls,
+        path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+        *,
+        min_duration: float | None = None,
+        max_duration: float | None = None,
+        **options: Any,
+    ) -> "Corpus":
+        """Read a corpus as it is on disk, measuring the durations that it does not state.
+
+        Args:
+            path: A file, folder, fsspec URL, glob or `{000..009}` range, or a list of those.
+            min_duration: Leave out utterances of fewer seconds.
+            max_duration: Leave out utterances of more seconds.
+            **options: Any of the following.
+
+                - `format`: a format's name, or your reader or its import path. Default: detected.
+                - `root`: where relative audio paths and `$data_root` start. Default: the
+                  manifest's folder.
+                - `replacements`: values of other placeholders, or new places for path prefixes.
+                - `columns`: the manifest's name for a role or a new name, as in
+                  `{"text": "sentence"}`. None says that no column has the role.
+                - `audio`: the audio columns, where a row has several.
+                - `segment_unit`: `"seconds"`, `"milliseconds"` or `"samples"`, for start and stop.
+                - `channel`: the channel to take, from 0. Default: the mean of all.
+                - `encoding`: of the text files. Default: UTF-8, UTF-16 or else Windows-1252.
+                - `quoting`: whether quotes in a table enclose cells or are text.
+                - `allow_commands`: run the shell commands of a Kaldi or Lhotse corpus.
+                - `on_error`: `"raise"`, or `"skip"` to list bad rows in `skipped` and go on.
+                - `max_skipped`: the share of bad rows above which skipping stops. Default: 0.01.
+                - `features`, `frame_shift`, `cmvn`, `alignments`: read a Kaldi directory's
+                  features instead of its audio.
+        """
+        return cls._of(read_part(path, Options.parse(options)), min_duration, max_duration)
+
+    @classmethod
+    def from_rows(
+        cls,
+        rows: Iterable[Mapping[str, Any]],
+        *,
+        min_duration: float | None = None,
+        max_duration: float | None = None,
+        **options: Any,
+    ) -> "Corpus":
+        """Make a corpus from a dict for each utterance, with the columns a manifest would have.
+
+        Only the audio is required. It is a path (relative to `root`, by default the working
+        directory), `{"file", "start", "stop"}` in samples, the bytes of a file, or an array or
+        tensor of samples with the row's `sample_rate`. The options are those of `read`.
+        """
+        return cls._of(part_from_rows(rows, Options.parse(options)), min_duration, max_duration)
+
+    @classmethod
+    def _of(cls, part: Part, min_duration: float | None, max_duration: float | None) -> "Corpus":
+        name, skipped = part.facts["name"], part.facts["skipped"]
+        if skipped:
+            log.warning("%s: skipped %d bad rows, such as %s", name, len(skipped), skipped[0][1])
+        corpus = cls(View([part]), name, {"bad": len(skipped)} if skipped else {})
+        return corpus.filter(min_duration=min_duration, max_duration=max_duration)
+
+    @classmethod
+    def concat(cls, corpora: Iterable["Corpus"]) -> "Corpus":
+        """One corpus after another. A column that one lacks is None there; ids may repeat."""
+        corpora = list(corpora)
+        if not corpora:
+            raise ConfigError("There are no corpora to join. Give at least one.")
+        first = corpora[0]
+        for other in corpora:
+            if other.audio_fields != first.audio_fields:
+                raise CorpusError(
+                    f"{first.name} has the audio fields {first.audio_fields} and {other.name} has "
+                    f"{other.audio_fields}. Make them agree with the options `audio` and `columns`."
+                )
+        dropped = sum((Counter(corpus.dropped) for corpus in corpora), Counter[str]())
+        name = ", ".join(dict.fromkeys(corpus.name for corpus in corpora))
+        return cls(View.joined([corpus._view for corpus in corpora]), name, dropped)
+
+    def __len__(self) -> int:
+        return len(self._view)
+
+    def __repr__(self) -> str:
+        return f"<Corpus {self.name}: {len(self)} utterances, {self.durations.sum() / 3600:.2f} h>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._view, self.name, self.dropped)
+
+    @cached_property
+    def durations(self) -> np.ndarray:
+        """Each utterance's length in seconds, read-only."""
+        durations = self._view.per_row(lambda part: part.durations)
+        durations.flags.writeable = False
+        return durations
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with the ids, texts, durations, file names or their order, not with a move."""
+        return self._view.fingerprint
+
+    @property
+    def format(self) -> str:
+        """The name of the format that it was read as."""
+        return "+".join(dict.fromkeys(part.facts["format"] for part in self._view.parts))
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the tables behind it."""
+        return sum(part.batch.nbytes for part in dict.fromkeys(self._view.parts))
+
+    @property
+    def has_features(self) -> bool:
+        """Whether its rows point at Kaldi features, in the column `feats`, and not at audio."""
+        return not self.audio_fields
+
+    @property
+    def skipped(self) -> list[tuple[str, str]]:
+        """The id and the reason for each row that `on_error="skip"` left out while reading."""
+        parts = dict.fromkeys(self._view.parts)
+        return [(name, why) for part in parts for name, why in part.facts["skipped"]]
+
+    def take(self, indices: Indices) -> Rows:
+        """The rows with these numbers, as lists."""
+        return Rows(self._view.parts, *self._view.locate(indices), self.columns, self.has_text)
+
+    def sources(self, indices: Indices, field: str | None = None) -> list[Source]:
+        """Where the audio of these rows is, for `field` or else the first audio field."""
+        field = field or next(iter(self.audio_fields), "wav")
+        if field not in self.audio_fields:
+            raise ConfigError(f"{self.name} has no audio field {field!r}: {self.audio_fields}.")
+        return self.take(indices).sources[field]
+
+    def column_named(self, name: str) -> str:
+        """The column that `name` means: itself or, for `speaker`, also `spk_id` and the like."""
+        present = ["id", *(["text"] if self.has_text else []), *self.columns]
+        if name in present:
+            return name
+        known = {names.canonical(column): column for column in present}
+        for wanted in (names.canonical(name), *(names.SPEAKER if name == "speaker" else ())):
+            if wanted in known:
+                return known[wanted]
+        raise CorpusError(f"{self.name} has no column {name!r}. Choose from {', '.join(present)}.")
+
+    def values(self, column: str) -> Iterator[Any]:
+        """One column's values in order, in bounded memory."""
+        pieces = self._view.pieces(self.column_named(column))
+        return (value for piece in pieces for value in as_list(*piece))
+
+    def distinct(self, column: str) -> list[Any]:
+        """A column's different values, sorted, without None."""
+        return summaries.distinct(self._view.pieces(self.column_named(column)), column)
+
+    def characters(self) -> dict[str, int]:
+        """How often each character occurs in the transcripts."""
+        return summaries.characters(self._view.pieces("text")) if self.has_text else {}
+
+    def shards(self) -> np.ndarray | None:
+        """The number of the archive that holds each row, -1 for a plain file; None if all are."""
+        numbers: dict[str, int] = {}
+
+        def of_part(part: Part) -> np.ndarray:
+            paths, places = part.archives()
+            known = [numbers.setdefault(path, len(numbers)) for path in paths]
+            return np.array([*known, -1], np.int32)[places]
+
+        shards = self._view.per_row(of_part)
+        return shards if numbers else None
+
+    def select(self, indices: Indices) -> "Corpus":
+        """The rows with these numbers, or where this mask is true."""
+        view = self._view.select(np.array(indices))
+        if not len(view):
+            raise CorpusError(f"The selection from {self.name} is empty. Choose at least one row.")
+        return type(self)(view, self.name, self.dropped)
+
+    def filter(
+        self, *, min_duration: float | None = None, max_duration: float | None = None
+    ) -> "Corpus":
+        """The utterances within these limits in seconds, both included. The rest are counted."""
+        outside = selection.outside_limits(self.durations, min_duration, max_duration)
+        if not outside:
+            return self
+        counts = {reason: int(mask.sum()) for reason, mask in outside.items()}
+        told = " and ".join(f"{count} {reason}" for reason, count in counts.items())
+        keep = ~np.logical_or.reduce(list(outside.values()))
+        if not keep.any():
+            raise CorpusError(
+                f"{self.name} has no utterances left after dropping {told}: they last from "
+                f"{self.durations.min():g} to {self.durations.max():g} s. Widen the limits."
+            )
+        log.warning("%s: of %d utterances, dropped %s.", self.name, len(self), told)
+        dropped = Counter(self.dropped) + Counter(counts)
+        return type(self)(self._view.select(keep), self.name, dropped)
+
+    def split(
+        self, size: float, *, seed: int = 0, by: str | None = None
+    ) -> tuple["Corpus", "Corpus"]:
+        """The rest, and a held-out share or count, chosen by the ids and the seed alone.
+
+        With `by`, such as `"speaker"`, rows that agree in that column stay on one side, and the
+        held-out part comes as near to `size` as whole groups allow.
+        """
+        count = selection.wanted_count(size, len(self))
+        if by is None:
+            keys = self._view.per_row(lambda part: as_numpy(part.batch.column(KEY)))
+            mask = selection.held_out(keys, count, seed)
+        else:
+            labels, groups = summaries.groups(self._view.pieces(self.column_named(by)))
+            if "" in labels:
+                where = self.take([int(np.argmax(groups == labels.index("")))]).where(0)
+                raise CorpusError(f"{where} has no {by} to split by. Fill it in.")
+            if len(labels) < 2:
+                raise CorpusError(f"{self.name} has one {by} only. Split it by utterance.")
+            mask = selection.held_out_groups(groups, checksums(labels, len(labels)), count, seed)
+        return self.select(~mask), type(self)(self._view.select(mask), self.name, {})

@@ -1,0 +1,84 @@
+"""Ids: made up where the format has none, and checked to be distinct."""
+
+import posixpath
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lengthwise.data.corpus.arrays import TEXT, as_list, as_numpy, text, true_at
+from lengthwise.data.corpus.draft import Draft
+from lengthwise.data.readers.manifest import STEM
+
+
+def check_blank_ids(draft: Draft) -> None:
+    """A manifest gives all its rows an id, or none."""
+    if "id" in draft:
+        blank = true_at(pc.equal(draft.columns["id"].fill_null(""), ""))
+        if blank.all():
+            del draft.columns["id"]
+        else:
+            draft.reject(blank, "it has no id, while other rows do. Fill it in.")
+
+
+def settle_ids(draft: Draft) -> None:
+    given = draft.columns.get("id")
+    if given is None or given.null_count:
+        made = _made_ids(draft)
+        draft.columns["id"] = made if given is None else pc.coalesce(given, made)
+    draft.columns.pop(STEM, None)
+    if given is not None and (first := _first_uses(draft.columns["id"])) is not None:
+        draft.reject(
+            first != np.arange(len(first)),
+            lambda row: (
+                f"a duplicate id, first used in {draft.where(int(first[row]))}. Rename or delete "
+                "one, or make ids from the file names with the option columns: {id: null}."
+            ),
+        )
+
+
+def _first_uses(values: pa.Array) -> np.ndarray | None:
+    """For each row the first that has its value, or None if all are distinct."""
+    encoded = values.dictionary_encode()
+    if len(encoded.dictionary) == len(values):
+        return None
+    codes = as_numpy(encoded.indices)
+    return np.unique(codes, return_index=True)[1][codes]
+
+
+def _join(*pieces: pa.Array | pa.Scalar) -> pa.Array:
+    return pc.binary_join_element_wise(*pieces, text(""))
+
+
+def _made_ids(draft: Draft) -> pa.Array:
+    """The file's stem, with a segment's start, and with folders or a count if those repeat."""
+    numbers = pa.array(np.arange(len(draft))).cast(TEXT)
+    if not draft.audio_fields():
+        return numbers
+    field = draft.audio_fields()[0]
+    names = draft.columns[f"{field}/path"]
+    if STEM in draft:
+        names = pc.coalesce(pc.replace_substring_regex(draft.columns[STEM], r"^.*/", ""), names)
+    ids = pc.replace_substring_regex(names, r"\.[A-Za-z][A-Za-z0-9]{1,3}$", "")
+    ids = pc.if_else(pc.equal(ids, ""), numbers, ids)
+    if f"{field}/start" in draft or f"{field}/stop" in draft:
+        start = draft.numbers(f"{field}/start", 0)
+        is_segment = (start > 0) | ~np.isnan(draft.numbers(f"{field}/stop"))
+        marks = _join(ids, text("-"), pa.array(start).cast(TEXT))
+        ids = pc.if_else(pa.array(is_segment), marks, ids)
+    if _first_uses(ids) is None:
+        return ids
+    folders = draft.columns[f"{field}/folder"]
+    distinct = as_list(folders.unique())
+    shared = posixpath.commonprefix(distinct).rfind("/") + 1
+    ids = _join(pc.utf8_slice_codeunits(folders, shared), ids)
+    first = _first_uses(ids)
+    if first is None:
+        return ids
+    repeats = first != np.arange(len(first))
+    draft.report.warn(
+        f"{draft.name}: {repeats.sum()} rows have the file name and segment of an earlier row, "
+        f"such as {draft.where(int(repeats.argmax()))}. They are kept, with their row number added "
+        "to the id."
+    )
+    return pc.if_else(pa.array(repeats), _join(ids, text("#"), numbers), ids)

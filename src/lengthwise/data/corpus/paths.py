@@ -1,0 +1,50 @@
+"""Audio paths: resolved once for each folder, and stored as that folder and a file name."""
+
+import os
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lengthwise.data.corpus.arrays import TEXT, as_list, text, true_at
+from lengthwise.data.corpus.draft import Draft
+from lengthwise.data.readers.kaldi import command_source
+from lengthwise.data.readers.manifest import Manifest
+
+
+def resolve_paths(draft: Draft, roles: dict[str, str], manifest: Manifest) -> None:
+    """Add `FIELD/folder`, and cut `FIELD/path` down to the name within it."""
+    for field in draft.audio_fields():
+        paths = draft.columns[f"{field}/path"].fill_null("")
+        commands = draft.numbers(f"{field}/is_command", 0) > 0
+        if commands.any():
+            row = int(commands.argmax())
+            command_source(manifest, draft.where(row), paths[row].as_py())
+        in_memory = draft.numbers(f"{field}/data", -1) >= 0
+        draft.reject(
+            true_at(pc.equal(paths, "")) & ~in_memory,
+            f"there is no audio path in {roles[field]!r}. Fill it in, or delete the row.",
+        )
+        verbatim = pa.array(commands | in_memory)
+        folders, names = _split(_forward_slashes(paths, verbatim))
+        folders = pc.if_else(verbatim, text(None), folders).dictionary_encode()
+        resolved = pa.array(map(manifest.resolve, as_list(folders.dictionary)), TEXT)
+        draft.columns[f"{field}/folder"] = resolved.take(folders.indices).fill_null("")
+        draft.columns[f"{field}/path"] = pc.if_else(verbatim, paths, names)
+
+
+def _forward_slashes(paths: pa.Array, verbatim: pa.Array) -> pa.Array:
+    """A backslash is Windows's separator, unless a file really has one in its name."""
+    suspects = paths.filter(pc.and_not(pc.match_substring(paths, "\\"), verbatim))
+    if not len(suspects) or (os.sep == "/" and os.path.lexists(suspects[0].as_py())):
+        return paths
+    return pc.replace_substring(paths, "\\", "/")
+
+
+def _split(paths: pa.Array) -> tuple[pa.Array, pa.Array]:
+    """Each path up to and including its last slash, and the rest."""
+    nothing = text("")
+    has_folder = pc.match_substring(paths, "/")
+    rooted = pc.if_else(has_folder, paths, pc.binary_join_element_wise(text("/"), paths, nothing))
+    halves = pc.split_pattern(rooted, "/", max_splits=1, reverse=True)
+    folders = pc.binary_join_element_wise(pc.list_element(halves, 0), text("/"), nothing)
+    return pc.if_else(has_folder, folders, nothing), pc.list_element(halves, 1)

@@ -1,0 +1,162 @@
+"""Durations, starts and stops: their units, and the segment of each audio field."""
+
+import numpy as np
+import pyarrow as pa
+
+from lengthwise.data.audio import AudioError, probe
+from lengthwise.data.corpus.draft import Draft
+from lengthwise.data.corpus.numbers import parse_numbers
+from lengthwise.data.corpus.part import sources_of
+from lengthwise.data.corpus.roles import TIMES
+from lengthwise.data.readers import names
+from lengthwise.data.readers.manifest import Manifest
+from lengthwise.errors import CorpusError
+
+DURATION = TIMES["duration"]
+# So few samples are under 15 ms, which is no utterance: whole numbers up to this are seconds.
+_SURELY_SECONDS = 120
+
+
+def place_segments(draft: Draft, roles: dict[str, str], manifest: Manifest) -> None:
+    """Leave `/duration` in seconds, NaN where it must be measured, and the fields' segments."""
+    labels = {column: roles[role] for role, column in TIMES.items() if column in draft}
+    parse_numbers(draft, labels, manifest.decimal_comma)
+    durations = _stated_durations(draft, roles)
+    fields = draft.audio_fields()
+    if fields:
+        _apply_columns(draft, roles, fields, durations, manifest.options.segment_unit)
+        _share_segment(draft, fields)
+        _apply_channel(draft, fields, manifest.options.channel)
+        durations = _segment_durations(draft, fields[0], durations)
+    for name in [*labels, *(f"{field}/duration" for field in fields)]:
+        draft.columns.pop(name, None)
+    draft.columns[DURATION] = pa.array(durations)
+
+
+def _is_whole(*columns: np.ndarray) -> bool:
+    return all(bool((c[np.isfinite(c)] % 1 == 0).all()) for c in columns)
+
+
+def _stated_durations(draft: Draft, roles: dict[str, str]) -> np.ndarray:
+    durations = draft.numbers(DURATION)
+    unit = names.DURATION.get(names.canonical(roles.get("duration", "")))
+    if unit == "milliseconds":
+        return durations / 1000
+    known = durations[np.isfinite(durations)]
+    # Some recipes state samples or milliseconds under the same names. Measuring is always right.
+    doubtful = unit is None and len(known) and _is_whole(known) and np.median(known) > 2 * 60
+    can_measure = draft.audio_fields() and ("start" not in roles or "stop" in roles)
+    if can_measure and (unit == "samples" or doubtful):
+        durations[:] = np.nan
+    elif unit == "samples":
+        raise CorpusError(
+            f"{draft.name} gives segments by a start and {roles['duration']!r} in samples. Give "
+            "them by start and stop, or in seconds."
+        )
+    return durations
+
+
+def _apply_columns(
+    draft: Draft, roles: dict[str, str], fields: list[str], durations: np.ndarray, unit: str | None
+) -> None:
+    """Give every field the segment that the row's own start and stop columns describe."""
+    start, stop = draft.numbers(TIMES["start"]), draft.numbers(TIMES["stop"])
+    given = np.isfinite(start) | np.isfinite(stop)
+    if not given.any():
+        return
+    start = np.nan_to_num(start, posinf=0, neginf=0)
+    # SpeechBrain writes a stop that equals the start, and Kaldi -1, for the end of the file.
+    to_end = (stop == -1) | ((stop == start) & _is_whole(start, stop))
+    stop[to_end | np.isinf(stop)] = np.nan
+    unit = unit or _named_unit(roles) or _evident_unit(draft, roles, start, stop, durations)
+    if unit == "milliseconds":
+        start, stop = start / 1000, stop / 1000
+    if unit != "samples":
+        stop = np.where(np.isnan(stop) & ~to_end, start + durations, stop)
+    for field in fields:
+        own_start, own_stop = draft.numbers(f"{field}/start", 0), draft.numbers(f"{field}/stop")
+        applies = given & (own_start == 0) & np.isnan(own_stop)
+        in_seconds = np.where(applies, unit != "samples", draft.numbers(f"{field}/in_seconds", 0))
+        draft.columns[f"{field}/start"] = pa.array(np.where(applies, start, own_start))
+        ends = np.where(applies, stop, own_stop)
+        draft.columns[f"{field}/stop"] = pa.array(ends, mask=np.isnan(ends))
+        draft.columns[f"{field}/in_seconds"] = pa.array(in_seconds.astype(bool))
+
+
+def _named_unit(roles: dict[str, str]) -> str | None:
+    start, stop = (names.canonical(roles.get(role, "")) for role in ("start", "stop"))
+    return names.START.get(start) or names.STOP.get(stop)
+
+
+def _evident_unit(
+    draft: Draft, roles: dict[str, str], start: np.ndarray, stop: np.ndarray, durations: np.ndarray
+) -> str:
+    """Recipes use `start` and `stop` for seconds, milliseconds and samples alike."""
+    spans = stop - start
+    both = np.isfinite(spans) & np.isfinite(durations)
+    for unit, scale in (("seconds", 1), ("milliseconds", 1000)):
+        agree = np.isclose(spans[both] / scale, durations[both], rtol=0.02, atol=0.011)
+        if both.any() and agree.mean() > 0.9:
+            return unit
+    if not _is_whole(start, stop):
+        return "seconds"
+    has_stops = bool(np.isfinite(spans).any())
+    if (np.nanmax(spans) if has_stops else start.max()) <= _SURELY_SECONDS:
+        return "seconds"
+    if names.canonical(roles.get("stop", "")) == "stop" or both.any():
+        return "samples"
+    if _only_fits_as_samples(draft, np.fmax(start, stop)):
+        return "samples"
+    raise CorpusError(
+        f"{draft.name}: the whole numbers in {roles.get('stop') or roles['start']!r} could count "
+        "samples, milliseconds or seconds. Say which with the `segment_unit` option."
+    )
+
+
+def _only_fits_as_samples(draft: Draft, ends: np.ndarray) -> bool:
+    row, field = int(ends.argmax()), draft.audio_fields()[0]
+    columns = {name: column.slice(row, 1) for name, column in draft.columns.items()}
+    try:
+        info = probe(sources_of(columns, field, [None], [])[0])
+    except (AudioError, IndexError):
+        return False
+    return bool(ends[row] / 1000 > info.frames / info.rate + 1)
+
+
+def _share_segment(draft: Draft, fields: list[str]) -> None:
+    """A field with no segment of its own takes the first field's."""
+    for field in fields[1:]:
+        if f"{field}/start" not in draft and f"{field}/stop" not in draft:
+            for part in ("start", "stop", "in_seconds"):
+                if f"{fields[0]}/{part}" in draft:
+                    draft.columns[f"{field}/{part}"] = draft.columns[f"{fields[0]}/{part}"]
+
+
+def _apply_channel(draft: Draft, fields: list[str], default: int | None) -> None:
+    chosen = draft.numbers(TIMES["channel"], np.nan if default is None else default)
+    valid = np.isin(chosen, np.arange(2**15)) if TIMES["channel"] in draft else ~np.isnan(chosen)
+    draft.reject(~valid & ~np.isnan(chosen), "its channel is no whole number from 0. Correct it.")
+    if valid.any():
+        channels = pa.array(np.where(valid, chosen, 0).astype(np.int16), mask=~valid)
+        for name in (f"{field}/channel" for field in fields):
+            draft.columns[name] = draft.columns.get(name, channels).fill_null(channels)
+
+
+def _segment_durations(draft: Draft, field: str, stated: np.ndarray) -> np.ndarray:
+    """A segment outranks the stated duration. In samples, it needs the file's rate."""
+    if f"{field}/start" in draft or f"{field}/stop" in draft:
+        start, stop = draft.numbers(f"{field}/start", 0), draft.numbers(f"{field}/stop")
+        draft.reject(
+            ~(start >= 0) | (stop <= start),
+            lambda row: (
+                f"a segment cannot run from {start[row]:.10g} to {stop[row]:.10g}. Correct its "
+                "start and end, or its duration."
+            ),
+        )
+        in_seconds = draft.numbers(f"{field}/in_seconds", 0) > 0
+        is_segment = (start != 0) | ~np.isnan(stop)
+        # Rounding takes the noise of subtraction out: 0.3 - 0.1 is not quite 0.2.
+        spans = np.where(in_seconds, np.round(stop - start, 9), np.nan)
+        stated = np.where(is_segment, spans, stated)
+    exact = draft.numbers(f"{field}/duration")
+    return np.where(np.isnan(exact), stated, exact)

@@ -1,0 +1,194 @@
+"""CSV and TSV with a header: SpeechBrain's, a spreadsheet's, or a plain `path,text` table."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+from lengthwise.data.readers import names
+from lengthwise.data.readers.header import Header, find_header
+from lengthwise.data.readers.limits import MAX_COLUMNS, MAX_LINE_BYTES
+from lengthwise.data.readers.manifest import Block, Manifest
+from lengthwise.data.readers.report import shown
+from lengthwise.errors import CorpusError
+
+_BLOCK_ROWS = 8192
+_QUOTED_CELL = re.compile(r'"[^"]*(?:""[^"]*)*"')
+_LONE_BACKSLASH = re.compile(r'(\\[\\"\t\n])|\\')
+_SWALLOWED_ROW = re.compile(rf"\n.*(?:{names.AUDIO_SUFFIX})(?:[,;\t|]|$)", re.I | re.M)
+_NOT_TEXT = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
+    b"BZh9": "compressed with bzip2. Decompress it; only gzip is read in place",
+    b"\xfd7zXZ": "compressed with xz. Decompress it; only gzip is read in place",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd. Decompress it; only gzip is read in place",
+    b"ARROW1": "an Arrow file. Export the data set with to_parquet",
+    b"\xff\xff\xff\xff": "an Arrow file. Export the data set with to_parquet",
+    b"\x80": "a pickle, which is never loaded. Export it as CSV or JSON Lines",
+    b"version https://git-lfs": "a Git LFS pointer. Fetch the real file with git lfs pull",
+}
+
+
+def read(
+    manifest: Manifest, *, escaped: bool = False, quotes_are_text: bool = False
+) -> Iterator[Block]:
+    """The table's rows.
+
+    With `escaped`, a backslash protects a quote, a tab or a line end. With `quotes_are_text`, the
+    format has no quoting, and only clear signs that a spreadsheet saved it say otherwise.
+    """
+    header = _require_header(manifest)
+    manifest.decimal_comma = header.separator == ";"
+    quoting = manifest.options.quoting
+    if quoting is None:
+        quoting = header.separator in ",;" or header.quoted
+        quoting = quoting or _is_quoted(manifest, header, quotes_are_text)
+    lines: Iterable[str] = islice(manifest.lines(), header.line, None)
+    if escaped and not quoting:
+        lines = (_LONE_BACKSLASH.sub(lambda m: m[1] or r"\\", line) for line in lines)
+    reader = csv.reader(
+        lines,
+        delimiter=header.separator,
+        quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
+        escapechar="\\" if escaped and not quoting else None,
+        skipinitialspace=True,
+        strict=True,
+    )
+    while block := _next_block(manifest, header, reader):
+        if escaped and quoting:
+            cells = {k: [c.replace('\\"', '"') for c in v] for k, v in block.columns.items()}
+            block = Block(block.lines, cells)
+        yield block
+
+
+def _require_header(manifest: Manifest) -> Header:
+    if manifest.is_folder:
+        raise CorpusError(f"{manifest.path} is a folder. Give the path of the table in it.")
+    for magic, what in _NOT_TEXT.items():
+        if manifest.head.startswith(magic):
+            raise CorpusError(f"{manifest.path} is {what}.")
+    header = find_header(manifest)
+    if header is None:
+        first = next((line.strip() for line in manifest.lines() if line.strip()), None)
+        if first is None:
+            raise CorpusError(f"{manifest.path} is empty. Write or export it again.")
+        raise CorpusError(
+            f"{manifest.path} is in no known format, and has no header that names an audio "
+            f"column; it starts with {shown(first)}. If it is a table, put a line such as "
+            "`path,text` above the rows, or name its audio column with columns: {wav: NAME}."
+        )
+    where = f"{manifest.path}, line {header.line}"
+    if len(header.names) > MAX_COLUMNS:
+        raise CorpusError(f"{where}: more than the limit of {MAX_COLUMNS} columns.")
+    for name, count in Counter(filter(None, header.names)).items():
+        if count > 1:
+            raise CorpusError(f"{where}: {count} columns are called {shown(name)}. Rename one.")
+    return header
+
+
+def _is_quoted(manifest: Manifest, header: Header, quotes_are_text: bool) -> bool:
+    """Whether quotes in a TSV enclose cells, as pandas and Excel write, or are part of the text."""
+    bare = doubled = split = False
+    enclosed: list[str] = []
+    for line in islice(manifest.lines(), header.line, None):
+        if '"' not in line:
+            continue
+        cells = [cell.strip() for cell in line.split(header.separator)]
+        split |= len(cells) < len(header.names) or any(cells[len(header.names) :])
+        for cell in (cell for cell in cells if '"' in cell):
+            if not _QUOTED_CELL.fullmatch(cell):
+                bare = True
+            elif '"' in cell[1:-1] or cell == '""':
+                doubled = True
+            elif not enclosed or "," not in cell:
+                enclosed = [cell]
+    if bare:
+        return split and _parses_quoted(manifest, header)
+    if doubled or not enclosed or quotes_are_text:
+        return doubled
+    # Excel encloses a cell that holds a comma; no writer encloses plain words alone.
+    quoted = "," in enclosed[0]
+    manifest.report.warn(
+        f"{manifest.path}: the quotes around cells such as {shown(enclosed[0])} are "
+        f"{'removed' if quoted else 'kept as text'}. Set `quoting` to true to remove them or to "
+        "false to keep them."
+    )
+    return quoted
+
+
+def _parses_quoted(manifest: Manifest, header: Header) -> bool:
+    lines = islice(manifest.lines(), header.line, None)
+    rows = csv.reader(lines, delimiter=header.separator, skipinitialspace=True, strict=True)
+    try:
+        return not any(_SWALLOWED_ROW.search(cell) for row in rows for cell in row if "\n" in cell)
+    except csv.Error:
+        return False
+
+
+def _next_block(manifest: Manifest, header: Header, reader: Any) -> Block | None:
+    # The csv module's limit is one for the whole process, so it is raised only meanwhile.
+    limit = csv.field_size_limit(MAX_LINE_BYTES)
+    try:
+        rows = list(islice(_rows(manifest, header, reader), _BLOCK_ROWS))
+    finally:
+        csv.field_size_limit(limit)
+    if not rows:
+        return None
+    *cells, lines = zip(*rows, strict=True)
+    # A column without a name is the row number that pandas and R write.
+    return Block(lines, {k: v for k, v in zip(header.names, cells, strict=True) if k})
+
+
+def _rows(manifest: Manifest, header: Header, reader: Any) -> Iterator[list[Any]]:
+    """Rows of the header's width, each with its line number appended."""
+    width, last_name = len(header.names), header.names[-1]
+    while True:
+        end = reader.line_num
+        try:
+            for row in reader:
+                start, end = end + 1, reader.line_num
+                usual = len(row) == width and start == end and row[0] and row[-1] != last_name
+                if usual or _repair(manifest, header, row, header.line + start):
+                    row.append(header.line + start)
+                    yield row
+            return
+        except csv.Error as error:
+            _refuse_quote(manifest, header.line + end + 1, reader.line_num - end, str(error))
+
+
+def _repair(manifest: Manifest, header: Header, row: list[str], line: int) -> bool:
+    """Fit an unusual row to the header in place; False if it is to be left out."""
+    width = len(header.names)
+    if not "".join(row).strip() or (len(row) == 1 and row[0].startswith("```")):
+        return False
+    if [names.canonical(cell) for cell in row[:width]] == header.names:
+        return False
+    if any(_SWALLOWED_ROW.search(cell) for cell in row if "\n" in cell):
+        _refuse_quote(manifest, line, 2, "it encloses the rows below")
+    # Editors trim the tabs of empty cells from the end of a line.
+    if header.separator == "\t" and names.KNOWN.isdisjoint(header.names[len(row) :]):
+        row += [""] * (width - len(row))
+    if len(row) >= width and not "".join(row[width:]).strip():
+        del row[width:]
+        return True
+    remedy = (
+        f"Put quotes around a cell that holds {header.separator!r}."
+        if len(row) > width
+        else "Complete or delete the row; if it is the last, the file may be cut short."
+    )
+    cells = shown(header.separator.join(row))
+    manifest.reject(line, f"{len(row)} cells where the header has {width}: {cells}. {remedy}")
+    return False
+
+
+def _refuse_quote(manifest: Manifest, line: int, lines_taken: int, detail: str) -> None:
+    why = (
+        f'a quote is not closed where its cell ends ({detail}). Write a quote inside a cell as "" '
+        "and enclose the cell in quotes, or set `quoting` to false if quotes are plain text."
+    )
+    if lines_taken > 1:
+        # Skipping it would lose the rows that it ran over without naming them.
+        raise CorpusError(f"{manifest.path}, line {line}: {why}")
+    manifest.reject(line, why)

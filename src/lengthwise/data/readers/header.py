@@ -1,0 +1,56 @@
+"""Finding the header and the separator of a table among the first lines of a file."""
+
+import csv
+from typing import NamedTuple
+
+from lengthwise.data.readers import names
+from lengthwise.data.readers.limits import MAX_COLUMNS
+from lengthwise.data.readers.manifest import Manifest
+
+_SEPARATORS = ",\t;|"
+_SEARCHED_LINES = 50
+
+
+class Header(NamedTuple):
+    line: int
+    separator: str
+    names: list[str]
+    quoted: bool
+
+
+def find_header(manifest: Manifest) -> Header | None:
+    """The line that names most known columns, or else the last line above the first audio path."""
+    options = manifest.options
+    asked = [*options.columns.values(), *(options.audio or ())]
+    known = names.KNOWN | {names.canonical(name) for name in asked if name}
+    best, best_score, above = None, 0, None
+    for number, line in enumerate(manifest.head_text.split("\n")[:_SEARCHED_LINES], 1):
+        splits = {separator: _split(line, separator) for separator in _SEPARATORS}
+        if any(names.names_audio(cell) for cells in splits.values() for cell in cells):
+            if best_score > 1 or above is None:
+                break
+            # One known word is as likely a title as a header.
+            return best if best and len(best.names) >= len(above.names) else above
+        headers = [_header(number, line, *split) for split in splits.items()]
+        headers.sort(key=lambda header: -len(header.names))
+        if headers[0].names:
+            above = headers[0]
+        for header in headers:
+            score = len(known.intersection(header.names))
+            if score > best_score:
+                best, best_score = header, score
+    return best
+
+
+def _split(line: str, separator: str) -> list[str]:
+    try:
+        return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    except csv.Error:
+        return []
+
+
+def _header(number: int, line: str, separator: str, cells: list[str]) -> Header:
+    columns = [names.canonical(cell) for cell in cells[: MAX_COLUMNS + 1]]
+    while columns and not columns[-1]:
+        columns.pop()
+    return Header(number, separator, columns, '"' in line)

@@ -1,0 +1,150 @@
+"""A Kaldi data directory: wav.scp with segments, text, utt2spk, utt2dur and the like."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from lengthwise.data.audio import Source
+from lengthwise.data.readers.keyed import keyed_lines, keyed_table
+from lengthwise.data.readers.manifest import FILE, LINE, Manifest
+from lengthwise.data.readers.report import locate, shown
+from lengthwise.errors import CorpusError
+
+_ARCHIVE_ENTRY = re.compile(r"(.+):(\d{1,18})")
+_LABELS = {"text": "text", "utt2spk": "speaker", "utt2lang": "language"}
+
+
+def detect(manifest: Manifest) -> bool:
+    if not manifest.is_folder and manifest.name not in ("wav.scp", "feats.scp", "segments", "text"):
+        return False
+    return manifest.beside("wav.scp", "feats.scp") is not None
+
+
+def read(manifest: Manifest) -> Iterator[dict[str, Any]]:
+    paths = {column: manifest.beside(name) for name, column in _LABELS.items()}
+    tables = {column: keyed_table(manifest, path) for column, path in paths.items() if path}
+    speakers = manifest.beside("spk2gender")
+    genders = keyed_table(manifest, speakers) if speakers else {}
+    unused = set(tables.get("text", ()))
+    for row in _feature_rows(manifest) if _wants_features(manifest) else _audio_rows(manifest):
+        key = row["id"]
+        unused.discard(key)
+        row |= {column: table.get(key) for column, table in tables.items()}
+        if genders:
+            row["gender"] = genders.get(row.get("speaker", ""))
+        yield row
+    if unused := unused.difference(key for key, _ in manifest.report.skipped):
+        manifest.report.warn(
+            f"{paths['text']}: {len(unused)} transcripts have no audio and are left out, such as "
+            f"{shown(min(unused))}."
+        )
+
+
+def command_source(manifest: Manifest, where: str, command: str) -> Source:
+    """Audio that a shell command writes, if the user has allowed that."""
+    if not manifest.options.allow_commands:
+        raise CorpusError(
+            f"{where}: the audio comes from the shell command {shown(command)}. If you trust this "
+            "corpus, set the option allow_commands: true (--allow-commands) to run it."
+        )
+    return Source(command, is_command=True, cwd=manifest.root)
+
+
+def _wants_features(manifest: Manifest) -> bool:
+    options = manifest.options
+    if options.features or options.cmvn or options.alignments or options.frame_shift:
+        return True
+    if manifest.name == "feats.scp":
+        return True
+    return not manifest.beside("wav.scp") and manifest.beside("feats.scp") is not None
+
+
+def _feature_rows(manifest: Manifest) -> Iterator[dict[str, Any]]:
+    from lengthwise.data.features import feature_rows
+
+    options, path = manifest.options, f"{manifest.folder}/feats.scp"
+    # The rows point into archives that are opened elsewhere, so no stamp shows their changes.
+    manifest.files.traceable = False
+    for row in feature_rows(
+        manifest.folder,
+        root=manifest.root if options.root else None,
+        frame_shift=options.frame_shift,
+        cmvn=options.cmvn,
+        alignments=options.alignments,
+        allow_commands=options.allow_commands,
+        on_bad=lambda key, line, why: manifest.report.reject(path, line, key, why),
+    ):
+        row[FILE], row[LINE] = path, row.pop("line", 0)
+        yield row
+
+
+def _audio_rows(manifest: Manifest) -> Iterable[dict[str, Any]]:
+    if segments := manifest.beside("segments"):
+        return _segments(manifest, segments)
+    listed = manifest.beside("utt2dur", "reco2dur")
+    durations = keyed_table(manifest, listed) if listed else {}
+    path = f"{manifest.folder}/wav.scp"
+    return (
+        {"id": key, "wav": source, "duration": durations.get(key), FILE: path, LINE: line}
+        for line, key, source in _recordings(manifest)
+    )
+
+
+def _recordings(manifest: Manifest) -> Iterator[tuple[int, str, Source]]:
+    path = f"{manifest.folder}/wav.scp"
+    for line, key, value in keyed_lines(manifest, path):
+        if value.endswith("|"):
+            yield line, key, command_source(manifest, locate(path, line, key), value[:-1].strip())
+        elif entry := _ARCHIVE_ENTRY.fullmatch(value):
+            if source := _archived(manifest, manifest.resolve(entry[1]), int(entry[2])):
+                yield line, key, source
+            else:
+                why = f"{shown(value)} is no WAV inside an archive. List audio files or commands."
+                manifest.report.reject(path, line, key, why)
+        elif value:
+            yield line, key, Source(manifest.resolve(value))
+        else:
+            manifest.report.reject(path, line, key, "no path follows the key. Add it.")
+
+
+def _archived(manifest: Manifest, archive: str, offset: int) -> Source | None:
+    """A recording that `wav-copy` put in an archive; its RIFF header gives its size."""
+    with manifest.open(archive) as stream:
+        stream.seek(offset)
+        header = stream.read(8)
+    if not header.startswith(b"RIFF"):
+        return None
+    return Source(archive, byte_offset=offset, byte_size=8 + int.from_bytes(header[4:], "little"))
+
+
+def _segments(manifest: Manifest, path: str) -> Iterator[dict[str, Any]]:
+    recordings: dict[str, Source] = {}
+    for line, key, source in _recordings(manifest):
+        if recordings.setdefault(key, source) is not source:
+            why = "the recording is listed twice. Delete one line."
+            manifest.report.reject(f"{manifest.folder}/wav.scp", line, key, why)
+    for line, key, value in keyed_lines(manifest, path):
+        try:
+            source = _segment(recordings, *value.split())
+        except KeyError as error:
+            why = f"its recording {shown(error.args[0])} is not in wav.scp. Add it there."
+            manifest.report.reject(path, line, key, why)
+        except (TypeError, ValueError):
+            why = f"{shown(value)} is not `recording start end`, in seconds. Correct the line."
+            manifest.report.reject(path, line, key, why)
+        else:
+            yield {"id": key, "wav": source, FILE: path, LINE: line}
+
+
+def _segment(
+    recordings: dict[str, Source], recording: str, start: str, end: str, channel: str | None = None
+) -> Source:
+    first, last = float(start), float(end)
+    if not (abs(first) < 1e12 and abs(last) < 1e12):
+        raise ValueError(start, end)
+    return recordings[recording]._replace(
+        start=first,
+        stop=None if last == -1 else last,
+        in_seconds=True,
+        channel=None if channel is None else int(channel),
+    )

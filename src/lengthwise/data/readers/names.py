@@ -1,0 +1,46 @@
+"""What columns are called in the wild. Each list is in order of preference."""
+
+import re
+
+from lengthwise.data.audio import AUDIO_SUFFIXES
+
+
+def _listed(names: str) -> tuple[str, ...]:
+    return tuple(names.split())
+
+
+ID = _listed("id utt_id utterance_id uttid utt uid")
+AUDIO = _listed(
+    "wav audio audio_filepath audio_file_path audio_path audio_file audio_filename wav_path"
+    " wav_file wav_filename path file_name filename filepath file_path file"
+)
+TEXT = _listed("text wrd words transcript transcription sentence tgt_text normalized_text")
+SPEAKER = _listed("speaker spk_id speaker_id spk client_id")
+
+
+def _with_units(*stems: str) -> dict[str, str | None]:
+    units = {"": None, "_time": "seconds", "_seconds": "seconds", "_sec": "seconds"}
+    units |= {"_s": "seconds", "_ms": "milliseconds", "_sample": "samples", "_samples": "samples"}
+    return {stem + suffix: unit for stem in stems for suffix, unit in units.items()}
+
+
+# Each name with the unit that it implies, if any.
+DURATION = _with_units("duration", "length")
+START = _with_units("start", "begin", "onset", "offset") | {"offset": "seconds"}
+STOP = _with_units("stop", "end")
+
+ROLES = {"id": ID, "wav": AUDIO, "text": TEXT, "duration": DURATION, "start": START, "stop": STOP}
+KNOWN = frozenset(name for names in (*ROLES.values(), SPEAKER) for name in names)
+
+AUDIO_SUFFIX = "|".join(sorted(re.escape(suffix) for suffix in AUDIO_SUFFIXES))
+_AUDIO_NAME = re.compile(rf"[^\s*(](?:{AUDIO_SUFFIX})\s*$", re.IGNORECASE)
+
+
+def canonical(name: str) -> str:
+    """A column's name without the case and punctuation that people vary: `Duration (s)`."""
+    return re.sub(r"[\W_]+", "_", name.lower()).strip("_")
+
+
+def names_audio(value: str) -> bool:
+    """Whether a cell or a file name ends as the name of an audio file does."""
+    return _AUDIO_NAME.search(value[-32:]) is not None

@@ -1,0 +1,93 @@
+"""The options of `Corpus.read`, checked once."""
+
+import codecs
+import difflib
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from lengthwise.errors import ConfigError
+
+UNITS = ("seconds", "milliseconds", "samples")
+
+
+@dataclass
+class Options:
+    """How to read a corpus. `Corpus.read` describes each option."""
+
+    format: str | Callable[..., Any] | None = None
+    root: str | None = None
+    replacements: Mapping[str, Any] = field(default_factory=dict)
+    columns: Mapping[str, str | None] = field(default_factory=dict)
+    audio: list[str] | None = None
+    segment_unit: str | None = None
+    channel: int | None = None
+    encoding: str | None = None
+    quoting: bool | None = None
+    allow_commands: bool = False
+    on_error: str = "raise"
+    max_skipped: float = 0.01
+    features: bool = False
+    frame_shift: float | None = None
+    cmvn: bool | str = False
+    alignments: str | list[str] | None = None
+    # Whatever else was given, for a user's own reader.
+    extra: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> "Options":
+        known = {k: v for k, v in given.items() if k in _NAMES and v is not None}
+        if isinstance(known.get("root"), os.PathLike):
+            known["root"] = os.fspath(known["root"])
+        if isinstance(known.get("audio"), str):
+            known["audio"] = [known["audio"]]
+        for name, value in known.items():
+            accepts, expected = _RULES.get(name, (lambda _: True, ""))
+            if not accepts(value):
+                raise ConfigError(f"The corpus option {name} must be {expected}, not {value!r}.")
+        return cls(**known, extra={k: v for k, v in given.items() if k not in _NAMES})
+
+    def refuse_extra(self) -> None:
+        for name in self.extra:
+            names = [*_NAMES, "min_duration", "max_duration"]
+            close = difflib.get_close_matches(str(name), names, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"Choose from {', '.join(names)}."
+            raise ConfigError(f"A corpus has no option {name!r}. {hint}")
+
+
+def _is_encoding(name: Any) -> bool:
+    try:
+        codecs.getincrementaldecoder(name)
+        return isinstance("".encode(name), bytes)
+    except (LookupError, TypeError, ValueError):
+        return False
+
+
+def _maps_names(value: Any, *kinds: type) -> bool:
+    return isinstance(value, Mapping) and all(
+        isinstance(key, str) and isinstance(item, kinds) for key, item in value.items()
+    )
+
+
+def _lists_names(value: Any) -> bool:
+    return isinstance(value, list | tuple) and {type(name) for name in value} == {str}
+
+
+_NAMES = [option.name for option in fields(Options) if option.name != "extra"]
+_FLAG = (lambda v: isinstance(v, bool), "true or false")
+_RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "format": (lambda v: isinstance(v, str) or callable(v), "a name, an import path or a function"),
+    "root": (lambda v: isinstance(v, str), "a path or URL"),
+    "replacements": (lambda v: _maps_names(v, str, os.PathLike), "a mapping of names to paths"),
+    "columns": (lambda v: _maps_names(v, str, type(None)), "a mapping such as {text: sentence}"),
+    "audio": (_lists_names, "a column's name or a list of them"),
+    "segment_unit": (lambda v: v in UNITS, f"one of {', '.join(UNITS)}"),
+    "channel": (lambda v: type(v) is int and 0 <= v < 2**15, "a channel's number, from 0"),
+    "encoding": (_is_encoding, "a text encoding that Python knows, such as cp1251"),
+    "quoting": _FLAG,
+    "allow_commands": _FLAG,
+    "features": _FLAG,
+    "on_error": (lambda v: v in ("raise", "skip"), "'raise' or 'skip'"),
+    "max_skipped": (lambda v: type(v) in (int, float) and 0 <= v <= 1, "a share from 0 to 1"),
+}

@@ -1,0 +1,53 @@
+"""What went wrong while a corpus was read, and how messages point at it."""
+
+import warnings
+from dataclasses import dataclass, field
+
+from lengthwise.data.readers.options import Options
+from lengthwise.errors import CorpusError
+
+
+def shown(value: object) -> str:
+    """A value from a manifest, quoted, escaped and short enough for a message."""
+    text = repr(value[:200] if isinstance(value, str) else value)
+    return text if len(text) <= 120 else f"{text[:117]}..."
+
+
+def locate(manifest: str, line: int | None = None, utterance: str | None = None) -> str:
+    """`train.csv, line 7, utterance 'x'`. A negative line is a row's number, and 0 is unknown."""
+    parts = [manifest]
+    if line:
+        parts.append(f"line {line}" if line > 0 else f"row {-line}")
+    if utterance:
+        parts.append(f"utterance {shown(utterance)}")
+    return ", ".join(parts)
+
+
+@dataclass
+class Report:
+    """Raises for a bad utterance or, under `on_error="skip"`, records it."""
+
+    options: Options
+    skipped: list[tuple[str, str]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def reject(self, manifest: str, line: int | None, utterance: str | None, why: str) -> None:
+        message = f"{locate(manifest, line, utterance)}: {why}"
+        if self.options.on_error == "raise":
+            raise CorpusError(message)
+        self.skipped.append((utterance or locate(manifest, line), message))
+
+    def warn(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.append(message)
+            warnings.warn(message, stacklevel=2)
+
+    def check_share(self, name: str, kept: int) -> None:
+        """Stop if too much was skipped."""
+        total = kept + len(self.skipped)
+        if len(self.skipped) > self.options.max_skipped * total:
+            raise CorpusError(
+                f"{name}: {len(self.skipped)} of {total} utterances are bad, more than "
+                f"max_skipped={self.options.max_skipped} allows. Run `lengthwise inspect --check` "
+                f"to list them, or raise max_skipped. The first: {self.skipped[0][1]}"
+            )
