@@ -1,0 +1,235 @@
+"""From corpus rows to the fields of a batch. This is what a worker runs."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from lengthwise.data.audio import AudioReader, Crop
+from lengthwise.data.corpus import Corpus, Rows
+from lengthwise.data.loading import examples as one_by_one
+from lengthwise.data.loading.buffers import allocate
+from lengthwise.data.loading.options import Options
+from lengthwise.data.loading.parcel import Padded, Parcel, pad_tokens, stack_numbers
+from lengthwise.data.loading.schedule import Request
+from lengthwise.data.tokenizers import Targets, Tokenizer
+from lengthwise.errors import ConfigError, CorpusError, LengthwiseError
+
+_FILLER_TRIES = 200
+_UNSEEN_CLASS = -1
+
+
+class _FailedRows(Exception):
+    def __init__(self, errors: dict[int, Any]) -> None:
+        self.errors = errors
+
+
+class BatchMaker:
+    """Decodes, transforms, tokenizes and pads the rows of one batch."""
+
+    def __init__(
+        self,
+        corpus: Corpus,
+        split: str,
+        options: Options,
+        reader: AudioReader,
+        tokenizer: Tokenizer | None,
+        classes: Sequence[Any] | None,
+    ) -> None:
+        self.corpus = corpus
+        self._split, self._options, self._reader = split, options, reader
+        self._crop = options.crop(split == "train")
+        self._transforms = options.pipeline(split == "train")
+        self._tokenizer = tokenizer
+        # By text, as one manifest's speaker 19 is another's "19".
+        self._class_ids = {str(value): index for index, value in enumerate(classes or ())}
+        self._label_column = _label_column(corpus, options.label, split)
+        self._features = None
+        if corpus.has_features:
+            from lengthwise.data.features import FeatureReader
+
+            self._features = FeatureReader()
+
+    def make(self, rows: list[int]) -> Parcel:
+        request = rows if isinstance(rows, Request) else Request(rows)
+        skipped: list[tuple[str, str]] = []
+        try:
+            parcel = self._make_good(request, skipped) or self._make_filler(request, skipped)
+        except LengthwiseError as error:
+            return Parcel(error=error)
+        parcel.skipped = skipped
+        if self._options.layout == "fairseq":
+            ids: Any = self._tokenizer or Tokenizer
+            parcel.fairseq_ids = {"pad_index": ids.pad_id, "eos_index": ids.eos_id}
+        return parcel
+
+    def _make_good(self, request: Request, skipped: list[tuple[str, str]]) -> Parcel | None:
+        """The batch of those rows that can be read, if there are any."""
+        draws = list(zip(request, request.copies or [0] * len(request), strict=True))
+        while draws:
+            indices = [row for row, _ in draws]
+            rows = self.corpus.take(indices)
+            try:
+                parcel = self._assemble(rows, [copy for _, copy in draws], request)
+            except _FailedRows as failure:
+                for position, cause in sorted(failure.errors.items()):
+                    error = rows.explain(position, cause)
+                    if self._options.on_error == "raise":
+                        raise CorpusError(
+                            f"{error} To go on without it, set on_error=skip."
+                        ) from None
+                    skipped.append((rows.ids[position], str(error)))
+                draws = [draw for at, draw in enumerate(draws) if at not in failure.errors]
+            else:
+                parcel.rows = indices
+                return parcel
+        return None
+
+    def _make_filler(self, request: Request, skipped: list[tuple[str, str]]) -> Parcel:
+        """A short, real utterance: silence could give NaN, which no weight of zero removes."""
+        rows = np.unique(np.linspace(0, len(self.corpus) - 1, _FILLER_TRIES).astype(int))
+        failures: list[tuple[str, str]] = []
+        for row in rows[np.argsort(self.corpus.durations[rows], kind="stable")].tolist():
+            single = Request([row])
+            single.shape = request.shape
+            if parcel := self._make_good(single, failures):
+                parcel.is_filler = True
+                return parcel
+        raise CorpusError(
+            f"None of {len(rows)} utterances from all over the {self._split} split can be read, "
+            f"so skipping them is of no use. The first: {(skipped or failures)[0][1]}"
+        )
+
+    def _assemble(self, rows: Rows, copies: list[int], request: Request) -> Parcel:
+        width, token_width = request.shape or (0, 0)
+        if self._crop is not None and self._options.crop_short == "pad":
+            width = max(width, self._crop)
+        keys = []
+        if self._crop is not None or self._transforms:
+            draws = zip(rows.ids, copies, strict=True)
+            keys = [one_by_one.draw_key(self._options.seed, request.epoch, *each) for each in draws]
+
+        lists = {"id": rows.ids, **({} if rows.texts is None else {"text": rows.texts})}
+        audio = self._decode(rows, keys, width)
+        resized: Collection[int] = ()
+        if self._transforms or self._features is not None:
+            fields = self._transform(rows, lists | rows.columns, audio, keys, width, request)
+            resized = _resized(audio, fields)
+        else:
+            columns = {name: stack_numbers(values) for name, values in rows.columns.items()}
+            fields = lists | audio | {k: v for k, v in columns.items() if k not in audio}
+        if self._tokenizer is not None and "text" in fields:
+            fields |= self._tokenize(self._tokenizer, rows, fields["text"], token_width)
+        if self._label_column is not None:
+            values = rows.columns[self._label_column]
+            ids = [self._class_ids.get(str(value), _UNSEEN_CLASS) for value in values]
+            fields["label"] = np.array(ids, np.int64)
+        return Parcel(fields, resized=resized if self._crop is None else range(len(copies)))
+
+    def _decode(self, rows: Rows, keys: list[int], width: int) -> dict[str, Padded]:
+        crops = None
+        if self._crop is not None:
+            crops = [Crop(self._crop, (key >> 75) / 2**53) for key in keys]
+        repeats = self._crop if self._options.crop_short == "repeat" else None
+        buffers = []
+
+        def make_buffer(count: int, longest: int) -> np.ndarray:
+            shape = (count, max(longest, width, repeats or 0))
+            is_final = not self._transforms
+            buffers.append(allocate(shape, np.float32) if is_final else np.empty(shape, np.float32))
+            return np.asarray(buffers[-1])
+
+        audio = {}
+        for name, sources in rows.sources.items():
+            decoded = self._reader.read_batch(sources, crops, make_buffer)
+            if decoded.failures:
+                raise _FailedRows(decoded.failures)
+            if repeats is not None:
+                for row in np.flatnonzero(decoded.counts < repeats):
+                    samples = decoded.samples[row]
+                    samples[:repeats] = np.resize(samples[: decoded.counts[row]], repeats)
+                    decoded.counts[row] = repeats
+            audio[name] = Padded(buffers[-1], decoded.counts)
+        return audio
+
+    def _transform(
+        self,
+        rows: Rows,
+        lists: dict[str, list[Any]],
+        audio: dict[str, Padded],
+        keys: list[int],
+        width: int,
+        request: Request,
+    ) -> dict[str, Any]:
+        rate = self._options.sample_rate
+        widths = dict.fromkeys(audio, width)
+
+        def make_example(at: int) -> dict[str, Any]:
+            example = {name: data[at, : counts[at]] for name, (data, counts) in audio.items()}
+            example |= {name: values[at] for name, values in lists.items() if name not in audio}
+            if self._features is not None:
+                example = self._features.read(example)
+                frames = round(width / rate / rows.durations[at] * len(example["feats"]))
+                widths.update(feats=frames, alignments=frames)
+            if not self._transforms:
+                return example
+            arguments = (self._transforms, keys[at], rate, tuple(audio))
+            return one_by_one.apply_transforms(example, *arguments)
+
+        examples = _for_each(make_example, len(rows.ids))
+        return one_by_one.collate(examples, widths, request.shape is not None)
+
+    def _tokenize(
+        self, tokenizer: Tokenizer, rows: Rows, texts: list[str | None], width: int
+    ) -> dict[str, Any]:
+        columns = {"id": rows.ids, **rows.columns}
+        values = list(zip(*columns.values(), strict=True))
+
+        def targets(at: int) -> Targets:
+            text = texts[at]
+            if text is None and self._split != "predict":
+                raise CorpusError(
+                    "It has no transcript, though others have one. Add it, or set tokenizer=none "
+                    "if the model needs no tokens."
+                )
+            return tokenizer.targets(text or "", dict(zip(columns, values[at], strict=True)))
+
+        *sequences, skips = zip(*_for_each(targets, len(texts)), strict=True)
+        fields: dict[str, Any] = {
+            name: pad_tokens(sequence, tokenizer.pad_id, width)
+            for name, sequence in zip(Targets._fields, sequences, strict=False)
+        }
+        if any(skips):
+            fields["tokens_skip"] = np.array(skips, np.int64)
+        return fields
+
+
+def _for_each(function: Callable[[int], Any], count: int) -> list[Any]:
+    results, errors = [], {}
+    for position in range(count):
+        try:
+            results.append(function(position))
+        except CorpusError as error:
+            errors[position] = error
+    if errors:
+        raise _FailedRows(errors)
+    return results
+
+
+def _resized(audio: dict[str, Padded], fields: dict[str, Any]) -> list[int]:
+    """The positions at which transforms changed the length of the first audio field."""
+    for name, decoded in audio.items():
+        after = fields[name].counts if name in fields else -1
+        return np.flatnonzero(decoded.counts != after).tolist()
+    return []
+
+
+def _label_column(corpus: Corpus, label: str | None, split: str) -> str | None:
+    if label is None:
+        return None
+    try:
+        return corpus.column_named(label)
+    except LengthwiseError as error:
+        if split == "predict":
+            return None
+        raise ConfigError(f"label={label!r} does not fit the {split} split: {error}") from None

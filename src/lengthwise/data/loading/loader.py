@@ -1,0 +1,82 @@
+"""The `DataLoader` that the data module returns."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from lengthwise.data.loading.assembly import BatchMaker
+from lengthwise.data.loading.buffers import BufferPool
+from lengthwise.data.loading.origins import Origins
+from lengthwise.data.loading.parcel import Parcel
+from lengthwise.data.loading.schedule import Schedule
+from lengthwise.data.loading.skipping import SkipRecord
+from lengthwise.padded import PaddedBatch
+
+
+class Feed:
+    """The dataset of a `BatchLoader`: it takes a list of corpus rows."""
+
+    def __init__(self, maker: BatchMaker, record: SkipRecord) -> None:
+        self.maker, self.record = maker, record
+        self.buffers = BufferPool()
+
+    def __len__(self) -> int:
+        return len(self.maker.corpus)
+
+    def __getitem__(self, rows: list[int] | int) -> Parcel:
+        return self.maker.make(rows if isinstance(rows, list) else [int(rows)])
+
+
+def as_it_is(parcel: Any) -> Any:
+    """The `collate_fn`: a parcel is a whole batch already."""
+    return parcel
+
+
+# No constructor of its own: for `predict`, Lightning builds a copy from DataLoader's arguments.
+class BatchLoader(DataLoader):
+    """Yields one rank's batches. Get one from a `SpeechDataModule`.
+
+    Under a `Trainer` it follows the epoch and the step. In a plain loop each full pass moves on
+    to the next epoch, unless `set_epoch` is used, and `state_dict` holds the place.
+    """
+
+    dataset: Feed  # type: ignore[assignment]
+    sampler: Schedule
+    _delivered = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the following passes."""
+        self.sampler.set_epoch(epoch)
+
+    # A generator, because Lightning asks for an iterator before it has restored its position.
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        schedule, feed = self.sampler, self.dataset
+        world_size = schedule.driver.ranks()[1]
+        self._delivered = schedule.step
+        feed.record.start_pass()
+        for parcel in super().__iter__():
+            schedule.step = 0
+            if parcel.error is not None:
+                raise parcel.error
+            if parcel.skipped:
+                feed.record.add(parcel.skipped, world_size)
+            batch = parcel.batch
+            if isinstance(batch, PaddedBatch) and feed.maker.corpus.audio_fields:
+                batch.origins = Origins(feed.maker.corpus, parcel.rows, parcel.resized)
+            self._delivered += 1
+            yield batch
+        self._delivered = 0
+        if not schedule.is_epoch_set:
+            schedule.epoch += 1
+
+    def state_dict(self) -> dict[str, int]:
+        """The epoch and the batches delivered in it, for a plain loop on the same ranks."""
+        step = self._delivered or self.sampler.step
+        is_over = step >= len(self)
+        return {"epoch": self.sampler.epoch + is_over, "step": 0 if is_over else step}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        """Make the next pass go on from where `state_dict` was called."""
+        self.sampler.epoch, self.sampler.step = state["epoch"], state["step"]
+        self._delivered = 0

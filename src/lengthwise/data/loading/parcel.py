@@ -1,0 +1,102 @@
+"""A batch on its way from a worker."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data._utils.pin_memory import pin_memory
+
+from lengthwise.compat import to_fairseq
+from lengthwise.data.loading.buffers import allocate
+from lengthwise.errors import ConfigError, LengthwiseError
+from lengthwise.padded import PaddedBatch, PaddedData
+
+
+class Padded(NamedTuple):
+    """A padded field and its counts."""
+
+    data: Any
+    counts: np.ndarray
+
+
+@dataclass(eq=False)
+class Parcel:
+    """Collated fields, or the error that stood in their way.
+
+    An error travels as a value, as the loader would bury its message in a worker's traceback.
+    """
+
+    fields: dict[str, Any] = field(default_factory=dict)
+    rows: list[int] = field(default_factory=list)
+    resized: Collection[int] = ()
+    skipped: list[tuple[str, str]] = field(default_factory=list)
+    is_filler: bool = False
+    fairseq_ids: dict[str, int] | None = None
+    error: LengthwiseError | None = None
+
+    @cached_property
+    def batch(self) -> Any:
+        ids = self.fields["id"]
+        # Lightning calls the batch size ambiguous if a list follows a tensor.
+        fields: dict[str, Any] = {
+            key: value for key, value in self.fields.items() if isinstance(value, list)
+        }
+        for key, value in self.fields.items():
+            if isinstance(value, Padded):
+                data, counts = (
+                    torch.from_numpy(np.asarray(value.data)),
+                    torch.from_numpy(value.counts),
+                )
+                fields[key] = PaddedData.from_counts(data, counts, ids=ids)
+            elif key not in fields:
+                fields[key] = torch.as_tensor(value)
+        batch = PaddedBatch.from_fields(fields, self.is_filler)
+        if self.fairseq_ids is None:
+            return batch
+        return to_fairseq(batch, ids=self.rows, **self.fairseq_ids)
+
+    def pin_memory(self) -> "Parcel":
+        if self.error is None:
+            self.batch = pin_memory(self.batch)
+        return self
+
+
+def pad_tokens(rows: Sequence[list[int]], pad_id: int, width: int) -> Padded:
+    """Pad lists of ids to at least `width`."""
+    counts = np.fromiter(map(len, rows), np.int64, len(rows))
+    data = np.full((len(rows), max(int(counts.max()), width)), pad_id, np.int64)
+    data[np.arange(data.shape[1]) < counts[:, None]] = list(chain.from_iterable(rows))
+    return Padded(data, counts)
+
+
+def pad_arrays(key: str, arrays: Sequence[np.ndarray], width: int) -> Padded:
+    """Pad arrays with zeros on their first axis, to at least `width`."""
+    if others := {array.shape for array in arrays if array.shape[1:] != arrays[0].shape[1:]}:
+        raise ConfigError(
+            f"The field {key!r} is padded on its first axis only, but has the shapes "
+            f"{arrays[0].shape} and {others.pop()} in one batch. Put time first."
+        )
+    counts = np.fromiter(map(len, arrays), np.int64, len(arrays))
+    # np.array([]) is float, and must not promote the others.
+    dtype = np.result_type(*({array.dtype for array in arrays if len(array)} or {arrays[0].dtype}))
+    data = allocate((len(arrays), max(int(counts.max()), width), *arrays[0].shape[1:]), dtype)
+    for row, array in zip(np.asarray(data), arrays, strict=True):
+        row[: len(array)] = array
+        row[len(array) :] = 0
+    return Padded(data, counts)
+
+
+def stack_numbers(values: list[Any]) -> Any:
+    """An array if every value is a number, else the list as it is."""
+    kinds = bool | int | float | np.number | np.bool_
+    if not isinstance(values[0], kinds) or not all(isinstance(each, kinds) for each in values):
+        return values
+    array = np.array(values)
+    if array.dtype.kind not in "bif":
+        return values
+    # Apple's GPUs refuse float64, and a batch is moved to the device whole.
+    return array.astype(np.float32) if array.dtype == np.float64 else array

@@ -1,0 +1,157 @@
+"""Everything behind `SpeechDataModule` that does not need Lightning."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lengthwise.data.audio import AudioReader, Source
+from lengthwise.data.corpus import Corpus
+from lengthwise.data.loading import sizing
+from lengthwise.data.loading.assembly import BatchMaker
+from lengthwise.data.loading.loader import BatchLoader, Feed, as_it_is
+from lengthwise.data.loading.options import Options
+from lengthwise.data.loading.schedule import Driver, FrozenSchedule, Schedule
+from lengthwise.data.loading.skipping import SkipRecord
+from lengthwise.data.loading.splits import Splits
+from lengthwise.data.loading.state import read_state
+from lengthwise.data.loading.vocabulary import Vocabulary
+from lengthwise.data.planning import Planner
+
+_ROWS_AT_ONCE = 4096
+
+
+class Pipeline:
+    """Corpora, vocabulary, planners and loaders, each made when it is first needed."""
+
+    def __init__(
+        self, splits: Mapping[str, Any], options: Options, tokenizer: Any, checkpoint: Any
+    ) -> None:
+        self.options = options
+        self.splits = Splits(splits, options)
+        stored = None if checkpoint is None else partial(_stored_vocabulary, checkpoint, options)
+        self.vocabulary = Vocabulary(self.splits, tokenizer, options.label, stored)
+        self.records: dict[tuple[str, str], SkipRecord] = {}
+        self.unknown_symbols: dict[str, Counter[str]] = {}
+        self._planners: dict[tuple[str, str], Planner] = {}
+        self._cached: set[str] = set()
+        self._set_up: set[int] = set()
+
+    def corpora(self, split: str) -> dict[str, Corpus]:
+        return {name: each.corpus for name, each in self.splits.get(split).items()}
+
+    def read(self, split: str, driver: Driver, skip_file: Path | None = None) -> None:
+        """Read a split, and hold what failed in it against the limit."""
+        for name, corpus in self.corpora(split).items():
+            if (split, name) not in self.records:
+                total = len(corpus) + len(corpus.skipped)
+                self.records[split, name] = SkipRecord(split, total, self.options.max_skipped)
+            record = self.records[split, name]
+            record.file = skip_file or record.file
+            # A corpus that was read with an on_error of its own has had its own limit.
+            if self.options.on_error == "skip":
+                record.add(corpus.skipped, reports=driver.ranks()[0] == 0)
+
+    def cache_audio(self, split: str) -> None:
+        """Decode a split into the cache, if there is one. Safe beside other processes."""
+        if (cache := self._cache()) is None or split in self._cached:
+            return
+        for corpus in self.corpora(split).values():
+            if corpus.audio_fields:
+                cache.build(_sources(corpus), total=len(corpus) * len(corpus.audio_fields))
+        self._cached.add(split)
+
+    def _cache(self) -> Any:
+        if self.options.cache_audio is None:
+            return None
+        from lengthwise.data.audio import DecodedCache
+
+        return DecodedCache(self.options.cache_audio, self.options.sample_rate)
+
+    def planner(self, split: str, name: str, reports: bool) -> Planner:
+        if (split, name) not in self._planners:
+            selection, tokenizer = self.splits.get(split)[name], self.vocabulary.tokenizer
+            corpus, training = selection.corpus, split == "train"
+            planner = sizing.make_planner(selection, training, self.options, tokenizer)
+            self._planners[split, name] = planner
+            label = split if len(self.splits.get(split)) == 1 else f"{split}/{name}"
+            if reports:
+                sizing.report_over_budget(planner, corpus, f"the {label} split", training)
+            if reports and tokenizer is not None and corpus.has_text:
+                self.unknown_symbols[label] = tokenizer.report_unknown(
+                    corpus.values("text"), f"the {label} split"
+                )
+        return self._planners[split, name]
+
+    def loaders(
+        self, split: str, driver: Driver, *, pin_memory: bool, frozen: bool
+    ) -> dict[str, BatchLoader]:
+        options, vocabulary = self.options, self.vocabulary
+        self.read(split, driver)
+        for transform in options.pipeline(split == "train"):
+            if id(transform) not in self._set_up and hasattr(transform, "setup"):
+                transform.setup()
+                self._set_up.add(id(transform))
+        reader = AudioReader(
+            options.sample_rate, threads=options.decode_threads, cache=self._cache()
+        )
+        loaders = {}
+        for name, corpus in self.corpora(split).items():
+            maker = BatchMaker(
+                corpus, split, options, reader, vocabulary.tokenizer, vocabulary.classes
+            )
+            planner = self.planner(split, name, reports=driver.ranks()[0] == 0)
+            loaders[name] = BatchLoader(
+                Feed(maker, self.records[split, name]),  # type: ignore[arg-type]
+                batch_size=None,
+                sampler=(FrozenSchedule if frozen else Schedule)(planner, driver),
+                num_workers=options.num_workers,
+                collate_fn=as_it_is,
+                pin_memory=pin_memory,
+                prefetch_factor=options.prefetch_factor if options.num_workers else None,
+                persistent_workers=options.num_workers > 0,
+            )
+        return loaders
+
+    def fingerprint(self) -> dict[str, Any] | None:
+        """What decides the training batches, by the name of its option; None before they exist."""
+        if ("train", "train") not in self._planners:
+            return None
+        selection = self.splits.get("train")["train"]
+        return {
+            "corpus": selection.corpus.fingerprint,
+            "weights": selection.weights,
+            "seed": int(self.options.seed),
+            "batching": self._planners["train", "train"].fingerprint,
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Take the vocabulary from a checkpoint's state."""
+        _check_rate(state, self.options)
+        self.vocabulary.load_state_dict(state["vocabulary"])
+        # Token counts may have changed with the tokenizer.
+        self._planners.clear()
+
+
+def _stored_vocabulary(checkpoint: Any, options: Options) -> Mapping[str, Any]:
+    state = read_state(checkpoint)
+    _check_rate(state, options)
+    return state["vocabulary"]
+
+
+def _check_rate(state: Mapping[str, Any], options: Options) -> None:
+    if state["sample_rate"] != options.sample_rate:
+        warnings.warn(
+            f"The checkpoint was trained on audio at {state['sample_rate']} Hz, but sample_rate "
+            f"is {options.sample_rate}. Set it to {state['sample_rate']} unless that is meant.",
+            stacklevel=2,
+        )
+
+
+def _sources(corpus: Corpus) -> Iterator[Source]:
+    for start in range(0, len(corpus), _ROWS_AT_ONCE):
+        rows: Iterable[int] = range(start, min(start + _ROWS_AT_ONCE, len(corpus)))
+        for sources in corpus.take(list(rows)).sources.values():
+            yield from sources

@@ -1,0 +1,98 @@
+"""The sampler: which batches this rank asks for, from where in which epoch."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch.distributed
+from torch.utils.data import DistributedSampler, SequentialSampler
+
+from lengthwise.data.planning import Plan, Planner
+
+
+class Request(list[int]):
+    """The corpus rows of one batch, with what a worker cannot know. Empty asks for a filler."""
+
+    epoch: int = 0
+    copies: list[int] | None = None
+    shape: tuple[int, int] | None = None
+
+
+@dataclass
+class Progress:
+    """How the epoch under way is divided. It is the same on every rank.
+
+    Attributes:
+        earlier: For each earlier run in this epoch on another number of ranks, that number and
+            the steps it took.
+        first_step: The step at which the present ranks took over.
+    """
+
+    epoch: int = 0
+    world_size: int = 1
+    earlier: list[list[int]] = field(default_factory=list)
+    first_step: int = 0
+
+    def plan(self, planner: Planner) -> Plan:
+        """What the present ranks have to do, from `first_step` on."""
+        worlds = [*(world for world, _ in self.earlier), self.world_size]
+        plan = planner.plan(self.epoch, worlds[0])
+        for (_, steps), world in zip(self.earlier, worlds[1:], strict=True):
+            plan = planner.rest(plan, steps, world)
+        return plan
+
+
+class Driver:
+    """Whatever runs the loaders. This one is a plain loop, maybe under `torch.distributed`."""
+
+    def ranks(self) -> tuple[int, int]:
+        """This rank, and the number of ranks."""
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            return torch.distributed.get_rank(), torch.distributed.get_world_size()
+        return 0, 1
+
+    def position(self, schedule: "Schedule") -> tuple[Progress, int] | None:
+        """The epoch and the steps taken in it, if the driver keeps count for this schedule."""
+        return None
+
+
+# Lightning leaves a DistributedSampler alone, and would wrap or refuse anything else.
+class Schedule(DistributedSampler):
+    """Yields a list of corpus rows for each of this rank's batches."""
+
+    def __init__(self, planner: Planner, driver: Driver) -> None:
+        # The parent's constructor would need a process group.
+        self.planner, self.driver = planner, driver
+        self.epoch = 0
+        self.step = 0
+        """Where the next pass starts."""
+        self.is_epoch_set = False
+
+    def set_epoch(self, epoch: int) -> None:
+        if epoch != self.epoch:
+            self.epoch, self.step = epoch, 0
+        self.is_epoch_set = True
+
+    def __len__(self) -> int:
+        return self.planner.steps(self.driver.ranks()[1])
+
+    def _position(self, world_size: int) -> tuple[Progress, int]:
+        return self.driver.position(self) or (Progress(self.epoch, world_size), self.step)
+
+    def __iter__(self) -> Iterator[Request]:
+        rank, world_size = self.driver.ranks()
+        progress, taken = self._position(world_size)
+        plan = progress.plan(self.planner)
+        for step in range(max(taken - progress.first_step, 0), plan.steps):
+            request = Request(plan.rows(step, rank).tolist())
+            request.epoch, request.shape = plan.epoch, plan.shape(step, rank)
+            if (copies := plan.copies(step, rank)).any():
+                request.copies = copies.tolist()
+            yield request
+
+
+# For `overfit_batches`, Lightning swaps out every sampler but a SequentialSampler.
+class FrozenSchedule(Schedule, SequentialSampler):  # type: ignore[misc]
+    """Gives every epoch the batches and the random draws of the first."""
+
+    def _position(self, world_size: int) -> tuple[Progress, int]:
+        return Progress(0, world_size), super()._position(world_size)[1]

@@ -1,0 +1,110 @@
+"""From a corpus and the options to a planner."""
+
+import warnings
+
+import numpy as np
+
+from lengthwise.data.corpus import Corpus
+from lengthwise.data.loading.examples import stretch_of
+from lengthwise.data.loading.options import Options
+from lengthwise.data.loading.splits import Selection
+from lengthwise.data.planning import Budget, Planner
+from lengthwise.data.tokenizers import Tokenizer
+from lengthwise.errors import ConfigError
+
+_ROWS_SAMPLED = 1000
+_MOST_NAMED = 3
+
+
+def make_planner(
+    selection: Selection, training: bool, options: Options, tokenizer: Tokenizer | None
+) -> Planner:
+    """Plan in counts of samples, as they will be after cropping and augmentation."""
+    corpus, rate = selection.corpus, options.sample_rate
+    seconds, utterances, tokens = options.limits(training)
+    if not corpus.has_text:
+        tokenizer = None
+    if tokens is not None and tokenizer is None:
+        if training:
+            raise ConfigError("batch_tokens needs transcripts and a tokenizer; leave it out.")
+        tokens = None
+    quadratic = options.quadratic_seconds
+    budget = Budget(
+        size=seconds and seconds * rate,
+        utterances=utterances,
+        tokens=tokens,
+        quadratic=quadratic * rate if seconds and quadratic else None,
+    )
+    counts_tokens = tokens is not None or options.shapes is not None
+    return Planner(
+        _sizes(selection, training, options, budget),
+        budget,
+        seed=options.seed,
+        shuffle=training,
+        tokens=_token_counts(corpus, tokenizer) if tokenizer and counts_tokens else None,
+        shapes=options.shapes,
+        shortest_first=training and options.shortest_first,
+        longest_first=training and options.longest_first,
+        corpus_sizes=selection.part_sizes,
+        weights=selection.weights,
+        archives=corpus.shards(),
+    )
+
+
+def _sizes(selection: Selection, training: bool, options: Options, budget: Budget) -> np.ndarray:
+    corpus, rate, crop = selection.corpus, options.sample_rate, options.crop(training)
+    if crop is not None and corpus.has_features:
+        raise ConfigError("crop_seconds crops audio, but the training split holds features.")
+    # Resampling rounds to the nearest sample; the margin absorbs float32 durations.
+    sizes = np.ceil(corpus.durations * rate - 0.25).clip(min=1)
+    if crop is not None:
+        sizes[:] = crop
+    elif budget.size is not None and not corpus.has_features:
+        edges = np.cumsum(selection.part_sizes)[:-1]
+        for part, stated in zip(
+            *(np.split(x, edges) for x in (sizes, corpus.durations)), strict=True
+        ):
+            if slack := np.ceil(_rounding_of(stated) * rate):
+                # A doubt of milliseconds is no reason to call an utterance over the budget.
+                part[part + slack <= budget.size] += slack
+    for transform in options.pipeline(training):
+        if (stretch := stretch_of(transform)) != 1:
+            sizes = np.ceil(sizes * stretch)
+    return sizes
+
+
+def _rounding_of(durations: np.ndarray) -> float:
+    """By how much the audio may be longer, if these were written with two to four decimals."""
+    sample = durations[:: len(durations) // _ROWS_SAMPLED + 1]
+
+    def are_multiples(unit: float) -> bool:
+        return bool(np.allclose(sample, np.rint(sample / unit) * unit, rtol=2e-7, atol=0))
+
+    # Lengths such as 0.25 or 3 s were chosen, not rounded.
+    if are_multiples(0.05):
+        return 0
+    return next((unit for unit in (0.01, 0.001, 0.0001) if are_multiples(unit)), 0)
+
+
+def _token_counts(corpus: Corpus, tokenizer: Tokenizer) -> np.ndarray:
+    """The width of each row's widest token field."""
+    texts = corpus.values("text")
+    counts = (len(tokenizer.split(tokenizer.normalize(text or ""))) for text in texts)
+    first = corpus.take([0])
+    row = {"id": first.ids[0]} | {name: values[0] for name, values in first.columns.items()}
+    return np.fromiter(counts, np.int64, len(corpus)) + len(tokenizer.prefix(row))
+
+
+def report_over_budget(planner: Planner, corpus: Corpus, where: str, training: bool) -> None:
+    over = planner.over_budget
+    if len(over) == 0:
+        return
+    rows = corpus.take(over[np.argsort(-corpus.durations[over])[:_MOST_NAMED]].tolist())
+    named = "; ".join(f"{rows.where(i)} ({rows.durations[i]:.2f} s)" for i in range(len(rows.ids)))
+    fate = "They are left out" if training else "Each gets a batch of its own, over the budget"
+    warnings.warn(
+        f"In {where}, {len(over)} of {len(corpus)} utterances do not fit the batch budget even "
+        f"alone: {named}{'; ...' if len(over) > _MOST_NAMED else ''}. {fate}. Raise the budget "
+        "(batch_seconds, batch_tokens), or set max_duration to drop them on purpose.",
+        stacklevel=2,
+    )

@@ -1,0 +1,175 @@
+"""From what a user wrote for `train`, `val`, `test` and `predict` to corpora."""
+
+import math
+import os
+from collections import Counter
+from collections.abc import Mapping
+from numbers import Real
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+from lengthwise.data.corpus import Corpus
+from lengthwise.data.loading.options import Options
+from lengthwise.data.readers import without_companions
+from lengthwise.errors import ConfigError
+
+SPLITS = ("train", "val", "test", "predict")
+_PLACES = (str, os.PathLike, Corpus)
+# Keys that mark a mapping as one corpus with its path forgotten, rather than as sets by name.
+_OPTION_KEYS = {"name", "weight", "root", "format", "encoding", "audio", "columns", "channel"}
+
+
+class Entry(NamedTuple):
+    """One corpus of a split, not read yet."""
+
+    place: Any
+    name: str | None
+    weight: float | None
+    options: dict[str, Any]
+
+
+class Selection(NamedTuple):
+    """What one loader goes through."""
+
+    corpus: Corpus
+    part_sizes: list[int]
+    weights: list[float] | None = None
+
+
+class Splits:
+    """Reads each split when it is first needed, so that testing needs no training data."""
+
+    def __init__(self, given: Mapping[str, Any], options: Options) -> None:
+        self._entries = {split: _entries(split, given[split]) for split in SPLITS}
+        self._options = options
+        self._read: dict[str, dict[str, Selection]] = {}
+        if options.val_fraction is not None and self._entries["val"]:
+            raise ConfigError("Give val or val_fraction, not both.")
+
+    def has(self, split: str) -> bool:
+        if split not in SPLITS:
+            raise ConfigError(f"There is no split {split!r}; choose from {', '.join(SPLITS)}.")
+        is_held_out = split == "val" and self._options.val_fraction is not None
+        return bool(self._entries["train" if is_held_out else split])
+
+    def get(self, split: str) -> dict[str, Selection]:
+        """The sets of a split by name: none if it was not given, and one for training."""
+        if not self.has(split):
+            return {}
+        if split not in self._read:
+            if split == "train" or not self._entries[split]:
+                self._read_training()
+            else:
+                self._read[split] = self._read_sets(self._entries[split])
+        return self._read[split]
+
+    def _read_training(self) -> None:
+        entries, options = self._entries["train"], self._options
+        parts = [self._corpus(entry) for entry in entries]
+        weights = None
+        if len(parts) > 1 and any(entry.weight is not None for entry in entries):
+            weights = [entry.weight or 1.0 for entry in entries]
+        if options.val_fraction is not None:
+            # Split as one where possible, so that a speaker in two corpora stays on one side.
+            halves = [
+                part.split(float(options.val_fraction), seed=options.seed, by=options.val_by)
+                for part in (parts if weights else [_joined(parts)])
+            ]
+            parts = [kept for kept, _ in halves]
+            self._read["val"] = {"val": _selection([held for _, held in halves])}
+        shortest = options.min_duration
+        if options.crop_seconds is not None and options.crop_short == "drop":
+            shortest = max(shortest or 0, options.crop_seconds)
+        if shortest is not None or options.max_duration is not None:
+            parts = [
+                part.filter(min_duration=shortest, max_duration=options.max_duration)
+                for part in parts
+            ]
+        self._read["train"] = {"train": _selection(parts, weights)}
+
+    def _read_sets(self, entries: list[Entry]) -> dict[str, Selection]:
+        sets: dict[str, list[Corpus]] = {}
+        for name, entry in zip(_names(entries), entries, strict=True):
+            sets.setdefault(name, []).append(self._corpus(entry))
+        return {name: _selection(parts) for name, parts in sets.items()}
+
+    def _corpus(self, entry: Entry) -> Corpus:
+        if isinstance(entry.place, Corpus):
+            return entry.place
+        shared: dict[str, Any] = {}
+        if self._options.channel is not None:
+            shared["channel"] = self._options.channel
+        if self._options.on_error == "skip":
+            # The limit is applied later, to these and the failures in decoding together.
+            shared |= {"on_error": "skip", "max_skipped": 1.0}
+        return Corpus.read(entry.place, **shared | entry.options)
+
+
+def _joined(parts: list[Corpus]) -> Corpus:
+    return parts[0] if len(parts) == 1 else Corpus.concat(parts)
+
+
+def _selection(parts: list[Corpus], weights: list[float] | None = None) -> Selection:
+    return Selection(_joined(parts), [len(part) for part in parts], weights)
+
+
+def _entries(split: str, given: Any) -> list[Entry]:
+    if given is None:
+        return []
+    if isinstance(given, list | tuple):
+        if not given:
+            raise ConfigError(f"{split} is an empty list. Name a corpus, or leave {split} out.")
+        return [
+            entry for each in without_companions(list(given)) for entry in _entries(split, each)
+        ]
+    if isinstance(given, _PLACES):
+        return [Entry(given, None, None, {})]
+    if not isinstance(given, Mapping):
+        raise ConfigError(
+            f"{split} must be a path or URL, a mapping with a path, a Corpus or a list of those, "
+            f"but is {given!r}."
+        )
+    if given.get("path") is not None:
+        return [_mapped_entry(split, dict(given))]
+    if not given or "path" in given or _OPTION_KEYS & set(given):
+        raise ConfigError(f"{split} needs a path, but has only {dict(given)}.")
+    return [
+        entry._replace(name=str(name))
+        for name, each in given.items()
+        for entry in _entries(split, each)
+    ]
+
+
+def _mapped_entry(split: str, options: dict[str, Any]) -> Entry:
+    place, name, weight = (
+        options.pop("path"),
+        options.pop("name", None),
+        options.pop("weight", None),
+    )
+    if weight is not None and split != "train":
+        raise ConfigError(f"Only training corpora take a weight: {split} is seen whole, once.")
+    if weight is not None and not (isinstance(weight, Real) and 0 < float(weight) < math.inf):
+        raise ConfigError(f"The weight of {place} must be a number above 0, but is {weight!r}.")
+    if isinstance(place, Corpus) and options:
+        raise ConfigError(
+            f"{split} holds a Corpus, which is read already. Pass {', '.join(options)} to "
+            "Corpus.read instead."
+        )
+    weight = None if weight is None else float(weight)
+    return Entry(place, None if name is None else str(name), weight, options)
+
+
+def _names(entries: list[Entry]) -> list[str]:
+    """A set is named after its file, then also its folder, then its place in the list."""
+
+    def tail(entry: Entry) -> tuple[str, ...]:
+        place = entry.place.name if isinstance(entry.place, Corpus) else entry.place
+        path = PurePath(place[0] if isinstance(place, list | tuple) else place)
+        return (*path.parts[-2:-1], path.name.partition(".")[0] or "corpus")
+
+    for depth in (1, 2):
+        names = [entry.name or "_".join(tail(entry)[-depth:]) for entry in entries]
+        uses = Counter(names)
+        if all(entry.name or uses[name] == 1 for name, entry in zip(names, entries, strict=True)):
+            return names
+    return [entry.name or f"{tail(entry)[-1]}_{index}" for index, entry in enumerate(entries)]

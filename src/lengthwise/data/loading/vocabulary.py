@@ -1,0 +1,103 @@
+"""The tokenizer and the class labels: learnt from the training split, or restored."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+from lengthwise.data.corpus import Corpus
+from lengthwise.data.loading.splits import Splits
+from lengthwise.data.tokenizers import Tokenizer, make_tokenizer, restore_tokenizer
+from lengthwise.errors import ConfigError
+
+NO_TOKENIZER = "none"
+_FROM_WHERE = "Give a training split, or a checkpoint as ckpt_path or vocabulary_from."
+
+
+class Vocabulary:
+    """Works everything out on demand, as a checkpoint may still arrive and make that needless.
+
+    Args:
+        splits: Where the training split comes from.
+        tokenizer: What the user asked for.
+        label: The column that holds the classes.
+        stored: Returns the state to start from.
+    """
+
+    def __init__(
+        self,
+        splits: Splits,
+        tokenizer: Tokenizer | str | Mapping[str, Any] | None,
+        label: str | None,
+        stored: Callable[[], Mapping[str, Any]] | None,
+    ) -> None:
+        self._splits, self._label, self._stored = splits, label, stored
+        self._is_off = isinstance(tokenizer, str) and tokenizer == NO_TOKENIZER
+        self._given = None if tokenizer is None or self._is_off else make_tokenizer(tokenizer)
+        self.is_learnt = False
+        """Whether the tokenizer was fitted to this training split."""
+
+    @cached_property
+    def _state(self) -> Mapping[str, Any] | None:
+        return None if self._stored is None else self._stored()
+
+    @property
+    def _training(self) -> Corpus | None:
+        return next((each.corpus for each in self._splits.get("train").values()), None)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        if self._is_off:
+            return None
+        if self._state is not None and self._state["tokenizer"] is not None:
+            return restore_tokenizer(self._state["tokenizer"])
+        if self._given is not None and self._given.is_fitted:
+            return self._given
+        if self._state is not None and self._given is None:
+            return None
+        training = self._training
+        if training is not None and training.has_text:
+            self.is_learnt = True
+            return (self._given or make_tokenizer("char")).fit(training.values("text"))
+        if self._given is not None:
+            raise ConfigError(f"The tokenizer has no transcripts to learn from. {_FROM_WHERE}")
+        return None
+
+    @cached_property
+    def classes(self) -> list[Any] | None:
+        if self._label is None:
+            return None
+        if self._state is not None and self._state["label"] == self._label:
+            return list(self._state["classes"])
+        if (training := self._training) is None:
+            raise ConfigError(f"The classes of label={self._label!r} are unknown. {_FROM_WHERE}")
+        values = [value for value in training.distinct(self._label) if value is not None]
+        return [value if isinstance(value, int | float | str) else str(value) for value in values]
+
+    @cached_property
+    def feature_sizes(self) -> dict[str, int | None]:
+        """For Kaldi features, their `size` and the number of `classes` in their alignments."""
+        if self._state is not None:
+            return dict(self._state["features"])
+        if (training := self._training) is None or not training.has_features:
+            return {"size": None, "classes": None}
+        from lengthwise.data.features import count_classes, feature_size
+
+        return {"size": feature_size(training), "classes": count_classes(training)}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "tokenizer": None if self.tokenizer is None else self.tokenizer.state_dict(),
+            "label": self._label,
+            "classes": self.classes,
+            "features": self.feature_sizes,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        # A model may hold the tokenizer in use already, so an equal one stays.
+        current = self.__dict__.get("tokenizer")
+        if current is None or current.state_dict() != state["tokenizer"]:
+            self.__dict__.pop("tokenizer", None)
+            self.is_learnt = False
+        self.__dict__.pop("classes", None)
+        self.__dict__.pop("feature_sizes", None)
+        self._state = state

@@ -1,0 +1,299 @@
+"""The Lightning plug-in. The work is done in `data.planning` and `data.loading`."""
+
+import os
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import LightningDataModule
+
+from lengthwise.data.corpus import Corpus
+from lengthwise.data.loading import BatchLoader, Skipped
+from lengthwise.data.loading.options import Options
+from lengthwise.data.loading.pipeline import Pipeline
+from lengthwise.data.loading.resuming import TrainerDriver
+from lengthwise.data.loading.schedule import Driver
+from lengthwise.data.loading.splits import SPLITS
+from lengthwise.data.loading.state import STATE_VERSION, VERSION_KEY, checked_state, is_plain
+from lengthwise.data.tokenizers import Tokenizer
+from lengthwise.errors import ConfigError
+
+__all__ = ["SpeechDataModule"]
+
+_One = str | os.PathLike | dict[str, Any] | Corpus
+Split = _One | list[_One] | None
+Loaders = BatchLoader | dict[str, BatchLoader]
+
+_SPLITS_OF_STAGE = {
+    "fit": ("train", "val"),
+    "validate": ("val",),
+    "test": ("test",),
+    "predict": ("predict",),
+}
+
+
+class SpeechDataModule(LightningDataModule):
+    """Batches of speech with exact lengths, from any corpus, on any number of processes.
+
+    A batch has `id`, `wav`, `text`, `tokens`, `tokens_bos`, `tokens_eos` and the corpus's other
+    columns. Padded fields are `PaddedData`, which unpack as data and relative lengths.
+
+    Args:
+        train: A path or URL; a mapping with `path` and options such as `root`, `name` and
+            `weight`; a `Corpus`; or a list of those, which are mixed.
+        val: As `train`, but each entry of a list is a set of its own.
+        test: As `val`.
+        predict: As `val`.
+        sample_rate: All audio is brought to this rate, in Hz.
+        batch_seconds: A batch's padded seconds at most; 100 unless `batch_size` is given.
+        batch_size: A batch's utterances: exactly if given alone, at most with `batch_seconds`.
+        tokenizer: char (the default where there is training text), word, phone, sentencepiece,
+            none, a mapping with `kind` and options, or a `Tokenizer`.
+        num_workers: Loader processes for each rank.
+        seed: With the epoch, decides batches, crops, augmentation and `val_fraction`.
+        on_error: Whether an utterance that cannot be read stops the run, or is recorded in
+            `skipped`.
+        eval_batch_seconds: The budget outside training. By default, the training budget.
+        eval_batch_size: The batch size outside training.
+        batch_tokens: A batch's padded tokens at most.
+        quadratic_seconds: Charge an utterance of d seconds d + d² / this, for attention.
+        shapes: Pad to at most this many widths, so that `torch.compile` sees few shapes.
+        shortest_first: Go through the first epoch from short utterances to long ones.
+        longest_first: Start each epoch with the longest, so that memory runs out at once or never.
+        min_duration: Drop shorter training utterances, in seconds.
+        max_duration: Drop longer training utterances, in seconds.
+        val_fraction: Hold out this share of `train`, in place of `val`.
+        val_by: A column, such as speaker, whose values `val_fraction` keeps on one side.
+        crop_seconds: Train on random crops of this length.
+        crop_short: What becomes of utterances that are shorter than the crop.
+        transforms: Called as `transform(example, rng)` on every split. Arrays that they add
+            become padded fields.
+        augment: As `transforms`, but before them and in training only.
+        label: A column of classes, encoded as `batch.label`; -1 stands for an unseen one.
+        channel: The channel to read, from 0. By default all are mixed down.
+        max_skipped: The share of a split that may be skipped. By default 5%, or in a small
+            split 10 utterances, up to half of it.
+        cache_audio: A folder in which to keep decoded audio.
+        layout: fairseq gives that toolkit's dictionary in place of a `PaddedBatch`.
+        decode_threads: Threads that decode one batch.
+        pin_memory: By default, on when training on CUDA.
+        prefetch_factor: Batches that each worker keeps ready; 2 by default.
+        vocabulary_from: A checkpoint whose tokenizer and classes to use.
+    """
+
+    def __init__(
+        self,
+        train: Split = None,
+        val: Split = None,
+        test: Split = None,
+        predict: Split = None,
+        sample_rate: int = 16000,
+        batch_seconds: float | None = None,
+        batch_size: int | None = None,
+        tokenizer: str | dict[str, Any] | Tokenizer | None = None,
+        num_workers: int = 0,
+        seed: int = 0,
+        on_error: Literal["raise", "skip"] = "raise",
+        *,
+        eval_batch_seconds: float | None = None,
+        eval_batch_size: int | None = None,
+        batch_tokens: int | None = None,
+        quadratic_seconds: float | None = None,
+        shapes: int | None = None,
+        shortest_first: bool = False,
+        longest_first: bool = False,
+        min_duration: float | None = None,
+        max_duration: float | None = None,
+        val_fraction: float | None = None,
+        val_by: str | None = None,
+        crop_seconds: float | None = None,
+        crop_short: Literal["pad", "repeat", "drop"] = "pad",
+        transforms: list[Callable] | None = None,
+        augment: list[Callable] | None = None,
+        label: str | None = None,
+        channel: int | None = None,
+        max_skipped: float | None = None,
+        cache_audio: str | os.PathLike | None = None,
+        layout: Literal["padded", "fairseq"] = "padded",
+        decode_threads: int = 1,
+        pin_memory: bool | None = None,
+        prefetch_factor: int | None = None,
+        vocabulary_from: str | os.PathLike | None = None,
+    ) -> None:
+        given = {name: value for name, value in locals().items() if name != "self"}
+        super().__init__()
+        options = Options(**{field.name: given[field.name] for field in fields(Options)})
+        self._pipeline = Pipeline(given, options, tokenizer, vocabulary_from)
+        self._driver: TrainerDriver | None = None
+        # Anything but builtins would stop the checkpoint from loading with weights_only.
+        self.save_hyperparameters(ignore=[k for k in given if not is_plain(given[k])], logger=False)
+        for name in [name for name, value in self.hparams.items() if not is_plain(value)]:
+            del self.hparams[name]
+
+    @property
+    def sample_rate(self) -> int:
+        """The rate of every batch's audio, in Hz."""
+        return self._pipeline.options.sample_rate
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        """The tokenizer, fitted on first use. Loading a checkpoint replaces it."""
+        return self._pipeline.vocabulary.tokenizer
+
+    def _of_tokenizer(self, name: str) -> int:
+        if self.tokenizer is None:
+            raise ConfigError(
+                f"There is no {name} without a tokenizer. Give a training split with text, a "
+                "fitted tokenizer, or a checkpoint as ckpt_path or vocabulary_from."
+            )
+        return getattr(self.tokenizer, name)
+
+    @property
+    def vocab_size(self) -> int:
+        """The number of token ids, the special ones included."""
+        return self._of_tokenizer("vocab_size")
+
+    @property
+    def blank_id(self) -> int:
+        """The blank of CTC and transducers."""
+        return self._of_tokenizer("blank_id")
+
+    @property
+    def pad_id(self) -> int:
+        """What pads the token fields."""
+        return self._of_tokenizer("pad_id")
+
+    @property
+    def bos_id(self) -> int:
+        """What opens `tokens_bos`, unless the tokenizer has a prefix."""
+        return self._of_tokenizer("bos_id")
+
+    @property
+    def eos_id(self) -> int:
+        """What closes `tokens_eos`."""
+        return self._of_tokenizer("eos_id")
+
+    @property
+    def classes(self) -> list[Any] | None:
+        """The values of the `label` column, in the order of their ids."""
+        return self._pipeline.vocabulary.classes
+
+    @property
+    def num_classes(self) -> int:
+        """The number of `classes`, or else of the targets in Kaldi alignments."""
+        if self.classes is not None:
+            return len(self.classes)
+        if (count := self._pipeline.vocabulary.feature_sizes["classes"]) is None:
+            raise ConfigError("There is no num_classes: set label, or give Kaldi alignments.")
+        return count
+
+    @property
+    def feature_size(self) -> int:
+        """The size of one frame of `batch.feats`."""
+        if (size := self._pipeline.vocabulary.feature_sizes["size"]) is None:
+            raise ConfigError("There is no feature_size: the training split has no Kaldi features.")
+        return size
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        """The utterances that this rank has skipped so far, and why."""
+        records = self._pipeline.records.values()
+        return [entry for record in records for entry in record.entries.values()]
+
+    @property
+    def unknown_symbols(self) -> dict[str, Counter[str]]:
+        """By split, how often each symbol outside the vocabulary occurs. Filled on rank 0."""
+        return self._pipeline.unknown_symbols
+
+    def corpora(self, split: str) -> dict[str, Corpus]:
+        """The sets of train, val, test or predict by name, in the order of `dataloader_idx`."""
+        return self._pipeline.corpora(split)
+
+    @property
+    def _running(self) -> Any:
+        is_running = self.trainer is not None and self.trainer.state.status == "running"
+        return self.trainer if is_running else None
+
+    def _splits(self, stage: str | None) -> tuple[str, ...]:
+        if stage is not None and stage not in _SPLITS_OF_STAGE:
+            raise ConfigError(f"Unknown stage {stage!r}; choose {', '.join(_SPLITS_OF_STAGE)}.")
+        return SPLITS if stage is None else _SPLITS_OF_STAGE[stage]
+
+    def prepare_data(self) -> None:
+        """Scan durations, train the tokenizer and fill `cache_audio`: all that goes to disk."""
+        splits = self._splits(self._running and self._running.state.fn)
+        for split in splits:
+            self.corpora(split)
+            self._pipeline.cache_audio(split)
+        if "train" in splits and self._pipeline.splits.has("train"):
+            _ = self.tokenizer
+
+    def setup(self, stage: str | None = None) -> None:
+        """Read the splits of this stage: fit, validate, test or predict; by default, all."""
+        trainer, skip_file = self._running, None
+        if trainer is not None and stage == "fit":
+            self._driver = None
+        if trainer is not None and self._pipeline.options.on_error == "skip":
+            folder = str(trainer.log_dir)
+            skip_file = None if "://" in folder else Path(folder, "skipped.jsonl")
+        for split in self._splits(stage):
+            self._pipeline.read(split, self._current_driver(), skip_file)
+
+    def _current_driver(self) -> Driver:
+        if self._running is None:
+            return Driver()
+        if self._driver is None or self._driver.trainer is not self._running:
+            self._driver = TrainerDriver(self._running)
+        return self._driver
+
+    def _loaders(self, split: str) -> Loaders:
+        if not self._pipeline.splits.has(split):
+            raise ConfigError(f"There is no {split} split. Give the data module {split}=PATH.")
+        trainer, pin_memory = self._running, self._pipeline.options.pin_memory
+        if pin_memory is None:
+            on_cuda = trainer is None or trainer.strategy.root_device.type == "cuda"
+            pin_memory = on_cuda and torch.cuda.is_available()
+        loaders = self._pipeline.loaders(
+            split,
+            self._current_driver(),
+            pin_memory=pin_memory,
+            frozen=split != "train" or (trainer is not None and trainer.overfit_batches > 0),
+        )
+        return loaders if len(loaders) > 1 else next(iter(loaders.values()))
+
+    def train_dataloader(self) -> Loaders:
+        return self._loaders("train")
+
+    def val_dataloader(self) -> Loaders | list[BatchLoader]:
+        is_optional = self._running is None or self._running.state.fn == "fit"
+        return [] if is_optional and not self._pipeline.splits.has("val") else self._loaders("val")
+
+    def test_dataloader(self) -> Loaders:
+        return self._loaders("test")
+
+    def predict_dataloader(self) -> Loaders:
+        return self._loaders("predict")
+
+    def state_dict(self) -> dict[str, Any]:
+        """The vocabulary, and what it takes to go on with the same batches: builtins only."""
+        return {
+            VERSION_KEY: STATE_VERSION,
+            "sample_rate": int(self.sample_rate),
+            "vocabulary": self._pipeline.vocabulary.state_dict(),
+            "fingerprint": self._pipeline.fingerprint(),
+            "progress": self._driver and self._driver.state_dict(),
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Take the stored vocabulary and, when resuming a fit, the place in the epoch."""
+        state, pipeline = checked_state(state_dict), self._pipeline
+        pipeline.restore(state)
+        driver = self._current_driver()
+        is_resuming = isinstance(driver, TrainerDriver) and driver.is_fitting
+        if is_resuming and self._driver and state["progress"] and state["fingerprint"]:
+            planner = pipeline.planner("train", "train", reports=driver.ranks()[0] == 0)
+            now = pipeline.fingerprint() or {}
+            self._driver.resume(state["progress"], state["fingerprint"], now, planner)
