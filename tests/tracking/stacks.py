@@ -1,4 +1,4 @@
-"""Random stacks of layers, from waveforms (batch × samples) to features (batch × channels × time)."""
+"""Random stacks of layers, from batch × samples to batch × channels × time."""
 
 import torch
 import torchaudio.transforms as T

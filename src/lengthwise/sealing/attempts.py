@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lengthwise.auditing.examination import Examination
-from lengthwise.auditing.subject import Subject
+from lengthwise.auditing import audit
 from lengthwise.errors import LengthError, SealError
 from lengthwise.nn.functional import is_distributed
 from lengthwise.padded import PaddedData, pad_right_to
@@ -135,7 +134,7 @@ def _failure(candidate: nn.Module, sample: PaddedData) -> str | None:
     training = candidate.training
     try:
         with aside():
-            report = Examination(Subject.of(candidate.eval(), sample), pictures=False).run()
+            report = audit(candidate.eval(), sample)
     except SealError:
         raise
     except (LengthError, RuntimeError) as error:

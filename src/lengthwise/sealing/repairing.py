@@ -1,6 +1,7 @@
 """One forward pass with the repairs in place."""
 
 import copy
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -130,11 +131,10 @@ class Repairing(SiteMode):
                 state[_HUGGING_FACE_CHECKPOINT] = original
 
     def _checkpoint(self, original: Any, block: Any, *args: Any, **kwargs: Any) -> Any:
-        seen, runs = self._seen.copy(), []
+        seen, runs = self._seen.copy(), itertools.count()
 
         def replay(*args: Any, **kwargs: Any) -> Any:
-            runs.append(None)
-            if len(runs) == 1:
+            if next(runs) == 0:
                 return block(*args, **kwargs)
             again = copy.copy(self)
             again._seen, again._replayable = seen.copy(), True

@@ -106,8 +106,7 @@ def _lend_scratch_state(stack: ExitStack, module: nn.Module) -> None:
     state = vars(module)
     stack.callback(_refill, state, dict(state))
     state.update({name: _scratch(value) for name, value in state.items()})
-    for name, buffer in module._buffers.items():
-        module._buffers[name] = _scratch(buffer)
+    module._buffers.update({name: _scratch(value) for name, value in module._buffers.items()})
     for table in _HOOK_TABLES:
         _refill(state[table], {key: hook for key, hook in state[table].items() if _is_torchs(hook)})
 

@@ -57,8 +57,8 @@ def length_map(module: Stage, example: Tensor, time_dim: int = 1) -> LengthMap:
         time_dim: The time axis of `example`.
     """
     if not isinstance(example, Tensor) or not -example.ndim <= time_dim < example.ndim:
-        found = tuple(example.shape) if isinstance(example, Tensor) else type(example).__name__
-        raise LengthError(f"length_map needs an example tensor with axis {time_dim}, got {found}.")
+        given = tuple(example.shape) if isinstance(example, Tensor) else type(example).__name__
+        raise LengthError(f"length_map needs an example tensor with axis {time_dim}, got {given}.")
     if isinstance(module, nn.Module) and any(map(nn.parameter.is_lazy, module.parameters())):
         module = _initialised_copy(module, example)
     stage, convention = unwrap(module)

@@ -188,7 +188,7 @@ class Survey:
         length = max(n for n in self.traces if n <= modest)
         loud = torch.ones(length)
         middle = (torch.arange(length) * 3 // length == 1).float()
-        trials = [(length, loud), (length, middle)]
+        trials: list[tuple[int, torch.Tensor | None]] = [(length, loud), (length, middle)]
         if thorough:
             longest = max((n for n in self.traces if self.prober.is_cheap(n)), default=length)
             trials += [(longest, None)] * _REPEATS

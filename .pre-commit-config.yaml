@@ -1,0 +1,20 @@
+# The hooks run the tools in the project's own environment, which `make lint` creates.
+repos:
+  - repo: local
+    hooks:
+      - id: ruff-check
+        name: ruff check
+        entry: .venv/bin/ruff check --fix
+        language: system
+        types_or: [python, jupyter]
+      - id: ruff-format
+        name: ruff format
+        entry: .venv/bin/ruff format
+        language: system
+        types_or: [python, jupyter]
+      - id: mypy
+        name: mypy
+        entry: .venv/bin/mypy src
+        language: system
+        files: ^src/
+        pass_filenames: false

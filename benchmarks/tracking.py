@@ -1,0 +1,104 @@
+"""How long a length map takes to find, and what tracking adds to a training step."""
+
+import time
+import warnings
+
+import torch
+import torchaudio.transforms as T
+from speechbrain.lobes.features import Fbank
+from timing import median_seconds
+from torch import nn
+from transformers import Wav2Vec2Config
+from transformers.models.wav2vec2.modeling_wav2vec2 import Wav2Vec2FeatureEncoder
+
+import lengthwise as lw
+from lengthwise.recipes import CTCModel
+from lengthwise.tracking.calling import convention_of
+
+RATE, VOCABULARY, REPEATS = 8000, 20, 300
+
+
+def mel(**options):
+    return T.MelSpectrogram(hop_length=160, n_mels=40, **options)
+
+
+def front_ends():
+    def convolutions(count, padding):
+        return nn.Sequential(mel(), *(nn.Conv1d(40, 40, 3, 2, padding) for _ in range(count)))
+
+    return {
+        "SpeechBrain Fbank": Fbank(),
+        "MelSpectrogram": mel(),
+        "the same, center=False": mel(center=False),
+        "Resample 16 to 22.05 kHz": T.Resample(16000, 22050),
+        "mel + 2 convolutions": convolutions(2, 0),
+        "mel + 3 padded convolutions": convolutions(3, 1),
+        "wav2vec 2.0's convolutions": Wav2Vec2FeatureEncoder(Wav2Vec2Config()),
+    }
+
+
+class ByHand(nn.Module):
+    """The reference encoder's stages with a hand-written length formula in place of `Chain`."""
+
+    def __init__(self, chain, clears):
+        super().__init__()
+        self.stages = [(stage, convention_of(stage).kind == "padded") for stage in flat(chain)]
+        self.clears = clears
+
+    def forward(self, padded):
+        for stage, takes_padded in self.stages:
+            if takes_padded:
+                padded = stage(padded)
+                continue
+            stride = stage.convolution.stride[0] if hasattr(stage, "convolution") else 1
+            data = stage((padded.cleared() if self.clears else padded).data)
+            padded = padded.with_data(data, counts=(padded.host_counts - 1) // stride + 1)
+        return padded
+
+
+def flat(chain):
+    return [
+        part
+        for stage in chain
+        for part in (flat(stage) if isinstance(stage, lw.Chain) else [stage])
+    ]
+
+
+def training_step_ratios():
+    model = CTCModel(VOCABULARY, sample_rate=RATE)
+    examples = [
+        {"wav": torch.randn(count), "tokens": torch.randint(1, VOCABULARY, (10,))}
+        for count in range(12_700, 11_200, -200)
+    ]
+    batch, optimizer = lw.PaddedBatch(examples), torch.optim.AdamW(model.parameters(), 1e-5)
+
+    def step(encoder):
+        torch.manual_seed(0)
+        frames = encoder(batch.wav)
+        optimizer.zero_grad()
+        model.loss(frames.with_data(model.output(frames.data)), batch.tokens).backward()
+        optimizer.step()
+
+    encoders = {
+        "chain": model.encoder,
+        "exact": ByHand(model.encoder, clears=True),
+        "leaky": ByHand(model.encoder, clears=False),
+    }
+    steps = {name: lambda each=each: step(each) for name, each in encoders.items()}
+    seconds = median_seconds(steps, REPEATS)
+    print(f"Training step of the reference CTC model on 12 s: {seconds['chain'] * 1000:.1f} ms")
+    print(f"  over a hand-written length formula: {seconds['chain'] / seconds['exact'] - 1:+.1%}")
+    print(f"  and with padding left uncleared too: {seconds['chain'] / seconds['leaky'] - 1:+.1%}")
+
+
+def main():
+    warnings.simplefilter("ignore")
+    for name, module in front_ends().items():
+        start = time.perf_counter()
+        found = lw.length_map(module, torch.randn(16, 16000))
+        print(f"{name:28} {time.perf_counter() - start:5.2f} s   {found}")
+    training_step_ratios()
+
+
+if __name__ == "__main__":
+    main()
