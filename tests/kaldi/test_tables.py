@@ -201,6 +201,7 @@ def sizes(*values):
         (b"\0X", "4: expected the binary mark"),
         (b" [\n 1 2\n 3 ]\n", "12: a row has 1 values"),
         (b" [ 1 x ]\n", "9: expected a number but found 'x'"),
+        (b" [ \x1c ]", "7: expected a number"),
         (b" [ 1 2", r"\d+: the data ends inside"),
         (b"1 2.5\n", "6: expected .* but found '2.5'"),
         (b"1 2", r"\d+: the data ends inside"),

@@ -1,5 +1,6 @@
 """Dense matrices, vectors and integer vectors, in binary and text."""
 
+import math
 import re
 import struct
 import sys
@@ -16,13 +17,14 @@ from lengthwise.kaldi.scanner import Scanner, shown, sized_int
 Array = NDArray[Any]
 
 BINARY_MARK = b"\0B"
-FLOAT_TYPES = {b"F": np.dtype("<f4"), b"D": np.dtype("<f8")}
+FLOAT_TYPES: dict[bytes, np.dtype[Any]] = {b"F": np.dtype("<f4"), b"D": np.dtype("<f8")}
 _SIZED_INT = np.dtype([("width", "i1"), ("value", "<i4")])
 # The common, well-formed cases in one step. Whatever else is read token by token.
 _MATRIX_HEADER = re.compile(
     rb"\0B(?:([FD])M \x04(...[\0-\x7f]\x04...[\0-\x7f])|(CM[23]?) )", re.DOTALL
 )
 _SIZES = struct.Struct("<ixi")
+_IN_NUMBERS = b"0123456789.+-eE \t\r\n;aAfFiInNtTyY"
 _ELSEWHERE = {
     b"<Nnet3Eg>": "These are nnet3 examples: use read_egs.",
     b"<Nnet3ChainEg>": "These are chain examples, which lengthwise does not read.",
@@ -75,8 +77,8 @@ def scan_shape(scanner: Scanner) -> tuple[int, ...]:
     compressed = token in CODE_TYPES
     shape = scan_header(scanner)[2:] if compressed else _scan_sizes(scanner, token)
     width = (CODE_TYPES[token] if compressed else FLOAT_TYPES[token[:1]]).itemsize
-    size = width * shape[0] * shape[-1] if shape[1:] else width * shape[0]
-    scanner.require(size + 8 * shape[-1] * (token == b"CM"), f"a value of shape {shape}")
+    percentiles = 8 * shape[-1] if token == b"CM" else 0
+    scanner.require(width * math.prod(shape) + percentiles, f"a value of shape {shape}")
     return shape
 
 
@@ -155,9 +157,11 @@ def scan_bracketed(scanner: Scanner, dtype: DTypeLike) -> Array:
         raise scanner.error("expected the '[' of a matrix", scanner.offset - 1)
     start = scanner.offset
     text = scanner.until(b"]", "a matrix or vector, before its ']'")
-    if not text.strip():
+    if not text.replace(b";", b" ").strip():
         return np.empty(0, dtype)
     lines = text.replace(b";", b"\n").replace(b"\r", b" ").split(b"\n")
+    if text.translate(None, _IN_NUMBERS):
+        raise _locate_fault(scanner, lines, start)
     try:
         values = np.loadtxt([line.decode("ascii") for line in lines], dtype, None, ndmin=2)
     except ValueError:

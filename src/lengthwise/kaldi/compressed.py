@@ -13,7 +13,11 @@ from lengthwise.errors import ConfigError
 from lengthwise.kaldi.scanner import Scanner
 
 HEADER = struct.Struct("<ffii")
-CODE_TYPES = {b"CM": np.dtype("u1"), b"CM2": np.dtype("<u2"), b"CM3": np.dtype("u1")}
+CODE_TYPES: dict[bytes, np.dtype[Any]] = {
+    b"CM": np.dtype("u1"),
+    b"CM2": np.dtype("<u2"),
+    b"CM3": np.dtype("u1"),
+}
 
 # In CM, each column has its 0th, 25th, 75th and 100th percentile, and codes run linearly between.
 _KNOTS = np.array([0, 64, 192, 255])

@@ -32,7 +32,7 @@ def find_alignments(
     """The alignments by utterance, or None if none are asked for and the folder has none."""
     if given is None:
         given = [name for name in _USUAL_NAMES if (folder / name).exists()][:1]
-    names = list(given) if isinstance(given, list | tuple) else [given]
+    names: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
     if not all(isinstance(name, str | os.PathLike) for name in names):
         raise ConfigError(f"alignments must be a path, a pattern or a list of them, not {given!r}.")
     found: dict[str, Alignment] = {}

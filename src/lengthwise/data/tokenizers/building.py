@@ -2,7 +2,7 @@
 
 import inspect
 import pkgutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from lengthwise.data.tokenizers.base import STATE_VERSION, Tokenizer
@@ -19,7 +19,7 @@ def make_tokenizer(spec: Tokenizer | str | Mapping[str, Any]) -> Tokenizer:
     """
     if isinstance(spec, Tokenizer):
         return spec
-    options = dict(spec) if isinstance(spec, Mapping) else {"kind": spec}
+    options: dict[str, Any] = dict(spec) if isinstance(spec, Mapping) else {"kind": spec}
     if "class_path" in options:
         name, arguments = options.pop("class_path"), options.pop("init_args", None) or {}
         options |= dict(arguments)
@@ -43,7 +43,7 @@ def restore_tokenizer(state: Mapping[str, Any]) -> Tokenizer:
             f"The tokenizer was stored in format {state['version']}, but this lengthwise reads "
             f"format {STATE_VERSION}. Upgrade lengthwise."
         )
-    cls = {each.kind(): each for each in _subclasses(Tokenizer)}.get(state["kind"])
+    cls = {each.kind(): each for each in _imported_kinds()}.get(state["kind"])
     if cls is None:
         raise ConfigError(
             f"The stored tokenizer is a {state['kind']}, which is not imported. Import its module "
@@ -53,7 +53,7 @@ def restore_tokenizer(state: Mapping[str, Any]) -> Tokenizer:
 
 
 def _configured_class(name: object) -> type[Tokenizer]:
-    built_in = [cls for cls in _subclasses(Tokenizer) if cls.kind() == cls.short_name]
+    built_in = [cls for cls in _imported_kinds() if cls.kind() == cls.short_name]
     if isinstance(name, str):
         for cls in built_in:
             if _ALIASES.get(name, name) in (cls.short_name, cls.__name__):
@@ -80,7 +80,8 @@ def _imported_class(path: str) -> type[Tokenizer]:
     return cls
 
 
-def _subclasses(cls: type[Tokenizer]) -> Iterator[type[Tokenizer]]:
-    for child in cls.__subclasses__():
-        yield child
-        yield from _subclasses(child)
+def _imported_kinds() -> list[type[Tokenizer]]:
+    classes = Tokenizer.__subclasses__()
+    for cls in classes:
+        classes += cls.__subclasses__()
+    return classes
