@@ -1,9 +1,9 @@
 """The Lightning plug-in. The work is done in `data.planning` and `data.loading`."""
 
-import os
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,7 +23,8 @@ from lengthwise.errors import ConfigError
 
 __all__ = ["SpeechDataModule"]
 
-_One = str | os.PathLike | dict[str, Any] | Corpus
+# Not os.PathLike, for which the CLI would turn a list into a string.
+_One = str | dict[str, Any] | Path | Corpus
 Split = _One | list[_One] | None
 Loaders = BatchLoader | dict[str, BatchLoader]
 
@@ -116,22 +117,30 @@ class SpeechDataModule(LightningDataModule):
         label: str | None = None,
         channel: int | None = None,
         max_skipped: float | None = None,
-        cache_audio: str | os.PathLike | None = None,
+        cache_audio: str | Path | None = None,
         layout: Literal["padded", "fairseq"] = "padded",
         decode_threads: int = 1,
         pin_memory: bool | None = None,
         prefetch_factor: int | None = None,
-        vocabulary_from: str | os.PathLike | None = None,
+        vocabulary_from: str | Path | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name != "self"}
         super().__init__()
         options = Options(**{field.name: given[field.name] for field in fields(Options)})
         self._pipeline = Pipeline(given, options, tokenizer, vocabulary_from)
         self._driver: TrainerDriver | None = None
+        if not self._pipeline.splits.has("val"):
+            self._hide_val_dataloader()
         # Anything but builtins would stop the checkpoint from loading with weights_only.
         self.save_hyperparameters(ignore=[k for k in given if not is_plain(given[k])], logger=False)
         for name in [name for name, value in self.hparams.items() if not is_plain(value)]:
             del self.hparams[name]
+
+    def _hide_val_dataloader(self) -> None:
+        """Make Lightning see no such hook, as it warns of an empty list of loaders."""
+        if type(self).val_dataloader is SpeechDataModule.val_dataloader:
+            hook = self.__dict__["val_dataloader"] = partial(SpeechDataModule.val_dataloader, self)
+            hook.__dict__["__wrapped__"] = LightningDataModule.val_dataloader
 
     @property
     def sample_rate(self) -> int:
@@ -267,9 +276,8 @@ class SpeechDataModule(LightningDataModule):
     def train_dataloader(self) -> Loaders:
         return self._loaders("train")
 
-    def val_dataloader(self) -> Loaders | list[BatchLoader]:
-        is_optional = self._running is None or self._running.state.fn == "fit"
-        return [] if is_optional and not self._pipeline.splits.has("val") else self._loaders("val")
+    def val_dataloader(self) -> Loaders:
+        return self._loaders("val")
 
     def test_dataloader(self) -> Loaders:
         return self._loaders("test")

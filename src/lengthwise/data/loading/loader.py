@@ -11,6 +11,7 @@ from lengthwise.data.loading.origins import Origins
 from lengthwise.data.loading.parcel import Parcel
 from lengthwise.data.loading.schedule import Schedule
 from lengthwise.data.loading.skipping import SkipRecord
+from lengthwise.errors import LengthwiseError
 from lengthwise.padded import PaddedBatch
 
 
@@ -57,10 +58,7 @@ class BatchLoader(DataLoader):
         feed.record.start_pass()
         for parcel in super().__iter__():
             schedule.step = 0
-            if parcel.error is not None:
-                raise parcel.error
-            if parcel.skipped:
-                feed.record.add(parcel.skipped, world_size)
+            self._check(parcel, world_size)
             batch = parcel.batch
             if isinstance(batch, PaddedBatch) and feed.maker.corpus.audio_fields:
                 batch.origins = Origins(feed.maker.corpus, parcel.rows, parcel.resized)
@@ -69,6 +67,17 @@ class BatchLoader(DataLoader):
         self._delivered = 0
         if not schedule.is_epoch_set:
             schedule.epoch += 1
+
+    def _check(self, parcel: Parcel, world_size: int) -> None:
+        try:
+            if parcel.error is not None:
+                raise parcel.error
+            if parcel.skipped:
+                self.dataset.record.add(parcel.skipped, world_size)
+        except LengthwiseError:
+            # Ends the workers now. Left to the cycle collector, each would take five seconds.
+            self._iterator = None
+            raise
 
     def state_dict(self) -> dict[str, int]:
         """The epoch and the batches delivered in it, for a plain loop on the same ranks."""
