@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, islice
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from lengthwise.data.audio import MAX_SECONDS
@@ -13,6 +13,7 @@ from lengthwise.data.corpus.draft import Draft
 from lengthwise.data.corpus.gathering import Columns, gather, stack
 from lengthwise.data.corpus.ids import check_blank_ids, settle_ids
 from lengthwise.data.corpus.index import Index
+from lengthwise.data.corpus.oddities import warn_of_oddities
 from lengthwise.data.corpus.part import Part, checksum
 from lengthwise.data.corpus.paths import resolve_paths
 from lengthwise.data.corpus.roles import assign_roles
@@ -20,10 +21,11 @@ from lengthwise.data.corpus.scan import scan_durations
 from lengthwise.data.corpus.segments import DURATION, place_segments
 from lengthwise.data.demo import demo_manifest
 from lengthwise.data.readers import folder, without_companions
-from lengthwise.data.readers.files import Files, absolute, expand
+from lengthwise.data.readers.files import Files, absolute
 from lengthwise.data.readers.manifest import FILE, Block, Manifest
 from lengthwise.data.readers.names import names_audio
 from lengthwise.data.readers.options import Options
+from lengthwise.data.readers.patterns import expand
 from lengthwise.data.readers.registry import find_format, own_format
 from lengthwise.data.readers.report import Report
 from lengthwise.errors import ConfigError, CorpusError
@@ -55,9 +57,17 @@ def read_part(places: Place | Sequence[Place], options: Options) -> Part:
 def part_from_rows(rows: Iterable[Mapping[str, Any]], options: Options) -> Part:
     options.refuse_extra()
     options.root = options.root or os.getcwd()
-    builder = _Builder("Corpus.from_rows", Index([], [], options), options)
+    if isinstance(rows, Mapping | str) or not isinstance(rows, Iterable):
+        raise ConfigError(
+            f"from_rows takes a dict for each utterance, not a {type(rows).__name__}."
+        )
+    rows = iter(rows)
+    first = list(islice(rows, 1))
+    # The first row tells one list from another, so that each keeps its own scan in the cache.
+    index = Index([repr(first)[:1000], options.root], [], options)
+    builder = _Builder("Corpus.from_rows", index, options)
     builder.files.traceable = False
-    builder.add(builder.manifest(builder.name), "rows", rows)
+    builder.add(builder.manifest(builder.name), "rows", chain(first, rows))
     return builder.finish()
 
 
@@ -114,7 +124,7 @@ class _Builder:
         _check_durations(draft)
         draft.drop_bad()
         self._require_rows(len(draft))
-        self._report(draft)
+        warn_of_oddities(draft)
         stale = [self.index.pointer, self.index.scan if unstamped else None]
         facts = {
             "name": self.name,
@@ -141,15 +151,6 @@ class _Builder:
             # For `lengthwise inspect --check`, which lists them all.
             error.skipped = skipped  # type: ignore[attr-defined]
             raise error
-
-    def _report(self, draft: Draft) -> None:
-        texts = draft.columns.get("text")
-        if texts is not None and texts.null_count:
-            example = draft.where(int(np.argmax(texts.is_null().to_numpy(zero_copy_only=False))))
-            self.report.warn(
-                f"{self.name}: {texts.null_count} of {len(texts)} utterances have no transcript, "
-                f"such as {example}."
-            )
 
 
 def _attach_rates(draft: Draft) -> None:

@@ -12,7 +12,7 @@ import pyarrow as pa
 from lengthwise.data.audio import Source
 from lengthwise.data.corpus.arrays import JSON, TEXT, as_list, whole
 from lengthwise.data.readers.limits import MAX_COLUMNS
-from lengthwise.data.readers.manifest import FILE, LINE, STEM, Block
+from lengthwise.data.readers.manifest import FEATURES, FILE, LINE, STEM, Block
 from lengthwise.data.readers.names import AUDIO, canonical, names_audio
 from lengthwise.data.readers.report import locate, shown
 from lengthwise.errors import CorpusError
@@ -81,7 +81,7 @@ def _blocks(name: str, items: Iterable[Any]) -> Iterator[Block]:
 
 
 def _safe(key: Any) -> str:
-    return key if key in (FILE, STEM) else str(key).replace("/", "_")
+    return key if key in (FILE, STEM, FEATURES) else str(key).replace("/", "_")
 
 
 def _check_width(name: str, width: int) -> None:

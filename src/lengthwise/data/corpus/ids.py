@@ -1,6 +1,7 @@
 """Ids: made up where the format has none, and checked to be distinct."""
 
 import posixpath
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -50,8 +51,23 @@ def _join(*pieces: pa.Array | pa.Scalar) -> pa.Array:
     return pc.binary_join_element_wise(*pieces, text(""))
 
 
+def _candidates(draft: Draft, field: str, names: pa.Array) -> Iterator[pa.Array]:
+    """The files' stems, then with their folders, then with their endings too."""
+    start, marks = draft.numbers(f"{field}/start", 0), text("")
+    is_segment = (start > 0) | ~np.isnan(draft.numbers(f"{field}/stop"))
+    if is_segment.any():
+        marks = pc.if_else(is_segment, _join(text("-"), pa.array(start).cast(TEXT)), marks)
+    stems = pc.replace_substring_regex(names, r"(.)\.[A-Za-z][A-Za-z0-9]{1,3}$", r"\1")
+    yield _join(stems, marks)
+    folders = draft.columns[f"{field}/folder"]
+    shared = posixpath.commonprefix(as_list(folders.unique())).rfind("/") + 1
+    folders = pc.utf8_slice_codeunits(folders, shared)
+    yield _join(folders, stems, marks)
+    yield _join(folders, names, marks)
+
+
 def _made_ids(draft: Draft) -> pa.Array:
-    """The file's stem, with a segment's start, and with folders or a count if those repeat."""
+    """The shortest names that tell the rows apart; a segment's ends in its start."""
     numbers = pa.array(np.arange(len(draft))).cast(TEXT)
     if not draft.audio_fields():
         return numbers
@@ -59,22 +75,11 @@ def _made_ids(draft: Draft) -> pa.Array:
     names = draft.columns[f"{field}/path"]
     if STEM in draft:
         names = pc.coalesce(pc.replace_substring_regex(draft.columns[STEM], r"^.*/", ""), names)
-    ids = pc.replace_substring_regex(names, r"\.[A-Za-z][A-Za-z0-9]{1,3}$", "")
-    ids = pc.if_else(pc.equal(ids, ""), numbers, ids)
-    if f"{field}/start" in draft or f"{field}/stop" in draft:
-        start = draft.numbers(f"{field}/start", 0)
-        is_segment = (start > 0) | ~np.isnan(draft.numbers(f"{field}/stop"))
-        marks = _join(ids, text("-"), pa.array(start).cast(TEXT))
-        ids = pc.if_else(pa.array(is_segment), marks, ids)
-    if _first_uses(ids) is None:
-        return ids
-    folders = draft.columns[f"{field}/folder"]
-    distinct = as_list(folders.unique())
-    shared = posixpath.commonprefix(distinct).rfind("/") + 1
-    ids = _join(pc.utf8_slice_codeunits(folders, shared), ids)
-    first = _first_uses(ids)
-    if first is None:
-        return ids
+    for ids in _candidates(draft, field, pc.if_else(pc.equal(names, ""), numbers, names)):
+        first = _first_uses(ids)
+        if first is None:
+            return ids
+    assert first is not None
     repeats = first != np.arange(len(first))
     draft.report.warn(
         f"{draft.name}: {repeats.sum()} rows have the file name and segment of an earlier row, "

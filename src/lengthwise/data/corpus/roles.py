@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from lengthwise.data.corpus.arrays import JSON, TEXT, as_list, each, true_at
 from lengthwise.data.corpus.draft import Draft
 from lengthwise.data.readers import names
-from lengthwise.data.readers.manifest import FILE, STEM
+from lengthwise.data.readers.manifest import FEATURES, FILE, STEM
 from lengthwise.data.readers.options import Options
 from lengthwise.data.readers.report import shown
 from lengthwise.errors import CorpusError
@@ -80,9 +80,9 @@ def _choose_audio(
                 free.remove(str(chosen[field]))
         return list(options.audio)
     described = [name for name in free if f"{name}/path" in draft]
-    if "feats" in free and not described and "wav" not in chosen and "duration" in free:
-        if not _take(list(free), names.AUDIO):
-            return []
+    if FEATURES in draft:
+        del draft.columns[FEATURES]
+        return []
     listed = [name for name in free if name not in described and _lists_audio(draft, name)]
     main = chosen.get("wav") or _take(described or listed, names.AUDIO)
     if main is None and len(described or listed) == 1:

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +75,7 @@ class View:
         for start in range(0, len(self), _STEP):
             parts, rows = self.locate(np.arange(start, min(start + _STEP, len(self))))
             edges = [0, *(np.flatnonzero(np.diff(parts)) + 1).tolist(), len(rows)]
-            for first, last in zip(edges, edges[1:], strict=False):
+            for first, last in pairwise(edges):
                 part = self.parts[parts[first]]
                 if stored := part.stored.get(name):
                     yield part.batch.column(stored).take(rows[first:last]), stored

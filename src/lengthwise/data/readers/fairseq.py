@@ -34,7 +34,7 @@ def read_wav2vec(manifest: Manifest) -> Iterator[dict[str, Any]]:
     texts = _transcripts(manifest, len(lines) - 1)
     for index, (number, line) in enumerate(lines[1:]):
         if listed := _LISTED_FILE.fullmatch(line):
-            row = {"wav": _source(manifest, listed[1].strip()), LINE: number}
+            row = {"wav": _source(listed[1].strip()), LINE: number}
             yield row if texts is None else row | {"text": texts[index]}
         else:
             why = f"{shown(line)} is not a path, a tab and a number of samples. Correct the line."
@@ -67,18 +67,18 @@ def read_s2t(manifest: Manifest) -> Iterator[Block]:
         # n_frames counts samples or feature frames, of an unstated rate: the audio is measured.
         columns = {name: cells for name, cells in block.columns.items() if name != "n_frames"}
         if "audio" in columns:
-            columns["audio"] = [_source(manifest, cell.strip()) for cell in columns["audio"]]
+            columns["audio"] = [_source(cell.strip()) for cell in columns["audio"]]
             if index == 0:
                 _refuse_features(manifest, columns["audio"][0])
         yield Block(block.lines, columns)
 
 
-def _source(manifest: Manifest, cell: str) -> Source | str:
+def _source(cell: str) -> Source | str:
     """`path:offset:size` is bytes of a zip archive, or samples of an audio file."""
     piece = _SLICE.fullmatch(cell)
     if piece is None:
         return cell
-    path, offset, size = manifest.resolve(piece[1]), int(piece[2]), int(piece[3])
+    path, offset, size = piece[1], int(piece[2]), int(piece[3])
     if names.names_audio(path):
         return Source(path, start=offset, stop=offset + size)
     return Source(path, byte_offset=offset, byte_size=size)
@@ -88,7 +88,7 @@ def _refuse_features(manifest: Manifest, source: Source | str) -> None:
     if isinstance(source, str):
         is_features = source.endswith(".npy")
     else:
-        with manifest.open(source.path) as stream:
+        with manifest.open(manifest.resolve(source.path)) as stream:
             stream.seek(source.byte_offset)
             is_features = stream.read(6) == b"\x93NUMPY"
     if is_features:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from lengthwise.data.readers import json_values
-from lengthwise.data.readers.manifest import LINE, Manifest
+from lengthwise.data.readers.manifest import FEATURES, LINE, Manifest
 from lengthwise.errors import CorpusError
 
 
@@ -20,15 +20,17 @@ def read(manifest: Manifest) -> Iterator[dict[str, Any]]:
             _refuse_tarred(manifest, row)
         if key is not None:
             row["id"] = key
+        row.pop(FEATURES, None)
         row[LINE] = line
         yield row
 
 
 def _refuse_tarred(manifest: Manifest, row: dict[str, Any]) -> None:
     path = row.get("audio_filepath")
-    if "shard_id" in row and isinstance(path, str):
-        if not manifest.files.exists(manifest.resolve(path)):
-            raise CorpusError(
-                f"{manifest.path} is the manifest of a tarred NeMo data set, which is not read. "
-                "Use the manifest that it was made from, or unpack the tars and set `root`."
-            )
+    if "shard_id" not in row or not isinstance(path, str):
+        return
+    if not manifest.files.exists(manifest.resolve(path)):
+        raise CorpusError(
+            f"{manifest.path} is the manifest of a tarred NeMo data set, which is not read. Use "
+            "the manifest that it was made from, or unpack the tars and set `root`."
+        )

@@ -6,7 +6,7 @@ from typing import Any
 
 from lengthwise.data.audio import Source
 from lengthwise.data.readers.keyed import keyed_lines, keyed_table
-from lengthwise.data.readers.manifest import FILE, LINE, Manifest
+from lengthwise.data.readers.manifest import FEATURES, FILE, LINE, Manifest
 from lengthwise.data.readers.report import locate, shown
 from lengthwise.errors import CorpusError
 
@@ -74,8 +74,8 @@ def _feature_rows(manifest: Manifest) -> Iterator[dict[str, Any]]:
         allow_commands=options.allow_commands,
         on_bad=lambda key, line, why: manifest.report.reject(path, line, key, why),
     ):
-        row[FILE], row[LINE] = path, row.pop("line", 0)
-        yield row
+        line = row.pop("line", 0)
+        yield row | {FILE: path, LINE: line, FEATURES: True}
 
 
 def _audio_rows(manifest: Manifest) -> Iterable[dict[str, Any]]:
@@ -96,20 +96,20 @@ def _recordings(manifest: Manifest) -> Iterator[tuple[int, str, Source]]:
         if value.endswith("|"):
             yield line, key, command_source(manifest, locate(path, line, key), value[:-1].strip())
         elif entry := _ARCHIVE_ENTRY.fullmatch(value):
-            if source := _archived(manifest, manifest.resolve(entry[1]), int(entry[2])):
+            if source := _archived(manifest, entry[1], int(entry[2])):
                 yield line, key, source
             else:
                 why = f"{shown(value)} is no WAV inside an archive. List audio files or commands."
                 manifest.report.reject(path, line, key, why)
         elif value:
-            yield line, key, Source(manifest.resolve(value))
+            yield line, key, Source(value)
         else:
             manifest.report.reject(path, line, key, "no path follows the key. Add it.")
 
 
 def _archived(manifest: Manifest, archive: str, offset: int) -> Source | None:
     """A recording that `wav-copy` put in an archive; its RIFF header gives its size."""
-    with manifest.open(archive) as stream:
+    with manifest.open(manifest.resolve(archive)) as stream:
         stream.seek(offset)
         header = stream.read(8)
     if not header.startswith(b"RIFF"):

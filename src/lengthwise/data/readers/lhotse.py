@@ -169,7 +169,7 @@ def _channel_source(
 
 def _source(manifest: Manifest, entry: Record) -> Source:
     if entry["type"] in ("file", "url"):
-        return Source(manifest.resolve(entry["source"]))
+        return Source(os.fspath(entry["source"]))
     if entry["type"] == "command":
         return command_source(manifest, manifest.path, entry["source"].rstrip("| "))
     raise Unsupported(

@@ -17,6 +17,8 @@ HEAD_BYTES = 2**17
 # Keys that a reader may add to a row: the file and line that it came from, and a name from which
 # an id can be made.
 FILE, LINE, STEM = "/file", "/line", "/stem"
+# The key that marks rows which point at features, and so need no audio.
+FEATURES = "/features"
 
 _PLACEHOLDER = re.compile(r"\$\{(\w+)\}|\$(\w+)|\{(\w+)\}")
 _DRIVE = re.compile(r"[A-Za-z]:/")

@@ -19,6 +19,7 @@ from lengthwise.data.readers import (
     shar,
     webdataset,
 )
+from lengthwise.data.readers.files import reported
 from lengthwise.data.readers.manifest import Block, Manifest
 from lengthwise.errors import ConfigError, CorpusError
 
@@ -33,7 +34,8 @@ class Format(NamedTuple):
 def _is_packed(manifest: Manifest) -> bool:
     from lengthwise.data.shards import is_packed
 
-    return is_packed(manifest.path)
+    with reported(manifest.path):
+        return is_packed(manifest.path)
 
 
 def _read_packed(manifest: Manifest) -> Iterable[Mapping[str, Any] | Block]:

@@ -4,10 +4,10 @@ import tarfile
 from collections.abc import Callable, Iterator
 
 from lengthwise.data.audio import Source
-from lengthwise.data.readers.files import is_unzipped
 from lengthwise.data.readers.limits import MAX_LINE_BYTES
 from lengthwise.data.readers.manifest import Manifest
 from lengthwise.data.readers.report import shown
+from lengthwise.data.readers.streams import is_unzipped
 from lengthwise.errors import CorpusError
 
 
@@ -31,7 +31,7 @@ def members(
                     content = stream.read(member.size)
                 source = Source(path, byte_offset=member.offset_data, byte_size=member.size)
                 yield name, source, content
-            # tarfile takes a damaged or missing header for the end, which is really marked by zeros.
+            # tarfile takes a damaged or missing header for the end, whose real mark is zeros.
             stream.seek(archive.offset)
             if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
                 raise tarfile.ReadError(f"no header or end mark at byte {archive.offset}")

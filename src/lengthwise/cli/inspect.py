@@ -1,0 +1,189 @@
+"""`lengthwise inspect`: describe a corpus, and list what is wrong with it."""
+
+import argparse
+import json
+import math
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from lengthwise.data.corpus import Corpus
+from lengthwise.data.corpus.description import describe, listed
+from lengthwise.data.readers.files import absolute, is_url, stamp
+from lengthwise.data.readers.options import UNITS
+from lengthwise.data.readers.patterns import expand
+from lengthwise.errors import ConfigError, CorpusError, import_extra
+
+_FAULTS_FOUND = 1
+_BAR_WIDTH = 40
+_LISTED_CHARACTERS = 200
+_LISTED_WITHOUT_CHECK = 10
+_OWN_ARGUMENTS = ("corpus", "check", "json", "plot", "batch_seconds")
+
+
+def run(argv: list[str]) -> int:
+    arguments = _parser().parse_args(argv)
+    if not 0 < arguments.batch_seconds < math.inf:
+        raise ConfigError(f"--batch-seconds must be above 0, not {arguments.batch_seconds}.")
+    if arguments.plot:
+        import_extra("matplotlib", "plot", "--plot")
+    _require_paths(arguments.corpus)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        report = _report(arguments)
+    report["warnings"] = list(dict.fromkeys(str(warning.message) for warning in caught))
+    if arguments.json:
+        print(json.dumps(report, indent=2))
+    else:
+        for line in _lines(report, arguments.check):
+            print(_harmless(line))
+    if arguments.plot and report["utterances"]:
+        _plot(report, arguments.plot)
+    return _FAULTS_FOUND if report["problems"] else 0
+
+
+def _require_paths(patterns: list[str]) -> None:
+    """A mistyped path is a wrong call, not a fault in a corpus."""
+    for pattern in patterns:
+        if not pattern.startswith("demo:") and not is_url(pattern):
+            first = expand(absolute(pattern))[0]
+            if stamp(first) is None:
+                raise ConfigError(f"The corpus {first} does not exist. Check the path.")
+
+
+def _report(arguments: argparse.Namespace) -> dict[str, Any]:
+    options = {k: v for k, v in vars(arguments).items() if k not in _OWN_ARGUMENTS}
+    options["columns"] = {role: name or None for role, name in arguments.columns}
+    options["replacements"] = dict(arguments.replacements)
+    try:
+        corpus = Corpus.read(arguments.corpus, on_error="skip", max_skipped=1.0, **options)
+    except CorpusError as error:
+        problems = getattr(error, "skipped", None) or [("", str(error))]
+        return {
+            "corpus": ", ".join(arguments.corpus),
+            "utterances": 0,
+            "problems": listed(problems),
+        }
+    return describe(corpus, batch_seconds=arguments.batch_seconds, check=arguments.check)
+
+
+def _lines(report: dict[str, Any], check: bool) -> Iterator[str]:
+    yield report["corpus"]
+    if report["utterances"]:
+        yield from (f"  {name:<14}{value}" for name, value in _facts(report) if value)
+        yield ""
+        yield from _histogram(**report["histogram"])
+    yield ""
+    yield from (f"Warning: {warning}" for warning in report["warnings"])
+    problems = report["problems"]
+    shown = problems if check else problems[:_LISTED_WITHOUT_CHECK]
+    yield from (f"Problem: {problem['message']}" for problem in shown)
+    count = f"{len(problems) or 'No'} problem{'' if len(problems) == 1 else 's'} found"
+    if check or not report["utterances"]:
+        yield f"{count}."
+    else:
+        yield f"{count} so far; --check decodes all the audio and lists every problem."
+
+
+def _facts(report: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    def counted(counts: dict[Any, int], unit: str = "") -> str:
+        return ", ".join(f"{value}{unit} ({count:,})" for value, count in counts.items())
+
+    hours, batches = report["hours"], report["batches"]
+    partly = 0 < report["examined"] < report["utterances"]
+    sample = f", in a sample of {report['examined']:,}" if partly else ""
+    yield "format", report["format"]
+    yield "utterances", f"{report['utterances']:,}"
+    yield "hours", f"{hours:,.2f}" if hours >= 1 else f"{hours:.4f} ({hours * 3600:,.1f} s)"
+    yield "dropped", counted(report["dropped"])
+    yield "speakers", report["speakers"]
+    yield "sample rates", counted(report["sample_rates"], " Hz") + sample
+    yield "channels", counted(report["channels"])
+    yield "audio fields", ", ".join(report["audio_fields"]) or "none (features)"
+    yield "columns", ", ".join(report["columns"])
+    yield "durations", ", ".join(f"{k} {v:.2f} s" for k, v in report["durations"].items())
+    yield "characters", _characters(report["characters"])
+    yield "without text", report["without_text"]
+    budget = f"{batches['batch_seconds']:g} s"
+    if batches["steps"]:
+        steps = f"{batches['steps']:,} an epoch"
+        yield "padding", f"{batches['padding']:.1%} in batches of {budget} ({steps})"
+    if batches["over_budget"]:
+        yield "over budget", f"{batches['over_budget']:,} longer than {budget}"
+
+
+def _characters(counts: dict[str, int] | None) -> str:
+    if counts is None:
+        return "none (no transcripts)"
+    common = sorted(sorted(counts, key=counts.__getitem__, reverse=True)[:_LISTED_CHARACTERS])
+    more = f" and {len(counts) - len(common)} rarer" if len(counts) > len(common) else ""
+    return f"{len(counts)}: {' '.join('<space>' if c == ' ' else c for c in common)}{more}"
+
+
+def _histogram(edges: list[float], counts: list[int]) -> Iterator[str]:
+    for low, high, count in zip(edges, edges[1:], counts, strict=False):
+        bar = "#" * math.ceil(_BAR_WIDTH * count / max(counts))
+        yield f"  {low:8.2f} - {high:8.2f} s {count:>10,}  {bar}".rstrip()
+
+
+def _harmless(line: str) -> str:
+    """Corpus text with its control codes spelled out, so that it cannot steer a terminal."""
+    line = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in line)
+    encoding = sys.stdout.encoding or "utf-8"
+    return line.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _plot(report: dict[str, Any], path: str) -> None:
+    figure = import_extra("matplotlib.figure", "plot", "--plot").Figure((7, 4), layout="tight")
+    axes = figure.subplots()
+    axes.stairs(report["histogram"]["counts"], report["histogram"]["edges"], fill=True)
+    title = f"{report['utterances']:,} utterances, {report['hours']:,.3g} hours"
+    axes.set(xlabel="duration (s)", ylabel="utterances", title=title)
+    try:
+        figure.savefig(path)
+    except ValueError as error:
+        raise ConfigError(f"The plot cannot be saved as {path}: {error}") from error
+    print(f"Wrote {path}", file=sys.stderr)
+
+
+def _pair(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")
+    return name, value
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="lengthwise inspect",
+        description="Describe a corpus and list its problems. The exit status is 1 if it has any.",
+    )
+    add = parser.add_argument
+    add("corpus", nargs="+", help="a path, URL or pattern in any supported format")
+    add("--check", action="store_true", help="decode all the audio, and list every problem")
+    add("--json", action="store_true", help="print the result as JSON")
+    add(
+        "--plot",
+        nargs="?",
+        const="durations.png",
+        metavar="FILE",
+        help="draw the durations (default: durations.png)",
+    )
+    add("--batch-seconds", type=float, default=200.0, help="the padded seconds in a batch (200)")
+    add = parser.add_argument_group("options of Corpus.read").add_argument
+    add("--format", help="a format's name or a reader's import path (default: detected)")
+    add("--root", help="where relative audio paths start (default: the manifest's folder)")
+    pairs: dict[str, Any] = {"type": _pair, "action": "append", "default": []}
+    add("--columns", metavar="ROLE=NAME", help="a column's role, as in text=sentence", **pairs)
+    add("--replacements", metavar="OLD=NEW", help="a placeholder's or prefix's value", **pairs)
+    add("--audio", action="append", metavar="NAME", help="an audio column; repeat it for several")
+    add("--segment-unit", choices=UNITS, help="the unit of the start and stop columns")
+    add("--channel", type=int, help="the channel to take, from 0")
+    add("--encoding", help="the encoding of the text files")
+    add("--quoting", action=argparse.BooleanOptionalAction, help="whether quotes enclose cells")
+    add("--allow-commands", action="store_true", help="run the commands in a Kaldi wav.scp")
+    add("--features", action="store_true", help="read a Kaldi directory's feats.scp")
+    add("--min-duration", type=float, metavar="SECONDS", help="leave out shorter utterances")
+    add("--max-duration", type=float, metavar="SECONDS", help="leave out longer utterances")
+    return parser

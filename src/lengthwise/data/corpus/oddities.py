@@ -1,0 +1,37 @@
+"""Warnings about what is read as written, but is probably not what was meant."""
+
+import unicodedata
+
+from lengthwise.data.corpus.arrays import TEXT, as_list, as_numpy
+from lengthwise.data.corpus.draft import Draft
+from lengthwise.data.readers import names
+from lengthwise.data.readers.report import shown
+
+_MOST_LABELS = 100_000
+
+
+def warn_of_oddities(draft: Draft) -> None:
+    texts = draft.columns.get("text")
+    if texts is not None and texts.null_count:
+        draft.report.warn(
+            f"{draft.name}: {texts.null_count} of {len(texts)} utterances have no transcript, "
+            f"such as {draft.where(int(as_numpy(texts.is_null()).argmax()))}."
+        )
+    for name, column in draft.columns.items():
+        if column.type == TEXT and names.canonical(name) in (*names.SPEAKER, "label"):
+            labels = column.unique().drop_null()
+            if len(labels) <= _MOST_LABELS and (twins := _twins(as_list(labels))):
+                draft.report.warn(
+                    f"{draft.name}: {name} has both {shown(twins[0])} and {shown(twins[1])}, which "
+                    "count as two. If they are one, spell them alike."
+                )
+
+
+def _twins(labels: list[str]) -> tuple[str, str] | None:
+    """Two labels that differ only in case, letter width or a final period."""
+    seen: dict[str, str] = {}
+    for label in labels:
+        first = seen.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)
+        if first != label:
+            return first, label
+    return None

@@ -1,0 +1,98 @@
+"""Seekable streams over remote and gzipped files."""
+
+import gzip
+import io
+import shutil
+import tempfile
+from typing import IO, Any
+
+from lengthwise.data.audio import remote
+from lengthwise.data.readers import limits
+from lengthwise.errors import CorpusError
+
+_REMOTE_BLOCK = 2**20
+
+
+def open_remote(url: str, copy: bool) -> IO[bytes]:
+    size = remote.remote_size(url)
+    if size is None or size <= _REMOTE_BLOCK:
+        return io.BytesIO(remote.fetch(url))
+    stream = io.BufferedReader(_Ranges(url, size), _REMOTE_BLOCK)
+    if not copy:
+        return stream
+    local = tempfile.TemporaryFile()  # noqa: SIM115
+    shutil.copyfileobj(stream, local, 32 * _REMOTE_BLOCK)
+    local.seek(0)
+    return local
+
+
+class _Ranges(io.RawIOBase):
+    """A remote file whose every read is retried if the connection drops."""
+
+    def __init__(self, url: str, size: int) -> None:
+        self._url, self._size, self._position = url, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        wanted = min(len(buffer), self._size - self._position)
+        data = remote.fetch_range(self._url, self._position, wanted)
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+def unzipped(stream: IO[bytes], path: str) -> IO[bytes]:
+    """The stream itself or, if it is gzip, what it holds."""
+    is_gzip = stream.read(2) == b"\x1f\x8b"
+    stream.seek(0)
+    return io.BufferedReader(_Unzipped(stream, path), 2**16) if is_gzip else stream
+
+
+def is_unzipped(stream: IO[bytes]) -> bool:
+    """Whether a stream from `Files.open` is being decompressed."""
+    return isinstance(getattr(stream, "raw", None), _Unzipped)
+
+
+class _Unzipped(io.RawIOBase):
+    """A gzip stream that refuses to grow past the limits."""
+
+    def __init__(self, packed: IO[bytes], path: str) -> None:
+        self._packed, self._path = packed, path
+        self._stream = gzip.GzipFile(fileobj=packed, mode="rb")
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._stream.tell()
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        if whence != 0:
+            raise OSError("this format cannot be read through gzip; decompress it first")
+        # Forward in steps, because a seek decompresses all that it skips.
+        while offset > self.tell() and self.read(min(offset - self.tell(), 2**20)):
+            pass
+        return self._stream.seek(offset)
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._stream.readinto(buffer)
+        allowed = max(limits.EXPANSION_ALLOWANCE_BYTES, limits.MAX_EXPANSION * self._packed.tell())
+        if self.tell() > min(allowed, limits.MAX_DECOMPRESSED_BYTES):
+            raise CorpusError(
+                f"{self._path} decompresses past the limit of {limits.MAX_EXPANSION} times its "
+                f"size or {limits.MAX_DECOMPRESSED_BYTES >> 30} GiB. If it really is a corpus, "
+                "decompress it first."
+            )
+        return count
