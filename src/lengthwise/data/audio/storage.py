@@ -1,6 +1,7 @@
 """The bytes of an encoded recording, wherever they are kept."""
 
 import gzip
+import io
 import os
 import stat
 import subprocess
@@ -152,11 +153,36 @@ def open_blob(source: Source, *, whole: bool = False) -> Blob:
     if is_gzipped(source.path):
         return MemoryBlob(_decompress(source))
     if remote.is_url(source.path):
-        return _open_remote(source, whole)
+        return _remote_blob(source, whole)
     return FileBlob(source.path, source.byte_offset, source.byte_size)
 
 
-def _open_remote(source: Source, whole: bool) -> Blob:
+class _RemoteFile(io.RawIOBase):
+    def __init__(self, blob: Blob) -> None:
+        self._blob = blob
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self._blob.seek(offset, whence)
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._blob.at(self._blob.tell(), len(buffer))
+        buffer[: len(data)] = data
+        self._blob.seek(len(data), os.SEEK_CUR)
+        return len(data)
+
+
+def open_remote(url: str) -> io.RawIOBase:
+    """A seekable file at a URL, whose reads are retried. Lasting faults are OSErrors."""
+    return _RemoteFile(_remote_blob(Source(url), whole=False))
+
+
+def _remote_blob(source: Source, whole: bool) -> Blob:
     if source.byte_size is None:
         size = None if whole else remote.remote_size(source.path)
         if size is None:
@@ -225,7 +251,7 @@ def _decompress(source: Source) -> bytes:
     is_url = remote.is_url(source.path)
     key = (os.getpid(), source.path, 0 if is_url else stamp_of(os.stat(source.path)))
     if _last_gzip.key != key:
-        raw: Any = _open_remote(Source(source.path), whole=False) if is_url else source.path
+        raw: Any = io.BufferedReader(open_remote(source.path)) if is_url else source.path
         _last_gzip.stream, _last_gzip.key = gzip.open(raw), key  # noqa: SIM115
     try:
         _last_gzip.stream.seek(source.byte_offset)
@@ -235,9 +261,10 @@ def _decompress(source: Source) -> bytes:
         data = _last_gzip.stream.read(source.byte_size)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         _last_gzip.key = None
-        if outage := getattr(_last_gzip.stream.fileobj, "failure", None):
-            raise outage from None
         raise damaged(f"it does not decompress ({error})") from None
+    except OSError:
+        _last_gzip.key = None
+        raise
     if len(data) < source.byte_size:
         raise truncated("the archive ends inside it")
     return data

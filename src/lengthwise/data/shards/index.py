@@ -23,6 +23,7 @@ INDEX = "index.parquet"
 METADATA_KEY = b"lengthwise.shards"
 # Holds the rows of each finished shard until the index is written.
 UNFINISHED = ".packing"
+_RANGE_COLUMNS = ("shard", "byte_offset", "byte_size")
 SHARD_NAME = re.compile(r"shard-\d{6,}\.tar")
 
 
@@ -43,7 +44,7 @@ def is_packed(path: str) -> bool:
         return os.path.isdir(os.path.join(os.path.dirname(index), UNFINISHED))
     try:
         return METADATA_KEY in (pq.read_schema(index).metadata or {})
-    except (pa.ArrowException, OSError):
+    except (pa.ArrowException, OSError, ValueError):
         # A damaged index beside shards is reported as such, not read as another format.
         return os.path.exists(os.path.join(os.path.dirname(index), shard_name(0)))
 
@@ -74,7 +75,7 @@ def describe(schema: pa.Schema, path: str) -> dict[str, Any]:
 
 
 def read_packed(manifest: Any) -> Iterator[Any]:
-    """The rows of a packed corpus, in the order that it had before packing."""
+    """The rows of a packed corpus, in the order of storage."""
     from lengthwise.data.readers import Block
 
     path = _index_path(manifest.path)
@@ -85,9 +86,12 @@ def read_packed(manifest: Any) -> Iterator[Any]:
             "it goes on where it stopped."
         )
     try:
-        with manifest.open(path) as stream:
-            file = pq.ParquetFile(pa.BufferReader(stream.read()), page_checksum_verification=True)
+        content = pa.BufferReader(_content(manifest, path))
+        file = pq.ParquetFile(content, page_checksum_verification=True)
         fields = describe(file.schema_arrow, path)["audio_fields"]
+        ranges = {f"{field}/{part}" for field in fields for part in _RANGE_COLUMNS}
+        if {name for name in file.schema_arrow.names if "/" in name} != ranges:
+            raise ValueError("its columns are not those of its audio fields")
         done = 0
         for batch in file.iter_batches():
             columns = dict(zip(batch.schema.names, batch.columns, strict=True))
@@ -101,6 +105,16 @@ def read_packed(manifest: Any) -> Iterator[Any]:
         raise CorpusError(
             f"{path} cannot be read ({error}). Copy it again, or pack the corpus again."
         ) from None
+
+
+def _content(manifest: Any, path: str) -> bytes:
+    if not remote.is_url(path):
+        with manifest.open(path) as stream:
+            return stream.read()
+    # The table may be cached only if the server shows more of a change than the size.
+    if not manifest.files.exists(path) or len(manifest.files.stamps[path]) < 3:
+        manifest.files.traceable = False
+    return remote.fetch(path)
 
 
 def _shard_paths(folder: str, names: pa.Array) -> pa.Array:

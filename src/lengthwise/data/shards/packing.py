@@ -124,7 +124,7 @@ class _Packer:
                 ) from None
             expected = None
         else:
-            expected = _combine([self._digest(rows, self._corpus.take(rows)) for rows in shards])
+            expected = _combine([self._digest(self._corpus.take(rows)) for rows in shards])
         result = self._result(expected)
         shutil.rmtree(self._parts, ignore_errors=True)
         return result
@@ -148,14 +148,14 @@ class _Packer:
 
     def _shard(self, name: str, numbers: np.ndarray, pool: ThreadPoolExecutor) -> pa.Table:
         rows = self._corpus.take(numbers)
-        digest = self._digest(numbers, rows)
+        digest = self._digest(rows)
         tar, part_path = self._folder / name, self._parts / f"{name}.parquet"
         if tar.exists() and part_path.exists():
             part = pq.read_table(part_path)
             # One that skipped rows is written again: they may have been repaired, or be refused.
             if len(part) == len(numbers) and part.schema.metadata[b"digest"].decode() == digest:
                 return part
-        utterances = self._encode(numbers, rows, pool)
+        utterances = self._encode(rows, pool)
         tar.unlink(missing_ok=True)
         with replacing(tar) as file:
             entries = write_tar(file, name, utterances)
@@ -165,11 +165,11 @@ class _Packer:
         self._written += bool(entries)
         return part
 
-    def _digest(self, numbers: np.ndarray, rows: Rows) -> str:
+    def _digest(self, rows: Rows) -> str:
         sources = [source for field in rows.sources.values() for source in field]
-        return digest_of(self._settings, [numbers, _columns(rows), list(rows.sources)], sources)
+        return digest_of(self._settings, [_columns(rows), list(rows.sources)], sources)
 
-    def _encode(self, numbers: np.ndarray, rows: Rows, pool: ThreadPoolExecutor) -> list[Utterance]:
+    def _encode(self, rows: Rows, pool: ThreadPoolExecutor) -> list[Utterance]:
         def attempt(position: int) -> Any:
             try:
                 return {f: encode(s[position], *self._settings) for f, s in rows.sources.items()}
@@ -177,12 +177,12 @@ class _Packer:
                 return f"{rows.where(position)}: {error}"
 
         columns, utterances = _columns(rows), []
-        for position, audio in enumerate(pool.map(attempt, range(len(numbers)))):
+        for position, audio in enumerate(pool.map(attempt, range(len(rows)))):
             if isinstance(audio, str):
                 self._skip(rows.ids[position], audio)
             else:
                 values = {name: column[position] for name, column in columns.items()}
-                utterances.append(Utterance(int(numbers[position]), values, audio))
+                utterances.append(Utterance(values, audio))
         return utterances
 
     def _skip(self, name: str, why: str) -> None:
@@ -199,7 +199,6 @@ class _Packer:
             "skipped": self._skipped,
         }
         table = pa.concat_tables([p for p in parts if len(p)], promote_options="permissive")
-        table = table.sort_by("/row").drop_columns("/row")
         table = table.replace_schema_metadata({index.METADATA_KEY: json.dumps(about)})
         with replacing(self._folder / index.INDEX) as file:
             pq.write_table(table, file, compression="zstd", write_page_checksum=True)
@@ -210,7 +209,7 @@ class _Packer:
             about = index.describe(pq.read_schema(path), str(path))
             shard = f"{about['audio_fields'][0]}/shard"
             table = pq.read_table(path, columns=["duration", shard])
-        except pa.ArrowException as error:
+        except (pa.ArrowException, OSError, UnicodeError) as error:
             raise CorpusError(f"{path} is damaged ({error}). Remove the folder first.") from None
         names = table[shard].unique().to_pylist()
         is_whole = all((self._folder / name).exists() for name in names)

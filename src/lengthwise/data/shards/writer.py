@@ -16,9 +16,8 @@ from lengthwise.data.shards.encoding import Encoded
 
 
 class Utterance(NamedTuple):
-    """`values` holds `id`, `text` and the other columns; `row` is the place in the corpus."""
+    """`values` holds `id`, `text` and the other columns."""
 
-    row: int
     values: dict[str, Any]
     audio: dict[str, Encoded]
 
@@ -37,7 +36,7 @@ def write_tar(file: BinaryIO, name: str, utterances: Sequence[Utterance]) -> lis
         for utterance in sorted(utterances, key=lambda each: each.seconds):
             values = utterance.values | {"duration": utterance.seconds}
             key = _escape(values["id"])
-            row = {"/row": utterance.row, **values}
+            row = dict(values)
             for field, audio in utterance.audio.items():
                 stem = key if list(utterance.audio) == ["wav"] else f"{key}.{_escape(field)}"
                 row[f"{field}/shard"] = name
