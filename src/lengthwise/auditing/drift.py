@@ -16,6 +16,9 @@ from lengthwise.padded import to_counts, to_relative
 # By batch position: the count that is assumed, and the true one.
 Miscounts = dict[int, tuple[int, int]]
 
+# A wrong formula loses a frame or two. More zeros than that after the end are meant as padding.
+_WORST_FORMULA = 3
+
 
 @dataclass
 class Sighting:
@@ -110,10 +113,12 @@ def _judge(
     merged = survey.copies if layout.time == layout.axis else 1
     sizes = {item: sight.shapes[data][layout.time] // merged for item, sight in sights.items()}
     is_fixed = set(sizes.values()) == {sighting.width}
+    claims = {item: sight.claims.get(sighting.path) for item, sight in sights.items()}
+    own = {i: claim.counts(sizes[i])[0] if claim else sizes[i] for i, claim in claims.items()}
+    has_room = any(sizes[item] - own[item] > _WORST_FORMULA for item in own)
     for item, size in sizes.items():
-        own = sights[item].claims.get(sighting.path)
-        by_itself = own.counts(size)[0] if own else size
-        only_padded = sights[item].zero_tail and by_itself in known[item]
+        by_itself, ends_in_zeros = own[item], (data, layout.time) in sights[item].zero_ends
+        only_padded = ends_in_zeros and (has_room or by_itself in known[item])
         if by_itself < size and (is_fixed or only_padded):
             slack.add(item)
         true = by_itself if item in slack and by_itself <= size else size
@@ -222,12 +227,10 @@ def resizers(survey: Survey, caller: Call, among: set[Boundary]) -> dict[Call, L
     found = {}
     for call in survey.children[caller]:
         before, after = (survey.timed(Boundary(call, out)) for out in (False, True))
-        if Boundary(call, True) in among and after:
-            if not before or (before[1].width, before[1].counts) != (
-                after[1].width,
-                after[1].counts,
-            ):
-                found[call] = after[1]
+        counts_before = before and (before[1].width, before[1].counts)
+        is_among = Boundary(call, True) in among
+        if after and is_among and counts_before != (after[1].width, after[1].counts):
+            found[call] = after[1]
     return found
 
 

@@ -8,10 +8,10 @@ from torch import nn
 
 from lengthwise.auditing import drift, wording
 from lengthwise.auditing.experiments import Experiments
-from lengthwise.auditing.findings import Finding, merged
+from lengthwise.auditing.findings import Finding, without_repeats
 from lengthwise.auditing.layout import difference
 from lengthwise.auditing.leaks import Excuses, Search, find_leaks, real_part, wrong_results
-from lengthwise.auditing.nonfinite import find_births
+from lengthwise.auditing.nonfinite import find_births, is_finite_alone
 from lengthwise.auditing.panels import take_panels
 from lengthwise.auditing.report import Report
 from lengthwise.auditing.runner import DRAWS, ROOT, Call, Conditions, Runner
@@ -53,16 +53,27 @@ class Examination:
         subject: What to audit.
         leaks: Whether to look for leaks as well as drift.
         pictures: Whether to keep what the report's plot needs.
+        most_traced: Of the utterances whose results are wrong, how many to trace; None for all.
 
     Attributes:
-        survey: After `run`, the batch and its utterances under the last conditions that changed
-            the shapes: those of the module's real use.
+        survey: After `run`, the batch and its utterances alone: in training mode if that changes
+            the time axis, and otherwise in eval mode.
+        sightings: The lengths in use in that survey.
     """
 
     survey: Survey
 
-    def __init__(self, subject: Subject, *, leaks: bool = True, pictures: bool = True) -> None:
-        self.subject, self.leaks, self.pictures = subject, leaks, pictures
+    def __init__(
+        self,
+        subject: Subject,
+        *,
+        leaks: bool = True,
+        pictures: bool = True,
+        most_traced: int | None = None,
+    ) -> None:
+        self.subject, self.leaks = subject, leaks
+        self.pictures, self.most_traced = pictures, most_traced
+        self.sightings: list[drift.Sighting] = []
         self.rows = sorted(subject.counts)
         self.placed: list[tuple[int, Placed]] = []
         self.notes: list[str] = []
@@ -78,7 +89,7 @@ class Examination:
             self._examine(first)
             if self.subject.autocast and not first.conditions.autocast and not self._faults():
                 self._examine_autocast()
-            if any(mode for _, mode in sandbox.modes):
+            if sandbox.is_training:
                 self._examine_training(first)
             return self._report(first)
 
@@ -86,10 +97,14 @@ class Examination:
         """Without autocast if the module allows it: a leak is then far above the rounding."""
         try:
             return Survey(self.runner, self.rows, Conditions())
-        except RuntimeError:
-            if not self.subject.autocast:
+        except Exception:
+            if not (self.subject.autocast or self.runner.sandbox.is_training):
                 raise
-        return Survey(self.runner, self.rows, Conditions(autocast=True))
+        lowered = Conditions(autocast=bool(self.subject.autocast))
+        if self.runner.sandbox.is_training:  # eval mode may need statistics from one batch
+            Survey(self.runner, self.rows, replace(lowered, training=True))
+            self.runner.sandbox.keep_state()
+        return Survey(self.runner, self.rows, lowered)
 
     def _note_gaps(self, survey: Survey) -> None:
         if survey.refused:
@@ -99,6 +114,15 @@ class Examination:
             self.notes.append(f"Not checked, since the module fails on them alone: {who}. {cause}")
         if self.subject.width and set(self.subject.counts.values()) == {self.subject.width}:
             self.notes.append("The batch has no padding: only leaks between utterances can show.")
+        if survey.needs_width:
+            self.notes.append(
+                "The module takes one width only, so utterances kept their padding alone."
+            )
+        if spoilt := [item for item in survey.alone if not is_finite_alone(survey, item)]:
+            who = name_utterances(spoilt, self.subject.ids)
+            self.notes.append(
+                f"The result holds NaN or inf even alone, which can hide faults: {who}."
+            )
         if survey.alone and not survey.layouts(RESULT):
             self.notes.append("The result has no batch axis, so only submodules were compared.")
 
@@ -123,6 +147,8 @@ class Examination:
             survey,
             [wording.describe_drift(survey, d) for d in drift.find_drifts(survey, sightings)],
         )
+        if survey is self.survey:
+            self.sightings = sightings
         if rounding := drift.find_rounding(survey, sightings):
             self._add(survey, [wording.describe_rounding(survey, *rounding)])
 
@@ -143,16 +169,13 @@ class Examination:
 
     def _parts(self, survey: Survey, items: list[int]) -> Iterator[Survey]:
         """Parts of a large batch, and last the whole, for a fault that needs all of it to show."""
-        size = max(_MOST_BYTES * len(survey.rows) // max(survey.batch.nbytes, 1), 2)
+        most = self.most_traced or len(survey.rows)
+        size = min(max(_MOST_BYTES * len(survey.rows) // max(survey.batch.nbytes, 1), 2), most + 1)
         if size < len(survey.rows):
             longest = max(survey.alone, key=self.subject.counts.__getitem__)
-            suspects = [item for item in wrong_results(survey, items) if item != longest]
+            suspects = [item for item in wrong_results(survey, items) if item != longest][:most]
             for start in range(0, len(suspects), size - 1):
-                rows = sorted([longest, *suspects[start : start + size - 1]])
-                part = Survey(self.runner, rows, survey.conditions)
-                part.add_alone(rows)
-                part.healed = survey.healed
-                yield part
+                yield survey.part(sorted([longest, *suspects[start : start + size - 1]]))
         yield survey
 
     def _explain(self, survey: Survey, search: Search) -> list[Placed]:
@@ -250,20 +273,15 @@ class Examination:
             return False
 
     def _report(self, survey: Survey) -> Report:
-        by_place: dict[tuple[str, str], Placed] = {}
-        for _, (boundary, finding) in sorted(self.placed, key=lambda each: each[0]):
-            key = (finding.kind, finding.stage if finding.kind != "rounding" else "")
-            if key in by_place:
-                boundary, earlier = by_place[key]
-                if earlier.training == finding.training and finding.kind != "rounding":
-                    finding = merged(earlier, finding)
-                elif not earlier.training:
-                    finding = earlier
-            by_place[key] = (boundary, finding)
-        found = list(by_place.values())
+        placed = [each for _, each in sorted(self.placed, key=lambda each: each[0])]
+        findings = without_repeats([finding for _, finding in placed])
+        places = {(each.kind, each.stage): boundary for boundary, each in reversed(placed)}
         stages = len({self.runner.name(at.call) for at in survey.batch.sights if at.out})
-        panels = take_panels(self.survey, found) if self.pictures and self.survey.alone else []
-        return Report([each for _, each in found], len(survey.alone), stages, self.notes, panels)
+        report = Report(findings, len(survey.alone), stages, self.notes)
+        if self.pictures and self.survey.alone:
+            found = [(places[each.kind, each.stage], each) for each in findings]
+            report._panels = take_panels(self.survey, found)
+        return report
 
 
 def _changes_time(training: Survey, evaluation: Survey) -> bool:

@@ -20,7 +20,7 @@ from lengthwise.auditing.survey import Survey
 # Changes a tensor in place, given as a view whose first axis is the batch.
 Disturbance = Callable[[Tensor, Layout, int], None]
 
-# A difference must be this many times what a nudge of the input's last bits produces.
+# A difference must be this many times what another draw, or a nudge of the last bits, produces.
 _ABOVE_NOISE = 4
 
 
@@ -37,7 +37,8 @@ class Experiments:
         for draw in range(len(DRAWS)):
             if self.survey.batch.outcome.is_random and draw != self.survey.conditions.draw:
                 left = [leak for leak in leaks if leak.call not in found]
-                found |= set(self._effects(left, None, replace(self.survey.conditions, draw=draw)))
+                effects = self._effects(left, None, replace(self.survey.conditions, draw=draw))
+                found |= _explained(left, effects)
         return found
 
     def rounding_noise(self, leaks: list[Leak]) -> set[Call]:
@@ -47,9 +48,7 @@ class Experiments:
             if rows.element_size() > 2:
                 rows.mul_(1 + 2 * torch.finfo(rows.dtype).eps * self._normal(rows))
 
-        effects = self._effects(leaks, nudge, exact=True)
-        sizes = {leak.call: leak.seen[leak.witness][1].size for leak in leaks}
-        return {call for call, noise in effects.items() if sizes[call] < _ABOVE_NOISE * noise}
+        return _explained(leaks, self._effects(leaks, nudge, exact=True))
 
     def mix_utterances(self, leaks: list[Leak]) -> set[Call]:
         """Whose results change when the other utterances do?"""
@@ -98,6 +97,11 @@ class Experiments:
         return trial.effects
 
 
+def _explained(leaks: list[Leak], effects: dict[Call, float]) -> set[Call]:
+    sizes = {leak.call: leak.seen[leak.witness][1].size for leak in leaks}
+    return {call for call, effect in effects.items() if sizes[call] <= _ABOVE_NOISE * effect}
+
+
 def _scale(rows: Tensor) -> float:
     return float(rows.abs().nan_to_num(0, 0).mean()) or 1.0
 
@@ -132,7 +136,8 @@ class _Trial:
         else:
             self._lent[boundary.call] = [(tensor, tensor.data) for tensor in port.tensors.values()]
         self._restore(boundary, port)
-        if self.disturb and boundary.receiver in self.witnesses:
+        is_located = boundary.call not in self.survey.rearranged
+        if self.disturb and is_located and boundary.receiver in self.witnesses:
             item = self.witnesses[boundary.receiver]
             for path, layout in self._batched(boundary, port):
                 if port.tensors[path].is_floating_point() and item in layout.real:

@@ -1,7 +1,9 @@
 """One fault: where it is, whom it affects, and what to do about it."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from typing import Any, Literal
 
 import numpy as np
@@ -126,7 +128,30 @@ class Finding:
         )
 
 
-def merged(first: Finding, second: Finding) -> Finding:
+def without_repeats(findings: list[Finding]) -> list[Finding]:
+    """One finding for each stage and kind, and one advisory in all, in order of appearance."""
+    kept: dict[tuple[str, str], Finding] = {}
+    for finding in findings:
+        key = (finding.kind, "" if finding.kind == "rounding" else finding.stage)
+        earlier = kept.get(key)
+        if earlier is None or (earlier.training and not finding.training):
+            kept[key] = finding
+        elif earlier.training == finding.training and finding.kind != "rounding":
+            kept[key] = _merged(earlier, finding)
+    return list(kept.values())
+
+
+def without_ignored(findings: list[Finding], ignore: str | Sequence[str]) -> list[Finding]:
+    """Those whose stage matches none of the globs, and lies in no stage that does."""
+    globs = [ignore] if isinstance(ignore, str) else ignore
+    return [
+        finding
+        for finding in findings
+        if not any(fnmatchcase(finding.stage, glob + end) for glob in globs for end in ("", ".*"))
+    ]
+
+
+def _merged(first: Finding, second: Finding) -> Finding:
     """One finding for a stage that is at fault in several calls, or parts of a batch."""
     new = set(second.items) - set(first.items)
     ids = dict(
@@ -151,11 +176,6 @@ def ranges_of(item: int, frames: Tensor | None) -> list[Range]:
     return [(item, first, end - 1) for first, end in edges.tolist()]
 
 
-def miscounted(counts: dict[int, tuple[int, int]]) -> list[Range]:
-    """The frames that lie between each assumed count and the true one."""
-    return [(item, max(min(pair), 0), max(pair) - 1) for item, pair in counts.items()]
-
-
 def leak_remedy(module: str, source: Source) -> str:
     """What to do about a leak in a module of this class."""
     if source == "non-finite padding":
@@ -165,13 +185,3 @@ def leak_remedy(module: str, source: Source) -> str:
         )
     remedies = _PADDING_REMEDIES if source == "padding" else _MIXING_REMEDIES
     return next(remedy for pattern, remedy in remedies.items() if re.search(pattern, module))
-
-
-STALE_REMEDY = (
-    "Take new lengths after this stage: run it in a lengthwise.Chain, or get its exact counts "
-    "from lengthwise.length_map(stage, example)."
-)
-FORMULA_REMEDY = (
-    "Replace the arithmetic on lengths by lengthwise.length_map(stage, example), or let a "
-    "lengthwise.Chain carry them. Relative lengths become counts by lengthwise.to_counts."
-)

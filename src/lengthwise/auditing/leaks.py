@@ -20,10 +20,16 @@ from lengthwise.auditing.survey import RESULT, Survey
 
 @dataclass
 class Leak:
-    """A call that is at fault, with the first difference that it makes for each utterance."""
+    """A call that is at fault.
+
+    Attributes:
+        seen: By batch position, the first difference that its own code makes, and where.
+        results: By batch position, how its result differs, if no child is at fault too.
+    """
 
     call: Call
     seen: dict[int, tuple[Boundary, Difference]] = field(default_factory=dict)
+    results: dict[int, Difference] = field(default_factory=dict)
 
     @property
     def witness(self) -> int:
@@ -97,11 +103,14 @@ class _Comparison:
         for layout in layouts:
             seen, reference = self._in_batch(batch, layout), self._alone(alone, layout)[0]
             if torch.equal(seen, reference):
+                self._prefer(layouts, layout)
                 return
             tried.append((difference(seen, reference, tolerance, layout.time), layout))
         found, layout = min(tried, key=lambda each: each[0].share if each[0] else 0)
+        self._prefer(layouts, layout)
         if found and not boundary.out and _is_rearranged(found, alone, batch):
             self.unequal.add(boundary.call)
+            self.survey.rearranged.add(boundary.call)
             return
         if found and boundary.out and len(port.tensors) > 1 and path not in port.copies:
             self.survey.runner.unused[id(alone)] = alone
@@ -113,6 +122,11 @@ class _Comparison:
             self._alone(alone, layout).copy_(self._in_batch(batch, layout))
         elif found and not boundary.out:
             self.unequal.add(boundary.call)
+
+    @staticmethod
+    def _prefer(layouts: list[Layout], best: Layout) -> None:
+        """Shapes leave the order in a merged axis open. Later readers take the first layout."""
+        layouts.sort(key=lambda layout: layout is not best)
 
     def _in_batch(self, tensor: Tensor, layout: Layout) -> Tensor:
         return real_part(self.survey, tensor, layout, self.item)
@@ -149,22 +163,37 @@ def _compare_results(
 
 
 def wrong_results(survey: Survey, items: list[int]) -> list[int]:
-    """Those of these utterances whose result differs from alone, or cannot be compared."""
-    comparisons = _compare_results(survey, items)[1].items()
-    return [item for item, each in comparisons if each.differences or not each.compared]
+    """Those whose result differs from alone or cannot be compared, the worst first."""
+    errors = {
+        item: each.differences[RESULT].relative if each.differences else 0
+        for item, each in _compare_results(survey, items)[1].items()
+        if each.differences or not each.compared
+    }
+    return sorted(errors, key=lambda item: (-errors[item], survey.runner.subject.counts[item]))
 
 
 def find_leaks(survey: Survey, items: list[int], excuses: Excuses) -> Search:
     """Search for leaks into these utterances."""
     ports, latest = _compare_results(survey, items)
     watched = {item: {ROOT} for item in items}
+    unopened: dict[int, dict[Boundary, Difference]] = {item: {} for item in items}
     pending = items
     while pending := [i for i in pending if _open(survey, latest[i], watched[i], excuses)]:
         ports.clear()
         ports.update(survey.record(set().union(*watched.values())))
         for item in pending:
+            unopened[item] = {**latest[item].differences, **unopened[item]}
             latest[item] = _Comparison(survey, ports, item)
             survey.run_alone(item, latest[item], watched[item])
+    return Search(*_blame(survey, latest, unopened, excuses), ports)
+
+
+def _blame(
+    survey: Survey,
+    latest: dict[int, _Comparison],
+    unopened: dict[int, dict[Boundary, Difference]],
+    excuses: Excuses,
+) -> tuple[list[Leak], set[Call]]:
     leaks: dict[Call, Leak] = {}
     wrong = set()
     for item, comparison in latest.items():
@@ -179,7 +208,12 @@ def find_leaks(survey: Survey, items: list[int], excuses: Excuses) -> Search:
             if item not in excuses.calls[boundary.sender] | excuses.boundaries[boundary]:
                 leak = leaks.setdefault(boundary.sender, Leak(boundary.sender))
                 leak.seen.setdefault(item, (boundary, found))
-    return Search(list(leaks.values()), wrong, ports)
+                if result := unopened[item].get(Boundary(leak.call, True)):
+                    leak.results[item] = result
+    for call in wrong:
+        for depth in range(len(call)):
+            leaks.get(call[:depth], Leak(ROOT)).results.clear()
+    return list(leaks.values()), wrong
 
 
 def _open(survey: Survey, comparison: _Comparison, watched: set[Call], excuses: Excuses) -> bool:

@@ -52,7 +52,7 @@ def _spoilt(survey: Survey, boundary: Boundary, port: Port) -> dict[int, Tensor 
         for item in layout.real:
             row = rows[survey.rows.index(item)]
             has_padding = survey.runner.subject.counts[item] < survey.runner.subject.width
-            if has_padding and row.any() and _is_finite_alone(survey, item):
+            if has_padding and row.any() and is_finite_alone(survey, item):
                 frames = None
                 if layout.time is not None:
                     frames = row.movedim(layout.time, 0).reshape(layout.width, -1).any(1).cpu()
@@ -60,7 +60,7 @@ def _spoilt(survey: Survey, boundary: Boundary, port: Port) -> dict[int, Tensor 
     return found
 
 
-def _is_finite_alone(survey: Survey, item: int) -> bool:
+def is_finite_alone(survey: Survey, item: int) -> bool:
     return all(tensor.isfinite().all() for tensor in survey.alone[item].result.tensors.values())
 
 

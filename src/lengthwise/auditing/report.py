@@ -3,7 +3,7 @@
 import html
 import json
 import textwrap
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -53,6 +53,10 @@ class Report:
         stages, utterances = _counted(self.stages, "stage"), _counted(self.utterances, "utterance")
         return f"{verdict} in {stages}, on {utterances}."
 
+    def with_findings(self, findings: list[Finding]) -> "Report":
+        """The same report with only these findings, such as those that you do not accept."""
+        return replace(self, findings=findings, notes=list(self.notes))
+
     def to_dict(self) -> dict[str, Any]:
         """The report as plain values."""
         return {
@@ -82,8 +86,12 @@ class Report:
 
     def __repr__(self) -> str:
         blocks = [self.summary]
+        advised: dict[str, int] = {}
         for number, finding in enumerate(self.findings, 1):
-            rows = [_hanging(f"   {name:8} ", text) for name, text in finding.rows().items()]
+            lines = finding.rows()
+            if (first := advised.setdefault(finding.remedy, number)) < number:
+                lines["remedy"] = f"As for {first}."
+            rows = [_hanging(f"   {name:8} ", text) for name, text in lines.items()]
             blocks.append("\n".join([f"{number}. {finding.title}", *rows]))
         if self.notes:
             blocks.append("\n".join(_hanging("Note: ", note) for note in self.notes))

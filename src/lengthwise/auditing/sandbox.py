@@ -26,6 +26,12 @@ class Sandbox:
     def __init__(self, modules: list[nn.Module], device: torch.device) -> None:
         self.device = device
         self.modes = [(module, module.training) for module in modules]
+        self.is_training = any(mode for _, mode in self.modes)
+        self.keep_state()
+
+    def keep_state(self) -> None:
+        """Make the present state the one that every run starts from."""
+        modules = [module for module, _ in self.modes]
         plain = [module for module in modules if not isinstance(module, torch.jit.ScriptModule)]
         tables = [vars(module) for module in plain] + [m._buffers for m in plain if m._buffers]
         self._tables = [(table, dict(table)) for table in tables]

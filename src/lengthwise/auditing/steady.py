@@ -1,7 +1,7 @@
 """Taking chance and the other ranks out of a forward pass.
 
 A seed is not enough: the same seed gives an utterance other noise in a batch than alone. So
-dropout passes everything, Gaussian noise is zero, and every other draw is one fixed quantile.
+dropout passes everything, Gaussian noise is all but zero, and any other draw is a fixed quantile.
 """
 
 from collections.abc import Callable
@@ -17,6 +17,7 @@ from lengthwise.tracking.sites import _nesting
 _MOST_CHOICES = 16
 # Past this, someone is drawing until two values differ, and must be let out of the loop.
 _MOST_DRAWS = 10_000
+_FAINT = 1e-12
 
 _DROPOUTS = {
     f"{name}{suffix}"
@@ -118,7 +119,12 @@ class Steady(TorchFunctionMode):
             drawn.fill_(low + (int(offset) if "int" in name or name == "random_" else offset))
         elif name in _GAUSSIAN:
             given = {"normal": args[:1], "normal_": args[1:2]}.get(name)
-            drawn.zero_().add_(given[0] if given else kwargs.get("mean", 0.0))
+            # Not zero: noise is often divided by its own range or power.
+            signs = (
+                torch.arange(drawn.shape[-1] if drawn.ndim else 1, device=drawn.device) % 2 * 2 - 1
+            )
+            drawn.fill_(_FAINT if self.quantile > 0.5 else -_FAINT).mul_(signs.squeeze())
+            drawn.add_(given[0] if given else kwargs.get("mean", 0.0))
         else:
             chance = args[-1] if name == "bernoulli" or len(args) > 1 else 0.5
             drawn.fill_(1).mul_(kwargs.get("p", chance) >= quantile)

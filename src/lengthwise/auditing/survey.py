@@ -28,7 +28,8 @@ class Sight:
     shapes: dict[str, Shape] = field(default_factory=dict)
     claims: dict[str, Claim] = field(default_factory=dict)
     stated: dict[str, tuple[str, int]] = field(default_factory=dict)
-    zero_tail: bool = field(default=False, compare=False)
+    # Alone, and beside lengths: the tensors and axes whose last step is all zero.
+    zero_ends: set[tuple[str, int]] = field(default_factory=set)
 
     @classmethod
     def of(cls, port: Port, rows: int) -> "Sight":
@@ -55,7 +56,7 @@ class Trace:
         self.result = Port()
         self.nbytes = 0
         self._rows = len(rows)
-        self._is_alone = len(set(rows)) == 1 and width == runner.subject.counts[rows[0]]
+        self._is_alone = len(set(rows)) == 1
         outcome = runner.run(rows, width, conditions, self._visit, fingerprint=True)
         assert outcome is not None
         self.outcome = outcome
@@ -66,16 +67,16 @@ class Trace:
     def _visit(self, boundary: Boundary, port: Port) -> None:
         sight = self.sights[boundary] = Sight.of(port, self._rows)
         if self._is_alone and sight.claims and sight.shapes:
-            sight.zero_tail = _ends_in_zeros(port.tensors[next(iter(sight.shapes))])
+            sight.zero_ends = {
+                (path, axis)
+                for path, shape in sight.shapes.items()
+                for axis, size in enumerate(shape)
+                if size > 1 and not port.tensors[path].select(axis, -1).any()
+            }
         if boundary.out:
             self.nbytes += sum(tensor.nbytes for tensor in port.tensors.values())
         if boundary == RESULT:
             self.result = snapshot(port)
-
-
-def _ends_in_zeros(tensor: Tensor) -> bool:
-    axes = [axis for axis, size in enumerate(tensor.shape) if size > 1]
-    return any(not tensor.select(axis, -1).any() for axis in axes)
 
 
 def snapshot(port: Port) -> Port:
@@ -92,7 +93,9 @@ class Survey:
         alone: By batch position, the traces of the utterances alone.
         refused: By batch position, what the module raised for an utterance alone.
         copies: How many copies of an utterance make it "alone": one, unless the module needs more.
+        needs_width: Whether the module takes one width only, so that padding stays on alone.
         healed: The calls whose NaN and inf are removed in later runs, so that they do not spread.
+        rearranged: The calls whose input holds the utterances in an order that is not understood.
         children: For each call, the calls that it makes both in the batch and alone.
     """
 
@@ -104,7 +107,9 @@ class Survey:
         self.alone: dict[int, Trace] = {}
         self.refused: dict[int, Exception] = {}
         self.copies = 1
+        self.needs_width = False
         self.healed: set[Call] = set()
+        self.rearranged: set[Call] = set()
         self.children: dict[Call, list[Call]] = defaultdict(list)
         self._layouts: dict[Boundary, dict[str, list[Layout]]] = {}
 
@@ -121,13 +126,44 @@ class Survey:
             self._trace_alone(longest)
         for item in others:
             self._trace_alone(item)
+        if self.refused and self._takes_one_width(min(self.refused, key=counts.__getitem__)):
+            self.needs_width = True
+            for item in list(self.refused):
+                del self.refused[item]
+                self._trace_alone(item)
         self.alone = dict(sorted(self.alone.items()))
+        self._pair_calls()
+
+    def part(self, rows: Sequence[int]) -> "Survey":
+        """A smaller batch of utterances that have been run alone already."""
+        part = Survey(self.runner, rows, self.conditions)
+        if self.copies == len(part.rows):
+            part.add_alone(rows)
+        else:
+            part.alone = {item: self.alone[item] for item in rows}
+            part.copies, part.needs_width = self.copies, self.needs_width
+            part._pair_calls()
+        part.healed = self.healed
+        return part
+
+    def _pair_calls(self) -> None:
         for at in self.batch.sights:
             if at.call and at.out and self._is_called_alike(at.call):
                 self.children[at.call[:-1]].append(at.call)
 
+    def _takes_one_width(self, item: int) -> bool:
+        subject = self.runner.subject
+        try:
+            Trace(self.runner, [item] * self.copies, subject.width + 1, self.conditions)
+        except Exception:
+            return all(subject.counts[each] == subject.width for each in self.alone)
+        return False
+
+    def _width_alone(self, item: int) -> int:
+        return self.runner.subject.width if self.needs_width else self.runner.subject.counts[item]
+
     def _trace_alone(self, item: int) -> None:
-        rows, width = [item] * self.copies, self.runner.subject.counts[item]
+        rows, width = [item] * self.copies, self._width_alone(item)
         try:
             self.alone[item] = Trace(self.runner, rows, width, self.conditions)
         except Exception as error:  # most often an utterance shorter than a kernel
@@ -202,7 +238,7 @@ class Survey:
 
     def run_alone(self, item: int, visit: Visitor, watched: Container[Call] | None) -> None:
         """Run one utterance alone again."""
-        width = self.runner.subject.counts[item]
+        width = self._width_alone(item)
         self.runner.run([item] * self.copies, width, self.conditions, visit, watched)
 
     def record(self, calls: Container[Call], extra_width: int = 0) -> dict[Boundary, Port]:

@@ -1,19 +1,17 @@
 """Turning what the searches found into findings that a person can act on."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from lengthwise.auditing.drift import Drift, Miscounts
 from lengthwise.auditing.findings import (
-    FORMULA_REMEDY,
-    STALE_REMEDY,
     Finding,
     Kind,
     Source,
     leak_remedy,
-    miscounted,
     ranges_of,
 )
 from lengthwise.auditing.leaks import Leak
@@ -23,7 +21,15 @@ from lengthwise.auditing.survey import Survey
 # A finding, and the boundary at which it can be seen.
 Placed = tuple[Boundary, Finding]
 
-LENGTHS_WORDS = {"relative": "relative lengths", "counts": "counts", "mask": "mask's counts"}
+_NEW_LENGTHS = (
+    "Take new lengths after this stage: run it in a lengthwise.Chain, or get its exact counts "
+    "from lengthwise.length_map(stage, example)."
+)
+_NO_FORMULA = (
+    "Replace the arithmetic on lengths by lengthwise.length_map(stage, example), or let a "
+    "lengthwise.Chain carry them. Relative lengths become counts by lengthwise.to_counts."
+)
+_LENGTHS_WORDS = {"relative": "relative lengths", "counts": "counts", "mask": "mask's counts"}
 
 
 def _finding(survey: Survey, kind: Kind, call: Call, items: Iterable[int], **rest: Any) -> Finding:
@@ -55,6 +61,8 @@ def describe_leak(survey: Survey, leak: Leak, source: Source, statistics: bool =
     elif survey.children[leak.call]:
         problem += " The fault is in its own code, not in a submodule."
     seen = {item: found for item, (_, found) in sorted(leak.seen.items())}
+    if leak.results.keys() == seen.keys():
+        boundary, seen = Boundary(leak.call, True), dict(sorted(leak.results.items()))
     ranges = [each for item, found in seen.items() for each in ranges_of(item, found.frames)]
     error = max(found.relative for found in seen.values())
     if error == float("inf"):
@@ -90,41 +98,60 @@ def describe_birth(survey: Survey, call: Call, frames: dict[int, Tensor | None])
 
 def describe_drift(survey: Survey, drift: Drift) -> Placed:
     """Wrong lengths in use."""
-    seen = drift.sighting
-    user = survey.runner.name(seen.boundary.call) or survey.runner.type_name(seen.boundary.call)
-    if seen.boundary.call and survey.runner.module(seen.boundary.call) is None:
-        user = seen.boundary.call[-1][0]
+    runner, seen = survey.runner, drift.sighting
+    call = seen.boundary.call
+    user = call[-1][0] if runner.module(call) is None else runner.name(call) or "the module"
     use = f"that {user} returns" if seen.boundary.out else f"that {user} gets as `{seen.path}`"
-    lengths = f"{LENGTHS_WORDS[seen.claim.kind]} {use}"
-    if drift.stale:
-        problem = f"It changes the time axis, but the {lengths} are still those from before."
-    else:
-        problem = f"The {lengths} are not the counts of the utterances alone."
     place = seen.boundary if drift.call == seen.boundary.sender else Boundary(drift.call, True)
-    return place, _finding(
-        survey,
-        "drift",
-        drift.call,
-        drift.wrong,
-        problem=problem,
-        remedy=STALE_REMEDY if drift.stale else FORMULA_REMEDY,
-        counts=drift.wrong,
-        ranges=miscounted(drift.wrong),
-    )
+    words = misuse_problem(seen.claim.kind, use, drift.stale)
+    return place, _miscount(survey, "drift", drift.call, drift.wrong, words)
 
 
 def describe_rounding(survey: Survey, call: Call, wrong: Miscounts) -> Placed:
     """The advisory that the input's relative lengths do not fit the result."""
-    return Boundary(call, True), _finding(
-        survey,
-        "rounding",
-        call,
-        wrong,
-        problem=(
-            "No lengths come with the result. From this stage on, the input's relative lengths "
-            "round to wrong counts, so they must not be reused."
-        ),
-        remedy=STALE_REMEDY,
-        counts=wrong,
-        ranges=miscounted(wrong),
+    return Boundary(call, True), _miscount(survey, "rounding", call, wrong, rounding_problem())
+
+
+def _miscount(
+    survey: Survey, kind: Kind, call: Call, wrong: Miscounts, words: tuple[str, str]
+) -> Finding:
+    runner = survey.runner
+    found = miscount(
+        kind, runner.name(call), runner.type_name(call), wrong, runner.subject.ids, *words
     )
+    return replace(found, training=survey.conditions.training)
+
+
+def miscount(
+    kind: Kind,
+    stage: str,
+    module: str,
+    wrong: Miscounts,
+    ids: Sequence[str] | None,
+    problem: str,
+    remedy: str,
+) -> Finding:
+    """A finding about wrong counts. Its frames are those between the assumed and the true end."""
+    counts = dict(sorted(wrong.items()))
+    ranges = [(item, max(min(pair), 0), max(pair) - 1) for item, pair in counts.items()]
+    named = [ids[item] for item in counts] if ids else None
+    return Finding(
+        kind, stage, list(counts), named, module, problem, remedy, counts=counts, ranges=ranges
+    )
+
+
+def misuse_problem(kind: str, use: str, stale: bool) -> tuple[str, str]:
+    """The problem and the remedy for wrong lengths: relative lengths, counts or a mask."""
+    lengths = f"{_LENGTHS_WORDS[kind]} {use}"
+    if stale:
+        return f"It changes the time axis, but the {lengths} are those from before.", _NEW_LENGTHS
+    return f"The {lengths} are not the counts of the utterances alone.", _NO_FORMULA
+
+
+def rounding_problem() -> tuple[str, str]:
+    """The problem and the remedy where no lengths were seen."""
+    problem = (
+        "No lengths come with the result. From this stage on, the input's relative lengths round "
+        "to wrong counts, so they must not be reused."
+    )
+    return problem, _NEW_LENGTHS

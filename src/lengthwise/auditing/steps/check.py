@@ -1,0 +1,118 @@
+"""Checking one step on one batch: what the callbacks and `lengthwise audit` share."""
+
+import copy
+import difflib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from lengthwise.auditing.report import Report
+from lengthwise.auditing.sandbox import sandboxed
+from lengthwise.auditing.steps import data_checks
+from lengthwise.auditing.steps.batches import Fields
+from lengthwise.auditing.steps.capture import Capture, inside_compiled
+from lengthwise.auditing.steps.replay import replay
+from lengthwise.auditing.steps.timeline import Timeline
+from lengthwise.auditing.subject import shown_name
+from lengthwise.errors import ConfigError
+from lengthwise.padded import PaddedData
+
+NO_INPUTS = (
+    "The batch has no padded input with lengths that could be recognised. Say where they are "
+    "with inputs= and lengths=, as dotted paths."
+)
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Which stages, which fields of the batch, and at most how many of its utterances."""
+
+    stages: tuple[str, ...] | None = None
+    fields: Fields = field(default_factory=Fields)
+    max_utterances: int | None = None
+
+    def validate(self, model: nn.Module) -> None:
+        """Refuse stages that the model does not have."""
+        names = [shown_name(name) for name, _ in model.named_modules()]
+        for stage in self.stages or ():
+            if stage not in names:
+                close = difflib.get_close_matches(stage, names) or dict(model.named_children())
+                raise ConfigError(
+                    f"stages= names {stage!r}, which is no submodule of {type(model).__name__}. "
+                    f"It has {', '.join(close) or 'none'}."
+                )
+
+
+class StepCheck:
+    """Watches a step run on `padded`, the input found in its batch, and then audits it."""
+
+    def __init__(self, model: nn.Module, padded: PaddedData, scope: Scope) -> None:
+        self.model, self.padded, self.scope = model, padded, scope
+        self.rows = _spread(padded.host_counts.tolist(), scope.max_utterances)
+        self.capture = Capture(len(padded.data), self.rows, scope.stages)
+        self.timeline = Timeline(padded, self.rows)
+        self._notes: list[str] = []
+
+    def is_hidden(self, step: Callable[..., Any]) -> bool:
+        """Whether compilation hides the stages, so that only a rehearsal can show them."""
+        hidden = inside_compiled(self.model) if self.scope.stages else set()
+        names = {
+            shown_name(name)
+            for name, module in self.model.named_modules()
+            if id(module) not in hidden
+        }
+        return hasattr(step, "_torchdynamo_orig_callable") or not names >= set(
+            self.scope.stages or ()
+        )
+
+    def rehearse(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        """Run the step on the side: on a copy of the batch, uncompiled, leaving no trace."""
+        with sandboxed(self.model, self.padded.data.device):
+            try:
+                with self.capture.watching(self.model, is_eager=True):
+                    step(*copy.deepcopy(args), **kwargs)
+            except Exception as error:  # the calls made so far may well show why
+                self._notes.append(f"The step failed: {type(error).__name__}: {error}")
+
+    def report(self, **options: Any) -> Report:
+        """Audit the calls that were seen, with the options of `Examination`."""
+        report = replay(self.capture.calls, self.timeline, **options)
+        called = {call.name for call in self.capture.calls if call.module is not None}
+        if missed := [stage for stage in self.scope.stages or () if stage not in called]:
+            report.notes.append(f"The step did not call {', '.join(missed)} on the batch.")
+        elif not called:
+            report.notes.append("The step called no submodule on a tensor of the batch.")
+        report.notes += self._notes
+        return report
+
+    def check_loader(self, batch: Any, sample_rate: int | None, report: Report) -> None:
+        """Add what is wrong with the batch itself, if its loader says where it came from."""
+        origins = getattr(batch, "origins", None)
+        if origins is not None and sample_rate:
+            report.findings[:0] = data_checks.check_loader(
+                self.padded, origins, self.rows, sample_rate
+            )
+
+    def ctc_warning(self, data: Any = None) -> str | None:
+        """Too few frames for CTC: in the training corpus of a `SpeechDataModule`, or the batch."""
+        if not self.capture.uses_ctc or not self.capture.calls:
+            return None
+        has_corpus = hasattr(data, "corpora") and self.padded.data.ndim == 2
+        if has_corpus and data.tokenizer and self.timeline.axes[-1].call:
+            for corpus in data.corpora("train").values():
+                options = (self.timeline, corpus, data.tokenizer.encode, data.sample_rate)
+                if corpus.has_text and (found := data_checks.ctc_room_in_corpus(*options)):
+                    return found
+            return None
+        last = self.timeline.axes[-1]
+        return data_checks.ctc_room_in_batch(last, self.capture.ctc_needs, self.padded.ids)
+
+
+def _spread(counts: list[int], most: int | None) -> list[int]:
+    """The longest utterance, the shortest, and others evenly between them, in batch order."""
+    by_length = sorted(range(len(counts)), key=counts.__getitem__)
+    number = min(most or len(counts), len(counts))
+    return sorted({by_length[round(at)] for at in np.linspace(len(counts) - 1, 0, number)})

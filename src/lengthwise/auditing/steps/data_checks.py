@@ -1,0 +1,129 @@
+"""Checks on the data rather than the model: resampling, stated durations, and room for CTC."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from lengthwise.auditing.drift import Miscounts
+from lengthwise.auditing.findings import Finding
+from lengthwise.auditing.sandbox import sandboxed
+from lengthwise.auditing.steps.timeline import Axis, Timeline
+from lengthwise.auditing.wording import miscount
+from lengthwise.padded import PaddedData
+from lengthwise.padded.data import name_utterances
+from lengthwise.tracking import length_map
+
+# Manifests round their durations, and MP3 decoders differ by the encoder's delay.
+_STATED_SLACK_SECONDS = 0.1
+# Resamplers round up, down or to the nearest sample.
+_RESAMPLING_SLACK = 1
+# Only the transcripts with the most letters for their duration are tokenized.
+_MOST_TOKENIZED = 500
+_CTC_REMEDY = "Subsample less, use longer tokens, or leave such utterances out."
+
+
+def check_loader(
+    padded: PaddedData, origins: Iterable[Any], rows: list[int], sample_rate: int
+) -> list[Finding]:
+    """Compare the batch's counts with its files' own, and those with what the manifest states."""
+    resampled: Miscounts = {}
+    stated: Miscounts = {}
+    counts = padded.host_counts.tolist()
+    for item, origin in enumerate(origins):
+        if origin is None or item not in rows:
+            continue
+        rate, samples, seconds = origin
+        exact = samples * sample_rate / rate
+        if abs(counts[item] - exact) > _RESAMPLING_SLACK:
+            resampled[item] = (counts[item], round(exact))
+        if seconds is not None and abs(seconds - samples / rate) > _STATED_SLACK_SECONDS:
+            stated[item] = (round(seconds * sample_rate), round(exact))
+    checks = [
+        (
+            "loader",
+            resampled,
+            f"The counts are not those of the files resampled to {sample_rate} Hz.",
+            "Look for a damaged file, or a step of loading that trims or skips resampling.",
+        ),
+        (
+            "manifest",
+            stated,
+            f"The stated durations, here in samples at {sample_rate} Hz, are not those decoded.",
+            "Batches are planned from them. Correct or drop them; `lengthwise inspect` lists all.",
+        ),
+    ]
+    return [
+        miscount("drift", stage, "data", wrong, padded.ids, problem, remedy)
+        for stage, wrong, problem, remedy in checks
+        if wrong
+    ]
+
+
+def ctc_room_in_batch(axis: Axis, needs: dict[int, int], ids: list[str] | None) -> str | None:
+    """A warning if some utterance of the batch has fewer frames than CTC needs for its target."""
+    short = [item for item, need in needs.items() if axis.counts[item] + axis.slack < need]
+    if not short:
+        return None
+    return (
+        f"The encoder leaves too few frames for CTC in {name_utterances(short, ids)}: the first "
+        f"has {axis.counts[short[0]]} and needs {needs[short[0]]}. {_CTC_REMEDY}"
+    )
+
+
+def ctc_room_in_corpus(
+    timeline: Timeline, corpus: Any, encode: Callable[[str], Any], sample_rate: int
+) -> str | None:
+    """A warning if the stages seen in the step leave too few frames for some of a corpus."""
+    first, last = timeline.axes[0], timeline.axes[-1]
+    samples = np.round(np.asarray(corpus.durations) * sample_rate).astype(np.int64)
+    texts = list(corpus.values("text"))
+    letters = np.array([len(text or "") for text in texts])
+    tightest = np.argsort(-letters / np.maximum(samples, 1), kind="stable")[:_MOST_TOKENIZED]
+    needs = np.array([_frames_needed(encode(texts[row] or "")) for row in tightest])
+    rates = [last.counts[item] / max(count, 1) for item, count in first.counts.items()]
+    # Finding exact maps takes a moment, so first rule out all that have room to spare.
+    is_close = needs + 2 > 0.75 * min(rates) * samples[tightest]
+    rows, needs = tightest[is_close], needs[is_close]
+    if not len(rows):
+        return None
+    frames = _exact_frames(timeline, samples[rows])
+    if frames is None:
+        frames = np.ceil(max(rates) * samples[rows]).astype(np.int64)
+    short = np.flatnonzero(frames < needs)
+    if not len(short):
+        return None
+    worst = short[np.argsort((frames - needs)[short], kind="stable")][:5]
+    ids = corpus.take(rows[worst].tolist()).ids
+    examples = [
+        f"{name!r} has {frames[at]} and needs {needs[at]}"
+        for name, at in zip(ids, worst, strict=True)
+    ]
+    number = f"{'at least ' * (len(samples) > _MOST_TOKENIZED)}{len(short)} of {len(samples)}"
+    return (
+        f"The encoder leaves too few frames for CTC in {number} training utterances: "
+        f"{', '.join(examples)}. {_CTC_REMEDY}"
+    )
+
+
+def _frames_needed(tokens: Any) -> int:
+    tokens = np.asarray(tokens)
+    return len(tokens) + int((tokens[1:] == tokens[:-1]).sum())
+
+
+def _exact_frames(timeline: Timeline, samples: np.ndarray) -> np.ndarray | None:
+    counts = torch.from_numpy(samples)
+    for before, axis in zip(timeline.axes, timeline.axes[1:], strict=False):
+        if axis.call is None or axis.call.module is None:
+            return None
+        signal = axis.call.arguments.signal
+        try:
+            time_dim = signal.shape.index(before.width, 1)
+            with sandboxed(axis.call.module, signal.device) as sandbox:
+                sandbox.reset(training=False, seed=0)
+                found = length_map(axis.call.module, signal[:1], time_dim)
+                counts = found(counts.clamp(min=found.min_length)) * (counts >= found.min_length)
+        except Exception:  # the stage needs more than a signal, or has no exact map
+            return None
+    return counts.numpy()

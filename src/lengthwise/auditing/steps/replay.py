@@ -1,0 +1,111 @@
+"""Auditing each captured call on its real arguments, in the order of the step."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from lengthwise.auditing.claims import Claim
+from lengthwise.auditing.examination import Examination
+from lengthwise.auditing.findings import without_repeats
+from lengthwise.auditing.panels import MOST_PANELS, Panel
+from lengthwise.auditing.report import Report
+from lengthwise.auditing.steps.arguments import Time, as_call
+from lengthwise.auditing.steps.capture import StageCall
+from lengthwise.auditing.steps.timeline import SLACK, Axis, Timeline, scaled
+from lengthwise.auditing.subject import Arguments, Subject
+from lengthwise.auditing.survey import RESULT
+from lengthwise.tracking.calling import describe
+
+
+def replay(calls: list[StageCall], timeline: Timeline, **options: Any) -> Report:
+    """One report for all the calls, examined with `options`. `timeline` gains their time axes."""
+    total = Report()
+    for call in calls:
+        axis, time = timeline.locate(call.arguments) or (None, None)
+        if axis and time:
+            total.findings += timeline.judge(call, axis, time)
+        if call.module is None:
+            continue
+        examination = Examination(_subject(call, time, timeline.ids), **options)
+        try:
+            report = examination.run()
+        except Exception as error:  # a check must not end a run that would have gone on
+            cause = f"{type(error).__name__}: {error}"
+            total.notes.append(f"{call.name or 'forward'} could not be run again. {cause}")
+            continue
+        _add(total, report, call, has_time=time is not None)
+        if axis and report.utterances:
+            _follow(timeline, axis, call, examination, report)
+    total.findings = without_repeats(total.findings + timeline.rounding())
+    total._panels = _most_telling(total._panels)
+    return total
+
+
+def _subject(call: StageCall, time: Time | None, ids: Sequence[str] | None) -> Subject:
+    kept = call.arguments
+    assert call.module is not None
+
+    def arguments(rows: Sequence[int], width: int) -> Arguments:
+        return as_call(kept.cut(rows, width, time), call.positional)
+
+    counts = {item: time.counts[item] if time else 0 for item in kept.rows}
+    width = kept.signal.shape[time.axis] if time else 0
+    device = kept.signal.device
+    return Subject(call.module, arguments, counts, width, device, call.autocast, ids, call.name)
+
+
+def _add(total: Report, report: Report, call: StageCall, has_time: bool) -> None:
+    # Whether rounding matters depends on what the rest of the step does.
+    total.findings += [finding for finding in report.findings if finding.kind != "rounding"]
+    total.notes += [f"{call.name or 'forward'}: {note}" for note in report.notes]
+    if not has_time and call.arguments.signal.ndim > 2 and call.arguments.signal.shape[1] > 1:
+        total.notes.append(
+            f"{call.name or 'forward'}: No time axis was found in its input, so only leaks between "
+            "utterances can show."
+        )
+    total.utterances = max(total.utterances, report.utterances)
+    total.stages += report.stages
+    total._panels += report._panels[bool(total._panels) :]
+
+
+def _follow(
+    timeline: Timeline, axis: Axis, call: StageCall, examination: Examination, report: Report
+) -> None:
+    """Note the time axis of the call's result, if it is a new one."""
+    survey = examination.survey
+    timed = survey.timed(RESULT)
+    drifts = [finding for finding in report.findings if finding.kind == "drift"]
+    timeline.drifting.update(item for finding in drifts for item in finding.items)
+    if not timed or timed[0] not in call.shapes or timed[1].time in (None, timed[1].axis):
+        return
+    path, layout = timed
+    width = call.shapes[path][layout.time or 0]
+    advice = next((each for each in report.findings if each.kind == "rounding"), None)
+    blamed = (advice.stage, advice.module) if advice else (call.name, describe(call.module))
+    # An utterance too short to run alone has no true count.
+    timeline.drifting |= axis.counts.keys() - layout.counts.keys()
+    counts = {**scaled(axis, width), **layout.counts}
+    new = Axis(width, counts, call, blamed, axis.slack)
+    returned = [each for each in examination.sightings if each.boundary == RESULT]
+    new.has_lengths = bool(returned)
+    if survey.conditions.training:  # the step's own draw was another one
+        _follow_random(new, axis, call, call.claims.get(returned[0].path) if returned else None)
+    if (new.width, new.counts) != (axis.width, axis.counts) or new.other_draw:
+        timeline.axes.append(new)
+
+
+def _follow_random(new: Axis, old: Axis, call: StageCall, returned: Claim | None) -> None:
+    drawn = new.counts
+    if returned:
+        said = returned.counts(new.width)
+        new.counts = {item: min(said[item], new.width) for item in drawn}
+    elif new.width == old.width:
+        new.counts, new.other_draw = old.counts, drawn
+    else:
+        new.counts, new.slack = scaled(old, new.width), max(old.slack, SLACK)
+
+
+def _most_telling(panels: list[Panel]) -> list[Panel]:
+    keep = sorted(
+        range(len(panels)), key=lambda at: (0 < at < len(panels) - 1, not panels[at].is_faulty)
+    )
+    return [panels[at] for at in sorted(keep[:MOST_PANELS])]

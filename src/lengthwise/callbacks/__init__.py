@@ -1,0 +1,7 @@
+"""Callbacks for a Lightning `Trainer`. The checks and the monitor suit any `LightningModule`."""
+
+from lengthwise.callbacks.checks import LeakCheck, LengthCheck
+from lengthwise.callbacks.padding_monitor import PaddingMonitor
+from lengthwise.callbacks.prediction_writer import PredictionWriter
+
+__all__ = ["LeakCheck", "LengthCheck", "PaddingMonitor", "PredictionWriter"]

@@ -1,0 +1,127 @@
+"""One checked step: watching it, auditing what it called, and agreeing with the other ranks."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import lightning as L
+import torch.distributed as dist
+from lightning.pytorch import strategies
+from lightning.pytorch.loggers import TensorBoardLogger
+
+from lengthwise.auditing import Finding
+from lengthwise.auditing.steps.check import NO_INPUTS, StepCheck
+from lengthwise.errors import LengthError
+
+if TYPE_CHECKING:
+    from lengthwise.callbacks.checks import Check
+
+# Of the utterances with wrong values, this many are traced to the stages at fault.
+_MOST_TRACED = 3
+_SHARDING = (
+    strategies.FSDPStrategy,
+    strategies.DeepSpeedStrategy,
+    strategies.ModelParallelStrategy,
+)
+
+
+def tensorboards(trainer: L.Trainer) -> list[TensorBoardLogger]:
+    return [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
+
+
+class Round:
+    """One step under watch, and the audit that follows it, before any backward pass."""
+
+    def __init__(
+        self, trainer: L.Trainer, model: L.LightningModule, batch: Any, team: list["Check"]
+    ) -> None:
+        self.trainer, self.model, self.batch, self.team = trainer, model, batch, team
+        self.fatal: list[Finding] = []
+        self.is_telling = True
+
+    def run(self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        check = self._prepare(step)
+        with ExitStack() as watch:
+            if check and check.is_hidden(step):
+                check.rehearse(step, *args, **kwargs)
+            elif check:
+                watch.enter_context(check.capture.watching(self.model))
+            try:
+                output = step(*args, **kwargs)
+            except (RuntimeError, ValueError, IndexError):
+                watch.close()
+                if check:  # wrong lengths may be why the step failed
+                    self._audit(check)
+                    self._warn(*map(str, self.fatal))
+                raise
+        if check:
+            self._audit(check)
+        self._conclude()
+        return output
+
+    def _prepare(self, step: Callable[..., Any]) -> StepCheck | None:
+        scope = self.team[0].scope
+        if isinstance(self.trainer.strategy, _SHARDING):
+            return self._skip("The weights are sharded. Run `lengthwise audit` on one device.")
+        try:
+            padded = scope.fields.read(self.batch)
+        except LengthError as error:
+            return self._skip(f"The batch's lengths cannot be used. {error}")
+        if padded is None:
+            return self._skip(NO_INPUTS)
+        self.is_telling = int(padded.host_counts.min()) < padded.width
+        check = StepCheck(self.model, padded, scope)
+        if (
+            check.is_hidden(step)
+            and self.trainer.training
+            and not self.model.automatic_optimization
+        ):
+            return self._skip("The step is compiled and updates the weights itself.")
+        return check
+
+    def _skip(self, reason: str) -> StepCheck | None:
+        self._warn(f"Nothing was checked. {reason}")
+        return None
+
+    def _warn(self, *messages: str) -> None:
+        for message in messages:
+            for check in self.team:
+                check._say_once(message)
+
+    def _audit(self, check: StepCheck) -> None:
+        trainer, data = self.trainer, self.trainer.datamodule  # type: ignore[attr-defined]
+        report = check.report(
+            leaks=any("leak" in each.kinds for each in self.team),
+            pictures=trainer.is_global_zero and bool(tensorboards(trainer)),
+            most_traced=_MOST_TRACED,
+        )
+        for each in self.team:
+            if "drift" in each.kinds:
+                check.check_loader(self.batch, getattr(data, "sample_rate", None), report)
+                is_first = trainer.training and each.report is None
+                if is_first and (warning := check.ctc_warning(data)):
+                    each._say_once(warning)
+            self.fatal += each._receive(report, trainer)
+        if not report.utterances:
+            self._skip(" ".join(report.notes))
+        elif self.is_telling or not self.team[0]._retries_left:
+            self._warn(*report.notes)
+
+    def _conclude(self) -> None:
+        """Raise or try again; under DDP on every rank, since one that leaves hangs the others."""
+        verdicts = [("\n".join(map(str, self.fatal)), self.is_telling)]
+        may_raise = any(each.on_fault == "raise" for each in self.team)
+        if may_raise and self.trainer.training and self.trainer.world_size > 1:
+            mine, verdicts = verdicts[0], verdicts * self.trainer.world_size
+            dist.all_gather_object(verdicts, mine)
+        if faults := next((text for text, _ in verdicts if text), None):
+            names = " and ".join(
+                type(each).__name__ for each in self.team if each.on_fault == "raise"
+            )
+            raise LengthError(
+                f"{names} found faults at step {self.trainer.global_step}. To go on regardless, "
+                f"use ignore= or on_fault='warn'.\n{faults}"
+            )
+        if not any(is_telling for _, is_telling in verdicts):
+            for each in self.team:
+                each._try_again()

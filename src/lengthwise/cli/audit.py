@@ -1,0 +1,125 @@
+"""`lengthwise audit`: the checks on a configured model and its data, with no training."""
+
+import argparse
+import inspect
+import sys
+from collections.abc import Iterator
+from contextlib import redirect_stdout
+from itertools import islice
+from typing import Any
+
+import lightning as L
+from lightning.pytorch.utilities import move_data_to_device
+from lightning.pytorch.utilities.combined_loader import CombinedLoader
+
+from lengthwise.auditing import Report
+from lengthwise.auditing.findings import without_ignored, without_repeats
+from lengthwise.auditing.steps.check import NO_INPUTS, Scope, StepCheck
+from lengthwise.callbacks.checks import Check, checks_of
+from lengthwise.cli.train import build
+from lengthwise.errors import ConfigError
+
+# By split: the stage to set up, and the step to run.
+_SPLITS = {
+    "train": ("fit", "training_step"),
+    "val": ("validate", "validation_step"),
+    "test": ("test", "test_step"),
+    "predict": ("predict", "predict_step"),
+}
+
+
+def run(argv: list[str]) -> int:
+    """Audit the step of the first split that has data. Returns 0, or 1 if there are faults."""
+    parser = _parser()
+    arguments, options = parser.parse_known_args(argv)
+    if not options:
+        parser.error("give --config X.yaml, or --ckpt_path and the data")
+    if arguments.batches < 1:
+        parser.error("--batches must be at least 1")
+    with redirect_stdout(sys.stderr):  # whatever the model prints must not spoil the JSON
+        cli = build(options)
+        split = next((name for name in _SPLITS if cli.options.data.get(name)), "train")
+        report = _audit(cli.trainer, cli.model, cli.datamodule, split, arguments.batches)
+    if not report.utterances:
+        raise ConfigError(f"Nothing was checked. {' '.join(report.notes)}")
+    print(report.to_json() if arguments.json else report)
+    if arguments.plot:
+        report.plot(arguments.plot)
+    return 0 if report.ok else 1
+
+
+def _audit(
+    trainer: L.Trainer, model: L.LightningModule, data: Any, split: str, batches: int
+) -> Report:
+    checks = checks_of(trainer)
+    scope = Scope(checks[0].scope.stages, checks[0].scope.fields) if checks else Scope()
+    _prepare(trainer, model, data, split)
+    scope.validate(model)
+    step = getattr(model, _SPLITS[split][1])
+    takes_index = len(inspect.signature(step).parameters) > 1
+    reports = []
+    for index, batch in enumerate(islice(_batches(trainer, model, data, split), batches)):
+        padded = scope.fields.read(batch)
+        if padded is None:
+            raise ConfigError(NO_INPUTS)
+        check = StepCheck(model, padded, scope)
+        with trainer.precision_plugin.forward_context():
+            check.rehearse(step, *(batch, index)[: 1 + takes_index])
+            report = check.report()
+            if split == "train" and not index and (warning := check.ctc_warning(data)):
+                report.notes.append(warning)
+        check.check_loader(batch, getattr(data, "sample_rate", None), report)
+        reports.append(report)
+    return _combined(reports, checks)
+
+
+def _prepare(trainer: L.Trainer, model: L.LightningModule, data: Any, split: str) -> None:
+    """Do what a Trainer does before its first batch."""
+    data.prepare_data()
+    data.setup(_SPLITS[split][0])
+    model.trainer, trainer.datamodule = trainer, data  # type: ignore[attr-defined]
+    model.setup(_SPLITS[split][0])
+    model.configure_model()
+    trainer.precision_plugin.convert_module(model).to(trainer.strategy.root_device)
+    if split != "train":
+        model.eval()
+
+
+def _batches(trainer: L.Trainer, model: L.LightningModule, data: Any, split: str) -> Iterator[Any]:
+    loaders = getattr(data, f"{split}_dataloader")()
+    for batch, _, _ in CombinedLoader(loaders, "min_size" if split == "train" else "sequential"):
+        batch = model.on_before_batch_transfer(trainer.precision_plugin.convert_input(batch), 0)
+        yield model.on_after_batch_transfer(move_data_to_device(batch, model.device), 0)
+
+
+def _combined(reports: list[Report], checks: list[Check]) -> Report:
+    """Each finding from the first batch that shows it, since positions are those of one batch."""
+    first = {
+        (f.kind, f.stage): f for report in reversed(reports) for f in reversed(report.findings)
+    }
+    findings = [first[f.kind, f.stage] for report in reports for f in report.findings]
+    findings = without_repeats(findings)
+    for check in checks:
+        kept = without_ignored(findings, check.ignore)
+        findings = [each for each in findings if each in kept or each.kind not in check.kinds]
+    richest = max(reports, key=lambda report: len(report.findings), default=Report())
+    total = richest.with_findings(findings)
+    total.utterances = sum(report.utterances for report in reports)
+    total.notes = list(dict.fromkeys(note for report in reports for note in report.notes))
+    return total
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="lengthwise audit",
+        usage="%(prog)s --config X.yaml [--ckpt_path Y] [--json] [--plot PATH] [--batches N]",
+        description="Compare a configured model in batches with each utterance alone. Nothing is "
+        "trained. Exit status: 0 if it is sound, 1 for drift or a leak, 2 for a wrong call.",
+        epilog="Other options are those of `lengthwise fit`, such as --data.train train.csv. A "
+        "LengthCheck or LeakCheck in the config lends its stages, paths and ignore.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--batches", type=int, default=2, metavar="N", help="default: 2")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--plot", metavar="PATH", help="save the report's plot as an image")
+    return parser

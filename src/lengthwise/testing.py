@@ -1,0 +1,67 @@
+"""An assertion for the unit tests of your own layers."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from lengthwise.auditing import Report, audit
+from lengthwise.auditing.findings import without_ignored
+from lengthwise.padded import PaddedData, batch_pad_right
+from lengthwise.padded.data import require_padded
+from lengthwise.tracking.calling import Stage, unwrap
+
+__all__ = ["assert_padding_invariant"]
+
+
+def assert_padding_invariant(
+    module: nn.Module | Stage,
+    padded: PaddedData | Sequence[Tensor],
+    *,
+    garbage: bool = True,
+    nan: bool = False,
+    ignore: str | Sequence[str] = (),
+) -> Report:
+    """Fail unless `module` gives each utterance the same counts and values in a batch as alone.
+
+    It also fails where it would prove nothing: if the batch has no padding, or an utterance
+    cannot be run alone. Returns the audit's report.
+
+    >>> assert_padding_invariant(nn.Linear(4, 2), [torch.randn(9, 4), torch.randn(5, 4)]).ok
+    True
+
+    Args:
+        module: What `lengthwise.audit` takes. In training mode, both modes are checked.
+        padded: A `PaddedData`, or utterances of different lengths with time first.
+        garbage: If the module is told the lengths, also try it with large values in the padding.
+        nan: Also try it with NaN in the padding, which fails code that masks by multiplying.
+        ignore: Globs for stages whose findings are left out, with those of their submodules.
+    """
+    __tracebackhide__ = True
+    if isinstance(padded, list):
+        padded = PaddedData(*batch_pad_right(padded))
+    padded = require_padded(padded, "assert_padding_invariant")
+    if padded.mask().all():
+        raise AssertionError("The batch has no padding. Give utterances of different lengths.")
+    batches = {"the given padding": padded}
+    if padded.data.is_floating_point():
+        if garbage and unwrap(module)[1].kind != "tensor":
+            batches["garbage in the padding"] = _with_garbage(padded)
+        if nan:
+            batches["NaN in the padding"] = padded.cleared(torch.nan)
+    reports = []
+    for padding, batch in batches.items():
+        report = audit(module, batch)
+        reports.append(report.with_findings(without_ignored(report.findings, ignore)))
+        if not reports[-1].ok:
+            raise AssertionError(f"With {padding}: {reports[-1]}")
+        if report.utterances < len(padded.data):
+            raise AssertionError(f"Not every utterance could be checked. {report}")
+    return reports[0]
+
+
+def _with_garbage(padded: PaddedData) -> PaddedData:
+    data = padded.cleared().data.detach()
+    noise = torch.randn(data.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    garbage = (noise.to(data) + 3) * data.abs().max()
+    return padded.with_data(torch.where(padded.mask(broadcast=True), data, garbage))
