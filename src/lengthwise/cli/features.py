@@ -30,7 +30,7 @@ _PROBE_SECONDS = (2, 8)
 _DESCRIPTION = """\
 Write features, without padding, as a Kaldi data directory. They are the output of the model that
 --config or --ckpt_path names, or of the layers under `front_end` in a config without a model, or
-by default Kaldi's filterbank. Options such as --data.sample_rate are as for `lengthwise predict`."""
+by default Kaldi's filterbank. Options such as --data.sample_rate are those of predict."""
 
 
 def run(argv: list[str]) -> int:
@@ -89,21 +89,18 @@ def _model(options: list[str]) -> tuple[nn.Module, SpeechDataModule]:
 def _front_end(options: list[str]) -> tuple[nn.Module, SpeechDataModule]:
     parser = Parser(prog="lengthwise features", exit_on_error=False)
     parser.add_argument("-c", "--config", action="config")
-    parser.add_argument("--front_end", type=nn.Module | list[nn.Module] | None)
+    parser.add_argument("--front_end", type=list[nn.Module], default=[])
     parser.add_class_arguments(SpeechDataModule, "data")
     parser.set_defaults({"data.tokenizer": "none"})
-    # jsonargparse renamed this method in 4.49.
-    instantiate = getattr(parser, "instantiate", None) or parser.instantiate_classes
     try:
-        built = instantiate(parser.parse_args(options))
+        built = parser.instantiate_classes(parser.parse_args(options))
     except LengthwiseError:
         raise
     except (argparse.ArgumentError, ValueError, TypeError) as error:
         known = ["front_end", *inspect.signature(SpeechDataModule).parameters]
         raise ConfigError(explain(str(error), known)) from error
     rate = built.data.sample_rate
-    stages = built.front_end or KaldiFbank(rate)
-    stages = stages if isinstance(stages, list) else [stages]
+    stages = built.front_end or [KaldiFbank(rate)]
     expected = getattr(stages[0], "sample_rate", getattr(stages[0], "orig_freq", rate))
     if expected != rate:
         raise ConfigError(
@@ -176,7 +173,9 @@ def _frame_shift(chain: Chain, data: SpeechDataModule, device: torch.device) -> 
         frames = FeatureReader().read({"id": first.ids[0], "feats": first.columns["feats"][0]})
         rate, shape = len(frames["feats"]) / first.durations[0], frames["feats"].shape[1:]
     sizes = [round(seconds * rate) for seconds in _PROBE_SECONDS]
-    short, long = (_alone(chain, torch.zeros(n, *shape), "silence", device) for n in sizes)
+    short, long = (
+        _alone(chain, torch.zeros(n, *shape), "a silent test input", device) for n in sizes
+    )
     return (
         (sizes[1] - sizes[0]) / rate / (len(long) - len(short)) if len(long) > len(short) else None
     )

@@ -114,12 +114,8 @@ def write_egs(
 ) -> None:
     """Write examples. What `read_egs` gave is written with the bytes it had, compressed or not.
 
-    Args:
-        target: A path, gzipped if it ends in `.gz`, or a byte stream.
-        examples: A mapping or pairs, from keys to dictionaries of `NnetIo`.
-        binary: False for Kaldi's text form, which keeps seven digits.
-        scp: Also write this scp file, with the archive's absolute path.
-        compress: Whether dense matrices are compressed, lossily.
+    `examples` is a mapping or pairs, from keys to dictionaries of `NnetIo`. The other arguments
+    are those of `write_ark`; `compress` leaves sparse matrices as they are.
     """
     write_table(target, examples, binary, scp, lambda key, eg: _encode(key, eg, binary, compress))
 

@@ -12,8 +12,8 @@ from lengthwise.kaldi.scanner import Scanner
 _NEW_NODE, _SAME_N, _NEXT_N, _IN_FULL = 124, 125, 126, 127
 _INDEX_REACH, _CINDEX_REACH = 124, 123
 _SIZED = [("width", "i1"), ("value", "<i4")]
-_FULL = np.dtype([("code", "i1"), ("ints", _SIZED, 3)])
-_NODE = np.dtype([("code", "i1"), ("ints", _SIZED, 1)])
+_FULL = np.dtype([("code", "i1"), ("ints", _SIZED, (3,))])
+_NODE = np.dtype([("code", "i1"), ("ints", _SIZED, (1,))])
 _ONE_BY_ONE = 24
 _LARGEST_BLOCK = 1 << 18
 
