@@ -75,6 +75,38 @@ def test_it_is_a_sequential_with_the_same_keys():
     assert chain[1:2](padded([10, 7], 4)).counts.tolist() == [5, 4]
 
 
+def test_what_with_counts_said_outlasts_torchs_rewriting():
+    chain = nn.SyncBatchNorm.convert_sync_batchnorm(Chain(WithCounts(Halving()), torch.relu))
+    chain[0] = torch.compile(chain[0], backend="eager")
+    assert (chain + nn.Sequential(nn.Tanh()))(padded([10, 7], 4)).counts.tolist() == [5, 4]
+
+
+def test_probing_under_autocast_costs_no_gradient():
+    linear, batch = nn.Linear(3, 3), padded([9, 4], 3)
+    with torch.autocast("cpu", torch.bfloat16):
+        lw.length_map(linear, batch.data)
+        Chain(linear)(batch).data.sum().backward()
+    assert linear.weight.grad.any()
+
+
+def test_probing_does_not_talk_to_other_ranks(tmp_path):
+    calls = []
+
+    def averaged(x):
+        if torch.distributed.is_initialized():
+            calls.append(x.shape)
+        return x
+
+    torch.distributed.init_process_group(
+        "gloo", (tmp_path / "store").as_uri(), rank=0, world_size=1
+    )
+    try:
+        Chain(averaged)(padded([9, 4]))
+    finally:
+        torch.distributed.destroy_process_group()
+    assert calls == [(2, 9)]
+
+
 def test_copies_work_after_use_and_have_weights_of_their_own():
     chain, batch = (
         Chain(T.Resample(2, 1), T.Spectrogram(32), nn.LazyConv1d(2, 3)),

@@ -124,11 +124,7 @@ class PaddedBatch:
 
     def _apply(self, function: Callable[[Tensor], Tensor]) -> PaddedBatch:
         for key, value in self._fields.items():
-            if self._moved is None:
-                nested = isinstance(value, list) and not isinstance(value[0], Tensor | PaddedData)
-                if not nested:
-                    self._fields[key] = _on_tensors(value, function)
-            elif key in self._moved:
+            if _holds_tensors(value) if self._moved is None else key in self._moved:
                 self._fields[key] = _on_tensors(value, function)
         return self
 
@@ -218,6 +214,12 @@ def _stack(key: str, values: list[Any]) -> Any:
     if any(isinstance(value, float) for value in values):
         return torch.tensor(values, dtype=torch.float64)
     return default_collate(values)
+
+
+def _holds_tensors(value: Any) -> bool:
+    """As in SpeechBrain, tensors nested in each example's own list or dictionary do not count."""
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, Tensor | PaddedData)
 
 
 def _on_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:

@@ -9,8 +9,7 @@ from torch import nn
 from lengthwise.padded import PaddedData
 from lengthwise.padded.data import require_padded
 from lengthwise.sealing.attempts import Attempt, Verdict, find_attempt, verifying_batch
-from lengthwise.tracking.calling import Convention, Stage, describe, unwrap
-from lengthwise.tracking.chain import Function
+from lengthwise.tracking.calling import Convention, Function, Stage, describe, unwrap
 
 
 class _Verdicts:

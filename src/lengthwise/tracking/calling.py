@@ -52,6 +52,20 @@ class Convention:
         return (data,), {self.argument: lengths}
 
 
+class Function(nn.Module):
+    """A plain function as a stage."""
+
+    def __init__(self, function: Stage) -> None:
+        super().__init__()
+        self.func = function
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.func(*args, **kwargs)
+
+    def extra_repr(self) -> str:
+        return describe(self.func)
+
+
 class _WithLengths(nn.Module):
     kind: ClassVar[Kind]
 
@@ -162,6 +176,7 @@ def describe(stage: object) -> str:
 
 def _forward(stage: Stage) -> Stage:
     stage = getattr(stage, "_orig_mod", stage)  # torch.compile's wrapper hides the signature
+    stage = stage.func if isinstance(stage, Function) else stage
     return stage.forward if isinstance(stage, nn.Module) else stage
 
 

@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import logging
 import random
 import sys
 import warnings
@@ -13,17 +14,21 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
+from torch.nn.parameter import is_lazy
 
 _HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _CLOSURE_DEPTH = 3
+# Codebooks and running statistics are sometimes frozen parameters that `forward` updates.
+_LARGEST_FROZEN_STATE = 2**18
 
 
 @contextmanager
 def untraced(stage: object, device: torch.device | None = None) -> Iterator[None]:
-    """Within this block `stage` runs without gradients, users' hooks, compilation or warnings.
+    """Here `stage` runs without gradients, users' hooks, compilation, logging or other ranks.
 
     Afterwards its buffers, attributes, modes and hooks, and the random state (that of `device`
     too), are as before. Hooks registered inside the block fire there and are then gone.
@@ -34,6 +39,15 @@ def untraced(stage: object, device: torch.device | None = None) -> Iterator[None
         warnings.simplefilter("ignore")
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+        # Autocast would hand the real pass the weights that it cast here, which have no gradient.
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.ERROR)
+        # SyncBatchNorm and most hand-written reductions ask this before they communicate.
+        if dist.is_available() and dist.is_initialized():
+            stack.callback(setattr, dist, "is_initialized", dist.is_initialized)
+            dist.is_initialized = lambda: False
         modules = modules_within(stage)
         devices = {p.device for module in modules for p in module.parameters(recurse=False)}
         _keep_random_state(stack, devices | {device or torch.device("cpu")})
@@ -107,13 +121,22 @@ def _lend_scratch_state(stack: ExitStack, module: nn.Module) -> None:
     stack.callback(_refill, state, dict(state))
     state.update({name: _scratch(value) for name, value in state.items()})
     module._buffers.update({name: _scratch(value) for name, value in module._buffers.items()})
+    if hasattr(type(module), "log_dict"):  # a LightningModule
+        state.update(log=_do_nothing, log_dict=_do_nothing, print=_do_nothing)
+    for weight in module._parameters.values():
+        if weight is None or weight.requires_grad or is_lazy(weight):
+            continue
+        if weight.numel() <= _LARGEST_FROZEN_STATE:
+            stack.callback(setattr, weight, "data", weight.data)
+            with torch.inference_mode(weight.is_inference()):
+                weight.data = weight.data.clone()
     for table in _HOOK_TABLES:
         _refill(state[table], {key: hook for key, hook in state[table].items() if _is_torchs(hook)})
 
 
 def _scratch(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return value if value.requires_grad or nn.parameter.is_lazy(value) else value.clone()
+        return value if value.requires_grad or is_lazy(value) else value.clone()
     if isinstance(value, torch.Generator):
         return value.clone_state()
     if isinstance(value, _GENERATORS):
@@ -124,6 +147,10 @@ def _scratch(value: Any) -> Any:
 def _is_torchs(hook: object) -> bool:
     """Weight norm, spectral norm and pruning compute a layer's weight in a hook."""
     return type(hook).__module__.startswith("torch.nn.utils")
+
+
+def _do_nothing(*args: Any, **kwargs: Any) -> None:
+    return None
 
 
 def _refill(table: dict[Any, Any], content: dict[Any, Any]) -> None:

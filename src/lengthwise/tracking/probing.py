@@ -1,9 +1,8 @@
 """Asking a module what it returns for an utterance of a given length."""
 
-import logging
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -125,13 +124,10 @@ class Prober:
     def _trace_fake(self, length: int, rows: int) -> Trace:
         from torch._subclasses.fake_tensor import FakeTensorMode
 
-        with ExitStack() as stack:
-            # A fresh scratch state, lest the module keep a fake tensor for the next probe.
-            stack.enter_context(untraced(self.stage))
-            stack.enter_context(_silenced("torch._subclasses.fake_tensor"))
-            outline = self._seed.new_zeros(()).expand(self.shape(length, rows))
-            given = self._as_input(outline)
-            stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
+        outline = self._seed.new_zeros(()).expand(self.shape(length, rows))
+        given = self._as_input(outline)
+        # A fresh scratch state, lest the module keep a fake tensor for the next probe.
+        with untraced(self.stage), FakeTensorMode(allow_non_fake_inputs=True):
             fake = torch.zeros(given.data.shape, dtype=outline.dtype, device=outline.device)
             return self._trace(fake if given is outline else given.with_data(fake), True)
 
@@ -163,13 +159,3 @@ class Prober:
         if isinstance(given, Tensor):
             return self.stage(given)
         return self.convention.call(self.stage, given, self.batch_dim or 0)
-
-
-@contextmanager
-def _silenced(logger_name: str) -> Iterator[None]:
-    logger = logging.getLogger(logger_name)
-    disabled, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = disabled

@@ -1,0 +1,127 @@
+"""Running one stage of a `Chain` on a padded batch."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lengthwise.errors import LengthError
+from lengthwise.padded import PaddedData, to_counts
+from lengthwise.tracking.calling import (
+    Convention,
+    Function,
+    describe,
+    main_output,
+    returned_lengths,
+)
+from lengthwise.tracking.follower import Follower, follow_compiled
+
+_MOST_LAYOUTS = 16
+
+
+class Link:
+    """One stage of a chain: how it is called, and what is known of its lengths."""
+
+    def __init__(self, module: nn.Module, convention: Convention) -> None:
+        self.module = module
+        self.convention = convention
+        self.followers: dict[Hashable, Follower] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # What probing found refers to the original module; a copy finds its own.
+        return Link, (self.module, self.convention)
+
+    def run(self, padded: PaddedData, batch_dim: int, name: str) -> tuple[Any, int]:
+        """The stage's result and its batch axis. A `PaddedData` always has the batch first."""
+        module = self.module
+        if not getattr(module, "ignores_padding", False):
+            padded = padded.cleared()
+        if self.convention.kind == "padded":
+            return self._run_on_padded(padded, name), 0
+        if isinstance(module, nn.RNNBase) and module.batch_first != (batch_dim == 0):
+            raise LengthError(
+                f"{self._title(name)} has batch_first={module.batch_first}, but the batch is on "
+                f"axis {batch_dim}, so it would run across utterances. Change batch_first."
+            )
+        try:
+            returned = self.convention.call(module, padded, batch_dim)
+        except Exception:
+            self._explain_failure(padded, batch_dim, name)
+            raise
+        output = main_output(returned)
+        if output is None or isinstance(output, PaddedData):
+            return (returned if output is None else output), 0
+        follower = self._follower(padded, batch_dim, name)
+        if follower.time_dim is None:
+            return output, 0
+        counts = self._stated_counts(returned, output, follower, len(padded.data))
+        if counts is None:
+            counts = self._counts(follower, padded, output.shape[follower.time_dim])
+        time_dim = follower.time_dim + (follower.time_dim < follower.batch_dim)
+        data = output.movedim(follower.batch_dim, 0) if follower.batch_dim else output
+        try:
+            return padded.with_data(data, counts=counts, time_dim=time_dim), follower.batch_dim
+        except LengthError as error:
+            raise LengthError(f"{self._title(name)} gave counts that do not fit. {error}") from None
+
+    def _run_on_padded(self, padded: PaddedData, name: str) -> Any:
+        try:
+            return self.module(padded)
+        except LengthError as error:
+            raise type(error)(f"{self._title(name)}: {error}") from error.__cause__
+
+    def _title(self, name: str) -> str:
+        return f"Stage {name} ({describe(self.module)})"
+
+    def _counts(self, follower: Follower, padded: PaddedData, size: int) -> Tensor:
+        if torch.compiler.is_compiling():
+            return follow_compiled(padded.host_counts, padded.width, size, follower.handle)
+        return follower.follow(padded.host_counts, padded.width, size, padded.ids)
+
+    def _stated_counts(
+        self, returned: Any, output: Tensor, follower: Follower, batch_size: int
+    ) -> Tensor | None:
+        """Counts that the stage returns are its word. Relative lengths are only a last resort."""
+        lengths = returned_lengths(returned, batch_size)
+        if lengths is None or self.convention.kind not in ("counts", "relative"):
+            return None
+        if not lengths.is_floating_point():
+            return lengths
+        if self.convention.kind == "relative" and follower.current_map().undetermined:
+            return to_counts(lengths, output.shape[follower.time_dim or 0])
+        return None
+
+    def _follower(self, padded: PaddedData, batch_dim: int, name: str) -> Follower:
+        data = padded.data
+        others = tuple(size for axis, size in enumerate(data.shape) if 0 < axis != padded.time_dim)
+        key = (others, padded.time_dim, batch_dim, data.device.type, data.dtype)
+        key += (torch.get_default_dtype(),)  # type: ignore[assignment]
+        if key not in self.followers:
+            add = torch.compiler.disable(self._add) if torch.compiler.is_compiling() else self._add
+            add(key, padded, batch_dim, name)
+        return self.followers[key]
+
+    def _add(self, key: Hashable, padded: PaddedData, batch_dim: int, name: str) -> None:
+        if len(self.followers) >= _MOST_LAYOUTS:
+            del self.followers[next(iter(self.followers))]
+        longest = int(padded.host_counts.argmax())
+        example = padded.data[longest : longest + 1].detach().clone().movedim(0, batch_dim)
+        time_dim = padded.time_dim - (padded.time_dim <= batch_dim)
+        target = self.module.func if isinstance(self.module, Function) else self.module
+        self.followers[key] = Follower(
+            self.module, target, self.convention, self._title(name), example, time_dim, batch_dim
+        )
+
+    def _explain_failure(self, padded: PaddedData, batch_dim: int, name: str) -> None:
+        """If the stage failed because the whole batch is too short, say so."""
+        if torch.compiler.is_compiling():
+            return
+        try:
+            found = self._follower(padded, batch_dim, name).current_map()
+        except Exception:  # the stage's own error is the one to show
+            return
+        if padded.width < found.min_length:
+            found.check_minimum(padded.host_counts.numpy(), padded.ids)

@@ -1,0 +1,76 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import lengthwise
+
+SOURCE = Path(lengthwise.__file__).parent
+ROWS = [
+    {"errors"},
+    {"padded"},
+    {"tracking", "kaldi"},
+    {"nn", "losses", "compat", "masks"},
+    {"data", "auditing"},
+    {"sealing", "testing"},
+    {"datamodule", "callbacks"},
+    {"recipes"},
+    {"cli"},
+    {"__main__"},
+]
+ROW_OF = {package: row for row, packages in enumerate(ROWS) for package in packages}
+
+
+def imports():
+    """Each (file, its package, a dotted name that it imports), those inside functions too."""
+    for path in sorted(set(SOURCE.rglob("*.py")) - {SOURCE / "__init__.py"}):
+        package = path.relative_to(SOURCE).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                yield from ((path, package, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                assert not node.level, f"{path} has a relative import"
+                yield from ((path, package, f"{node.module}.{alias.name}") for alias in node.names)
+
+
+def test_imports_point_downward():
+    upward = [
+        f"{path.relative_to(SOURCE)} imports {name}"
+        for path, package, name in imports()
+        if name.startswith("lengthwise.")
+        and (target := name.split(".")[1]) not in (package, "__version__")
+        and ROW_OF[target] >= ROW_OF[package]
+    ]
+    assert not upward
+
+
+def test_each_dependency_stays_in_its_packages():
+    allowed = {
+        "lightning": {"datamodule", "callbacks", "recipes", "cli"},
+        "pyarrow": {"data"},
+        "speechbrain": set(),
+        "lhotse": set(),
+        "kaldiio": set(),
+    }
+    strays = [
+        f"{path.relative_to(SOURCE)} imports {name}"
+        for path, package, name in imports()
+        if package not in allowed.get(name.partition(".")[0], {package})
+    ]
+    assert not strays
+
+
+def test_heavy_dependencies_load_only_when_needed():
+    script = """
+import sys
+import lengthwise as lw
+
+def loaded():
+    print(sorted({"torch", "lightning", "pyarrow", "matplotlib"} & set(sys.modules)))
+
+loaded()
+lw.PaddedBatch, lw.Chain, lw.audit, lw.seal, lw.nn.Fbank, lw.losses.CTCLoss, lw.kaldi.Index
+loaded()
+"""
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert run.stdout.splitlines() == ["[]", "['torch']"]
