@@ -1,5 +1,6 @@
 """The Lightning plug-in. The work is done in `data.planning` and `data.loading`."""
 
+import inspect
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import fields
@@ -23,9 +24,8 @@ from lengthwise.errors import ConfigError
 
 __all__ = ["SpeechDataModule"]
 
-# Not os.PathLike, for which the CLI would turn a list into a string.
-_One = str | dict[str, Any] | Path | Corpus
-Split = _One | list[_One] | None
+# Path goes last and os.PathLike not at all: the CLI would turn a list into a string for either.
+Split = str | dict[str, Any] | list[str | dict[str, Any] | Corpus | Path] | Corpus | Path | None
 Loaders = BatchLoader | dict[str, BatchLoader]
 
 _SPLITS_OF_STAGE = {
@@ -131,8 +131,10 @@ class SpeechDataModule(LightningDataModule):
         self._driver: TrainerDriver | None = None
         if not self._pipeline.splits.has("val"):
             self._hide_val_dataloader()
-        # Anything but builtins would stop the checkpoint from loading with weights_only.
-        self.save_hyperparameters(ignore=[k for k in given if not is_plain(given[k])], logger=False)
+        # Anything but builtins would stop the checkpoint from loading with weights_only. Left to
+        # find the frame itself, Lightning keeps the caller's variables alive in a cycle.
+        objects = [name for name, value in given.items() if not is_plain(value)]
+        self.save_hyperparameters(ignore=objects, logger=False, frame=inspect.currentframe())
         for name in [name for name, value in self.hparams.items() if not is_plain(value)]:
             del self.hparams[name]
 

@@ -235,14 +235,16 @@ def test_unsorted_archives_are_read_a_few_at_a_time():
 
 def test_archived_and_plain_corpora_alternate_through_the_epoch():
     archives = np.append(np.arange(10_000) // 200, np.full(10_000, -1))
-    planner = Planner(spread(20_000), Budget(size=200), archives=archives, corpus_sizes=[10_000] * 2)
+    planner = Planner(
+        spread(20_000), Budget(size=200), archives=archives, corpus_sizes=[10_000] * 2
+    )
     is_plain = np.array([rows[0] >= 10_000 for rows in planner.plan(0)])
     assert all(0.4 < part.mean() < 0.6 for part in np.array_split(is_plain, 10))
 
 
 def test_the_plan_of_a_seed_stays_what_checkpoints_expect():
     plan = Planner(np.arange(1.0, 13), Budget(size=30), seed=7).plan(epoch=2, world_size=2)
-    assert batches(plan) == [[7, 6], [4, 3], [2, 5], [1, 0], [9, 11], [8, 10]]
+    assert batches(plan) == [[6, 7], [3, 4], [2, 1], [0, 5], [9, 11], [8, 10]]
 
 
 @pytest.mark.parametrize("sizes", [[], [1, 0], [1, np.nan], [np.inf], [[1]]])

@@ -6,7 +6,6 @@ the number of batches is the same in every epoch.
 
 import heapq
 import math
-from collections.abc import Iterator
 from typing import Literal
 
 import numpy as np
@@ -24,14 +23,15 @@ _FAR = 0.55
 _VARIETY = 0.45
 
 
-def cut_buckets(loads: np.ndarray, budget: Budget, style: Style) -> Iterator[tuple[int, int]]:
-    """Yield each bucket's number of utterances and batch size, for loads in falling order.
+def cut_buckets(loads: np.ndarray, budget: Budget, style: Style) -> list[tuple[int, int]]:
+    """Each bucket's number of utterances and batch size, for loads in falling order.
 
     `varied` buckets leave room to shuffle, `tight` ones pad least, and `fixed` ones hold the
     utterances of one load.
     """
     rising = -loads
     wanted = round(_VARIETY * math.sqrt(budget.batches_taken(loads).sum()))
+    buckets: list[tuple[int, int]] = []
     start = 0
     while start < len(loads):
         top = float(loads[start])
@@ -45,8 +45,13 @@ def cut_buckets(loads: np.ndarray, budget: Budget, style: Style) -> Iterator[tup
         else:
             batches = max(near // size, min(wanted, math.ceil(within_reach / size)), 2)
         members = min(batches * size, len(loads) - start)
-        yield members, size
         start += members
+        # The last few join the bucket before, whose batches can then share the shortfall.
+        if style != "fixed" and buckets and members < size and members <= buckets[-1][1]:
+            earlier, size = buckets.pop()
+            members += earlier
+        buckets.append((members, size))
+    return buckets
 
 
 def even_out(members: np.ndarray, batches: np.ndarray, world_size: int) -> np.ndarray:

@@ -66,7 +66,7 @@ class Planner:
             raise ConfigError("A plan needs at least one size, and all finite and above 0.")
         self._seed, self._shuffle, self._rows = seed, shuffle, len(sizes)
         self._shortest_first, self._longest_first = shortest_first, longest_first
-        self._whole_batches = budget.counts_only or shapes is not None
+        self._counts_only = budget.counts_only
 
         loads = budget.loads(sizes, tokens)
         fits = ~budget.exceeded_by(loads)
@@ -127,8 +127,9 @@ class Planner:
         if self._is_shuffled(epoch):
             self._shuffle_buckets(draws, self._rng(_MEMBERS, epoch))
         batches = even_out(self._members, self._batches, world_size)
-        # Under a budget the last few utterances are spread out, not left as a tiny batch.
-        whole = self._whole_batches & (batches == self._batches)
+        # Unless a batch size is promised, the last few are spread out, not left as a tiny batch.
+        is_promised = self._shapes is not None or (self._counts_only and world_size == 1)
+        whole = is_promised & (batches == self._batches)
         steps = np.where(whole, self._batch_sizes, self._members / batches)
         cuts = divide(self._starts, self._members, batches, steps)
         return Plan(epoch, draws, self._deal(cuts, epoch, world_size), self._rows, self._shapes)

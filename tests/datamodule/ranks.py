@@ -1,0 +1,124 @@
+"""Runs the scenarios of test_distributed.py on real processes: `python -m ...ranks FOLDER`.
+
+Ranks are forked with the environment that torchrun gives them, so that Lightning is imported
+once. The last scenario goes through Lightning's own launcher, which starts this module again.
+"""
+
+import json
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import time
+from pathlib import Path
+
+import lightning as L
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from lengthwise import SpeechDataModule
+from tests.datamodule.kit import Witness, jitter, trainer, write_corpus
+
+FOLDER = Path(sys.argv[1])
+TRAIN, VAL, TINY, BROKEN = (str(FOLDER / f"{n}.csv") for n in ("train", "val", "tiny", "broken"))
+BROKEN_ROWS = (0, 3, 4, 9)
+PATIENCE = 300
+
+
+class Doomed(Witness):
+    def fail(self):
+        os.killpg(0, signal.SIGKILL)  # The group that `rank` made: this rank and its workers.
+
+
+class NoteDecoding:
+    def __init__(self, name):
+        self.path = FOLDER / f"{name}.decoded"
+
+    def __call__(self, example, rng):
+        with self.path.open("a") as stream:
+            stream.write(example["id"] + "\n")
+        return jitter(example, rng)
+
+
+def run(name, devices, *, resume=None, kill_at=None, epochs=2, evaluate=False, **options):
+    defaults = {"train": TRAIN, "val": VAL, "batch_seconds": 1.5, "augment": [NoteDecoding(name)]}
+    options = defaults | options
+    data = SpeechDataModule(**options, test=options["val"], predict=options["val"])
+    model = (Doomed if kill_at else Witness)(FOLDER / name, kill_at)
+    saver = ModelCheckpoint(FOLDER / name, "{epoch}-{step}", every_n_train_steps=1, save_top_k=-1)
+    flags = {"devices": devices, "max_epochs": epochs, "enable_checkpointing": True}
+    runner = trainer(FOLDER / name, **flags, callbacks=[saver])
+    steps = resume and {int(p.stem.split("=")[-1]): p for p in (FOLDER / resume).glob("*.ckpt")}
+    runner.fit(model, data, ckpt_path=steps and steps[max(steps)])
+    if evaluate:
+        logged = dict(runner.callback_metrics) | runner.test(model, data, verbose=False)[0]
+        runner.predict(model, data)
+    else:
+        logged = runner.callback_metrics
+    result = {
+        "weights": model.weight.tolist(),
+        "logged": {key: float(value) for key, value in logged.items()},
+        "estimated": runner.estimated_stepping_batches,
+        "global_step": runner.global_step,
+    }
+    (FOLDER / f"{name}-{runner.global_rank}.json").write_text(json.dumps(result))
+
+
+def rank(number, devices, port, name, options):
+    os.setsid()
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_RUN_ID=name)
+    os.environ.update(RANK=str(number), LOCAL_RANK=str(number), GROUP_RANK="0")
+    os.environ.update(WORLD_SIZE=str(devices), LOCAL_WORLD_SIZE=str(devices))
+    run(name, devices, **options)
+
+
+def launch(name, devices, **options):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    context = multiprocessing.get_context("fork")
+    processes = [
+        context.Process(target=rank, args=(number, devices, port, name, options))
+        for number in range(devices)
+    ]
+    for process in processes:
+        process.start()
+    deadline = time.monotonic() + PATIENCE
+    for process in processes:
+        process.join(max(deadline - time.monotonic(), 0))
+    codes = [process.exitcode for process in processes]
+    for process in processes:
+        if process.exitcode is None:
+            os.killpg(process.pid, signal.SIGKILL)
+    (FOLDER / f"{name}.exit").write_text(json.dumps(codes))
+
+
+def scenarios():
+    write_corpus(FOLDER, 61)
+    write_corpus(FOLDER, 11, name="val", seed=1)
+    write_corpus(FOLDER, 2, name="tiny", seed=2)
+    write_corpus(FOLDER, 13, name="broken", seed=3)
+    for row in BROKEN_ROWS:
+        (FOLDER / f"broken{row}.wav").write_bytes(b"not audio")
+
+    launch("one", 1, evaluate=True)
+    launch("two", 2, evaluate=True, num_workers=2)
+    launch("three", 3, evaluate=True)
+    launch("tiny-one", 1, train=TINY, val=TINY, evaluate=True, epochs=1)
+    launch("tiny", 3, train=TINY, val=TINY, evaluate=True, epochs=1)
+    broken = {"train": BROKEN, "val": BROKEN, "batch_size": 1, "epochs": 1}
+    launch("skip", 2, **broken, on_error="skip", evaluate=True)
+    launch("raise", 2, **broken)
+    launch("killed", 2, kill_at=(1, 3), num_workers=2)
+    launch("resumed", 2, resume="killed", num_workers=2)
+    launch("to-three", 3, resume="killed", kill_at=(1, 5))
+    launch("to-one", 1, resume="to-three", epochs=3)
+    launch("late", 1, kill_at=(0, 13))
+    launch("late-to-three", 3, resume="late")
+
+
+if __name__ == "__main__":
+    if "LOCAL_RANK" not in os.environ:
+        scenarios()
+    L.seed_everything(int(os.environ.get("LOCAL_RANK", 0)))  # Ranks need not agree on this.
+    run("launched", 2, evaluate=True)
