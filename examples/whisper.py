@@ -61,7 +61,7 @@ class Whisper(L.LightningModule):
                 features.data,
                 attention_mask=features.mask(),
                 language=self.language,
-                max_new_tokens=int(features.host_counts.max()) // 10 + 5,
+                max_length=int(features.host_counts.max()) // 10 + 10,  # 10 tokens a second
             )
             heard = [self.tokenizer.normalize(self.tokenizer.decode(row)) for row in tokens]
             self.wer.update(heard, [self.tokenizer.normalize(text) for text in batch.text])

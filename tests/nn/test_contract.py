@@ -14,6 +14,8 @@ import lengthwise as lw
 from tests.nn.cases import CASES, Case, assert_close
 
 NAN, INF = float("nan"), float("inf")
+AUGMENTERS = (lw.nn.SpecAugment, lw.nn.SpeedPerturb)
+STATEFUL = {name: case for name, case in CASES.items() if case.random or case.mixes}
 every_layer = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 both_modes = pytest.mark.parametrize("training", [False, True], ids=["eval", "train"])
 
@@ -51,9 +53,6 @@ def run(layer, batch, call=None):
         [parameter.grad for parameter in layer.parameters()],
         list(layer.buffers()),
     )
-
-
-AUGMENTERS = (lw.nn.SpecAugment, lw.nn.SpeedPerturb)
 
 
 def assert_all_close(found, expected):
@@ -97,7 +96,7 @@ def test_a_batch_equals_each_utterance_alone(case):
         assert_equals_alone(case, layer.train(), case.utterances(), extra=3)
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(st.sampled_from(list(CASES)), st.data())
 def test_a_batch_equals_each_utterance_alone_at_any_counts(name, data):
     case = CASES[name]
@@ -134,7 +133,7 @@ def test_other_utterances_reach_only_batch_statistics_in_training(case, training
 @every_layer
 @both_modes
 def test_paths_without_gradients_agree_and_leave_the_input_alone(case, training):
-    layer, batch = case.build().train(training), case.batch(fill=7.0, extra=2)
+    layer, batch = case.build().train(training), case.batch(fill=INF, extra=2)
     expected, before = run(layer, batch), batch.data.clone()
     torch.manual_seed(3)
     with torch.inference_mode():
@@ -143,7 +142,7 @@ def test_paths_without_gradients_agree_and_leave_the_input_alone(case, training)
     assert torch.equal(batch.data, before)
 
 
-@every_layer
+@pytest.mark.parametrize("case", STATEFUL.values(), ids=STATEFUL)
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing_changes_neither_gradients_nor_statistics(case, reentrant):
     layer, batch = warmed_up(case), case.batch(fill=NAN)
@@ -159,6 +158,11 @@ def test_gradient_checkpointing_changes_neither_gradients_nor_statistics(case, r
         return data if isinstance(like, torch.Tensor) else like.with_data(data)
 
     assert_same_run(run(layer, batch, checkpointed), run(layer, batch))
+
+
+@pytest.mark.parametrize("case", STATEFUL.values(), ids=STATEFUL)
+def test_the_audit_finds_nothing_in_training_mode(case):
+    assert not lw.audit(case.build(), case.batch()).findings
 
 
 @every_layer

@@ -143,13 +143,23 @@ def instance_norm(
     return _rescale(centred, stats.mean, stats.variance, weight, bias, eps).to(input.dtype)
 
 
-def pad_edges(x: Tensor, counts: Tensor, left: int, right: int, mode: str, dim: int = -1) -> Tensor:
+def pad_edges(
+    x: Tensor,
+    counts: Tensor,
+    left: int,
+    right: int,
+    mode: str,
+    dim: int = -1,
+    *,
+    clear: bool = True,
+) -> Tensor:
     """Pad each utterance at its own two ends, as `torch.nn.functional.pad` would pad it alone.
 
     The axis grows by `left + right`, and holds zeros from `left + counts + right` on. `mode` is
     "constant" (zeros), "reflect", "replicate", "circular" or "symmetric" (a reflection that
     repeats the end step). Utterances shorter than the amounts are reflected again and again.
-    Counts on the CPU are faster than counts on the device.
+    Counts on the CPU are faster than counts on the device. Without `clear`, the old padding may
+    remain in place of those zeros.
     """
     dim %= x.ndim
     shortest = _shortest(counts)
@@ -157,7 +167,8 @@ def pad_edges(x: Tensor, counts: Tensor, left: int, right: int, mode: str, dim: 
     if unpadded and x.ndim <= 3 and mode in ("constant", "reflect", "replicate"):
         return torch.nn.functional.pad(x, (left, right), mode)
     out = torch.nn.functional.pad(x, [0, 0] * (x.ndim - 1 - dim) + [left, right])
-    clear_(out, counts + left, dim)
+    if clear or mode == "constant":
+        clear_(out, counts + left, dim)
     if mode == "constant" or x.shape[dim] == 0 or left + right == 0:
         return out
     ends = counts.to(x.device, non_blocking=True)[:, None]

@@ -69,7 +69,9 @@ class Framing(Layer):
         """A view of the frames, batch × … × frames × n_fft, of audio that has time last."""
         inputs.require_steps(self, wav, max(self.n_fft - 2 * self.margin, 1), "sample")
         samples = at_least_float32(wav.data)
-        samples = pad_edges(samples, wav.host_counts, self.margin, self.margin, self.pad_mode)
+        # No real frame reaches the padding, but NaN in a padded frame would spoil gradients.
+        edges = (self.margin, self.margin, self.pad_mode)
+        samples = pad_edges(samples, wav.host_counts, *edges, clear=samples.requires_grad)
         return samples.unfold(-1, self.n_fft, self.hop)
 
     def extra_repr(self) -> str:
