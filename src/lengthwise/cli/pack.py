@@ -4,6 +4,7 @@ import argparse
 import json
 import sys
 
+from lengthwise.cli.inspect import add_reading_options, reading_options
 from lengthwise.data.corpus import Corpus
 from lengthwise.data.shards import PackResult, pack
 from lengthwise.data.shards.encoding import AUDIO_FORMATS
@@ -13,15 +14,8 @@ _LISTED = 20
 
 def run(argv: list[str]) -> int:
     arguments = _parser().parse_args(argv)
-    reading = {
-        name: getattr(arguments, name)
-        for name in ("format", "root", "encoding", "channel", "min_duration", "max_duration")
-        if getattr(arguments, name) is not None
-    }
     tolerance = {"on_error": arguments.on_error, "max_skipped": arguments.max_skipped}
-    corpus = Corpus.read(
-        arguments.corpus, allow_commands=arguments.allow_commands, **reading, **tolerance
-    )
+    corpus = Corpus.read(arguments.corpus, **reading_options(arguments) | tolerance)
     result = pack(
         corpus,
         arguments.folder,
@@ -69,12 +63,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--seed", type=int, default=0, help="decides which utterances share a shard")
     add("--on-error", choices=("raise", "skip"), default="raise", help="what to do with bad rows")
     add("--max-skipped", type=float, default=0.01, help="the share that may be skipped")
-    add("--format", help="the corpus's format, if it is not detected")
-    add("--root", help="where relative audio paths start")
-    add("--encoding", help="the manifest's text encoding")
-    add("--channel", type=int, help="take this channel, from 0")
-    add("--min-duration", type=float, help="leave out what is shorter, in seconds")
-    add("--max-duration", type=float, help="leave out what is longer, in seconds")
-    add("--allow-commands", action="store_true", help="run the shell commands in a wav.scp")
     add("--json", action="store_true", help="print the result as JSON")
+    add_reading_options(parser)
     return parser

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from lengthwise.data.audio import AudioError, AudioReader, Source, mp3, probe
+from lengthwise.data.audio import AudioError, AudioReader, Source, flac, mp3, probe
 from lengthwise.data.audio.formats import suffix_of
 from lengthwise.errors import MissingExtraError
 from tests.data.audio.synthetic import encoded, through_ffmpeg, voice
@@ -176,6 +176,33 @@ def test_a_flac_written_to_a_pipe_is_read_to_its_end():
     np.testing.assert_array_equal(read(of(piped_flac())) * 32768, SAMPLES)
 
 
+def test_flac_is_the_same_with_and_without_pyav(monkeypatch):
+    original, rng = KINDS["FLAC PCM_16"], np.random.default_rng(3)
+    sources = [of(original), of(original + b"TAG".ljust(128)), of(original, start=5)]
+    for place in rng.integers(200, len(original), size=40):
+        sources.append(of(original[:place] + bytes([original[place] ^ 4]) + original[place + 1 :]))
+    with monkeypatch.context() as patch:
+        patch.setattr(flac, "SndfileRecording", None)
+        np.testing.assert_array_equal(read(sources[0]) * 32768, SAMPLES)
+    fast = AudioReader(None).read_batch(sources)
+    monkeypatch.setattr(flac, "_pyav", lambda: None)
+    plain = AudioReader(None).read_batch(sources)
+    assert list(fast.failures) == list(plain.failures) == list(range(3, 43))
+    np.testing.assert_array_equal(fast.samples, plain.samples)
+
+
+@pytest.mark.parametrize(("rate", "count"), [(16000, 4096 * 2200), (11025, 700001), (9000, 8193)])
+def test_flac_blocks_are_found_whatever_the_bitrate_does(monkeypatch, rate, count):
+    samples, rng = np.resize(voice(99991), count), np.random.default_rng(4)
+    samples[count // 20 : count // 2] = 0
+    content = encoded(samples, rate, "FLAC", compression_level=0.4)
+    monkeypatch.setattr(flac, "SndfileRecording", None)
+    for start in [0, 4095, 4096, count - 4097, count - 1, *rng.integers(count, size=40).tolist()]:
+        stop = min(start + int(rng.choice([1, 4096, 30000])), count)
+        part = read(of(content, start=start, stop=stop))
+        np.testing.assert_array_equal(part * 32768, samples[start:stop])
+
+
 def test_chunks_around_the_samples_are_not_audio():
     plain = KINDS["WAV PCM_16"]
     odd = b"LIST" + struct.pack("<I", 1001) + b"x" * 1001 + b"\0"
@@ -218,12 +245,12 @@ def test_a_truncated_file_is_never_read_short(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_mutated_file_gives_finite_samples_or_our_error(kind):
     rng = np.random.default_rng(2)
-    for _ in range(40):
+    for turn in range(40):
         content = bytearray(KINDS[kind])
         for place in rng.integers(rng.choice([16, 64, 200, len(content)]), size=rng.integers(1, 5)):
             content[place] = rng.choice([0, 0x7F, 0xFF, rng.integers(256)])
         try:
-            samples = read(of(bytes(content)))
+            samples = read(of(bytes(content), **[{}, {"start": 9000, "stop": 12000}][turn % 2]))
         except AudioError:
             continue
         assert samples.dtype == np.float32 and len(samples) and np.isfinite(samples).all()

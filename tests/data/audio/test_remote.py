@@ -62,6 +62,11 @@ def test_lasting_faults_fail_each_source_by_name(tmp_path, archive, status, requ
     assert [cause in str(e) and "all.tar" in str(e) for e in failures.values()] == [True] * 3
 
 
+def test_a_missing_file_is_not_waited_for():
+    with pytest.raises(AudioError, match="does not exist"):
+        reader.read(Source("memory://nowhere/a.wav"))
+
+
 def test_a_truncated_archive_fails_only_what_is_lost(tmp_path, archive):
     (tmp_path / "all.tar").write_bytes((tmp_path / "all.tar").read_bytes()[:-100])
     with serving(tmp_path) as server:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from typing import Literal
 
 import numpy as np
 import soxr
@@ -23,7 +24,7 @@ _FILTER_REACH = 256
 
 def probe(source: Source) -> AudioInfo:
     """Describe the whole recording, decoding it only where no header gives its length."""
-    blob, recording = _open(source, None, whole=False)
+    blob, recording = _open(source, None, "header")
     recording.close()
     blob.close()
     return AudioInfo(recording.rate, recording.channels, recording.frames, blob.stamp)
@@ -59,7 +60,8 @@ class Clip:
 
     def __init__(self, source: Source, rate: int | None, crop: Crop | None) -> None:
         self._source, self._is_open = source, True
-        self._blob, self._recording = _open(source, rate, whole=not crop and source.stop is None)
+        is_whole = crop is None and source.stop is None
+        self._blob, self._recording = _open(source, rate, "all" if is_whole else "part")
         self._rate = rate or self._recording.rate
         try:
             self._locate(crop)
@@ -136,12 +138,14 @@ def fill_row(out: np.ndarray, row: Row) -> None:
     out[len(samples) :] = 0
 
 
-def _open(source: Source, rate: int | None, *, whole: bool) -> tuple[Blob, Recording]:
+def _open(
+    source: Source, rate: int | None, need: Literal["header", "part", "all"]
+) -> tuple[Blob, Recording]:
     blob, recording = Blob(), Recording()
     try:
         if not isinstance(source.data, np.ndarray):
-            blob = open_blob(source, whole=whole)
-            recording = open_recording(blob)
+            blob = open_blob(source, whole=need == "all")
+            recording = open_recording(blob, only_header=need == "header")
         elif rate := source.rate or rate:
             recording = ArrayRecording(source.data, rate)
         else:

@@ -3,11 +3,12 @@
 import re
 
 from lengthwise.data.audio.ffmpeg import container_of, open_with_ffmpeg
+from lengthwise.data.audio.flac import open_flac
 from lengthwise.data.audio.mp3 import Mp3Recording
 from lengthwise.data.audio.mp3_frames import find_frame, id3_size, parse_frame
 from lengthwise.data.audio.recording import Recording
-from lengthwise.data.audio.sndfile import SndfileRecording, Unrecognised
-from lengthwise.data.audio.source import Fault, damaged, truncated
+from lengthwise.data.audio.sndfile import SndfileRecording
+from lengthwise.data.audio.source import Fault, truncated
 from lengthwise.data.audio.storage import Blob
 from lengthwise.data.audio.wav import PcmRecording, parse_wav
 
@@ -35,22 +36,19 @@ _SUFFIXES: dict[bytes | str, str] = {
 }
 
 
-def open_recording(blob: Blob) -> Recording:
+def open_recording(blob: Blob, *, only_header: bool) -> Recording:
     head = bytes(blob.at(0, _HEAD))
     if not head:
         raise Fault("is empty (0 bytes). Restore it, or remove it from the corpus.")
-    try:
-        if head.startswith((b"RIFF", b"RIFX", b"RF64")) and head[8:12] == b"WAVE":
-            return _open_wav(blob, head)
-        if head.startswith(b"fLaC"):
-            return SndfileRecording(blob)
-        if head.startswith(b"OggS"):
-            return _open_ogg(blob, head)
-        if head.startswith(b"NIST_1A"):
-            return _open_sphere(blob)
-        return _open_other(blob, head)
-    except Unrecognised as reason:
-        raise damaged(f"its header cannot be read ({reason})") from None
+    if head.startswith((b"RIFF", b"RIFX", b"RF64")) and head[8:12] == b"WAVE":
+        return _open_wav(blob, head)
+    if head.startswith(b"fLaC"):
+        return SndfileRecording(blob) if only_header else open_flac(blob, head)
+    if head.startswith(b"OggS"):
+        return _open_ogg(blob, head)
+    if head.startswith(b"NIST_1A"):
+        return _open_sphere(blob)
+    return _open_other(blob, head)
 
 
 def suffix_of(content: bytes) -> str:

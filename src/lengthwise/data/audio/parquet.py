@@ -2,6 +2,8 @@
 
 import functools
 import os
+import threading
+from collections import OrderedDict
 from typing import Any
 
 import numpy as np
@@ -12,8 +14,10 @@ from lengthwise.data.audio import remote
 from lengthwise.data.audio.source import MAX_BYTES, Fault, damaged
 from lengthwise.data.audio.storage import stamp_of
 
-# Parquet decodes a row group at a time, so the last few are kept for their other rows.
-_KEPT_ROW_GROUPS = 4
+# Parquet decodes a row group at a time, so the latest are kept for their other rows.
+_KEPT_GROUPS, _KEPT_BYTES = 64, 1 << 30
+_kept: OrderedDict[tuple[str, int, str, int], Any] = OrderedDict()
+_lock = threading.Lock()
 
 
 def read_cell(path: str, column: str, row: int) -> memoryview:
@@ -52,8 +56,20 @@ def _layout(path: str, stamp: int) -> tuple[Any, np.ndarray]:
     return metadata, np.cumsum(sizes)
 
 
-@functools.lru_cache(maxsize=_KEPT_ROW_GROUPS)
 def _row_group(path: str, stamp: int, column: str, group: int) -> Any:
+    key = path, stamp, column, group
+    with _lock:
+        if key not in _kept:
+            cells = _read_row_group(*key)
+            _kept[key] = cells, cells.nbytes
+            size = sum(size for _, size in _kept.values())
+            while len(_kept) > _KEPT_GROUPS or (size > _KEPT_BYTES and len(_kept) > 1):
+                size -= _kept.popitem(last=False)[1][1]
+        _kept.move_to_end(key)
+        return _kept[key][0]
+
+
+def _read_row_group(path: str, stamp: int, column: str, group: int) -> Any:
     metadata, _ = _layout(path, stamp)
     if metadata.row_group(group).total_byte_size > MAX_BYTES:
         raise Fault(

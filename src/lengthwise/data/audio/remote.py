@@ -11,6 +11,7 @@ T = TypeVar("T")
 ATTEMPTS = 8
 FIRST_PAUSE_SECONDS = 0.1
 STALL_SECONDS = 30.0
+_LASTING = (PermissionError, IsADirectoryError, NotADirectoryError, KeyError, NotImplementedError)
 _TRANSIENT_CLIENT_STATUSES = (408, 425, 429)
 
 
@@ -70,8 +71,11 @@ def _is_transient(error: BaseException) -> bool:
         return status in _TRANSIENT_CLIENT_STATUSES
     if isinstance(error, FileNotFoundError):
         # fsspec's HTTP client reports any failure of `info` as a missing file.
-        return error.__cause__ is not None and _is_transient(error.__cause__)
-    return not isinstance(error, (PermissionError, IsADirectoryError))
+        cause = error.__cause__
+        from_network = type(cause).__module__.startswith(("aiohttp", "asyncio"))
+        from_network |= isinstance(cause, (ConnectionError, TimeoutError))
+        return cause is not None and from_network and _is_transient(cause)
+    return not isinstance(error, _LASTING)
 
 
 def fetch(url: str) -> bytes:

@@ -6,7 +6,7 @@ import numpy as np
 import soundfile
 
 from lengthwise.data.audio.recording import Recording
-from lengthwise.data.audio.source import Fault, damaged, truncated
+from lengthwise.data.audio.source import damaged, truncated
 from lengthwise.data.audio.storage import Blob, require_small
 
 _UNKNOWN_LENGTH = 2**63 - 1
@@ -14,10 +14,6 @@ _BLOCK = 1 << 16
 _SIXTEEN_BITS = frozenset({"PCM_16", "PCM_S8", "PCM_U8", "ULAW", "ALAW"})
 # libsndfile shortens AIFF, AU, CAF and Wave64 to what is there, and says so only in its log.
 _SHORTENED = re.compile(r"(?:SSND|Data Size|data|riff) *: (\d+) \(should be (\d+)\)")
-
-
-class Unrecognised(Fault):
-    """libsndfile does not open the file."""
 
 
 class _ForwardFile(soundfile.SoundFile):
@@ -65,7 +61,7 @@ class SndfileRecording(Recording):
         try:
             self._file = _ForwardFile(path if by_name else self._blob)
         except soundfile.LibsndfileError as error:
-            raise Unrecognised(error.error_string.rstrip(".")) from None
+            raise damaged(f"its header cannot be read ({error.error_string.rstrip('.')})") from None
 
     def require_unshortened(self) -> None:
         for stated, present in _SHORTENED.findall(self._file.extra_info):
