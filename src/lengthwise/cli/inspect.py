@@ -13,13 +13,13 @@ from lengthwise.data.corpus.description import describe, listed
 from lengthwise.data.readers.files import absolute, is_url, stamp
 from lengthwise.data.readers.options import UNITS
 from lengthwise.data.readers.patterns import expand
+from lengthwise.data.readers.report import printable
 from lengthwise.errors import ConfigError, CorpusError, import_extra
 
 _FAULTS_FOUND = 1
 _BAR_WIDTH = 40
 _LISTED_CHARACTERS = 200
 _LISTED_WITHOUT_CHECK = 10
-_OWN_ARGUMENTS = ("corpus", "check", "json", "plot", "batch_seconds")
 
 
 def run(argv: list[str]) -> int:
@@ -53,9 +53,7 @@ def _require_paths(patterns: list[str]) -> None:
 
 
 def _report(arguments: argparse.Namespace) -> dict[str, Any]:
-    options = {k: v for k, v in vars(arguments).items() if k not in _OWN_ARGUMENTS}
-    options["columns"] = {role: name or None for role, name in arguments.columns}
-    options["replacements"] = dict(arguments.replacements)
+    options = reading_options(arguments) | {"features": arguments.features}
     try:
         corpus = Corpus.read(arguments.corpus, on_error="skip", max_skipped=1.0, **options)
     except CorpusError as error:
@@ -128,10 +126,8 @@ def _histogram(edges: list[float], counts: list[int]) -> Iterator[str]:
 
 
 def _harmless(line: str) -> str:
-    """Corpus text with its control codes spelled out, so that it cannot steer a terminal."""
-    line = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in line)
     encoding = sys.stdout.encoding or "utf-8"
-    return line.encode(encoding, "backslashreplace").decode(encoding)
+    return printable(line).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def _plot(report: dict[str, Any], path: str) -> None:
@@ -171,6 +167,22 @@ def _parser() -> argparse.ArgumentParser:
         help="draw the durations (default: durations.png)",
     )
     add("--batch-seconds", type=float, default=200.0, help="the padded seconds in a batch (200)")
+    add("--features", action="store_true", help="read a Kaldi directory's feats.scp")
+    add_reading_options(parser)
+    return parser
+
+
+def reading_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """What the flags of `add_reading_options` say, as options of `Corpus.read`."""
+    names = ["format", "root", "audio", "segment_unit", "channel", "encoding", "quoting"]
+    names += ["allow_commands", "min_duration", "max_duration"]
+    return {name: getattr(arguments, name) for name in names} | {
+        "columns": {role: name or None for role, name in arguments.columns},
+        "replacements": dict(arguments.replacements),
+    }
+
+
+def add_reading_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("options of Corpus.read").add_argument
     add("--format", help="a format's name or a reader's import path (default: detected)")
     add("--root", help="where relative audio paths start (default: the manifest's folder)")
@@ -183,7 +195,5 @@ def _parser() -> argparse.ArgumentParser:
     add("--encoding", help="the encoding of the text files")
     add("--quoting", action=argparse.BooleanOptionalAction, help="whether quotes enclose cells")
     add("--allow-commands", action="store_true", help="run the commands in a Kaldi wav.scp")
-    add("--features", action="store_true", help="read a Kaldi directory's feats.scp")
     add("--min-duration", type=float, metavar="SECONDS", help="leave out shorter utterances")
     add("--max-duration", type=float, metavar="SECONDS", help="leave out longer utterances")
-    return parser

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lengthwise.data import audio, augment, tokenizers
     from lengthwise.data.corpus import Corpus
+    from lengthwise.data.demo import demo_manifest
     from lengthwise.data.readers import register_reader
     from lengthwise.data.tokenizers import (
         CharTokenizer,
@@ -27,6 +28,7 @@ __all__ = [
     "WordTokenizer",
     "audio",
     "augment",
+    "demo_manifest",
     "register_reader",
     "tokenizers",
 ]
@@ -39,6 +41,7 @@ _HOMES = {
     "SentencePieceTokenizer": "tokenizers",
     "Tokenizer": "tokenizers",
     "WordTokenizer": "tokenizers",
+    "demo_manifest": "demo",
     "register_reader": "readers",
 }
 

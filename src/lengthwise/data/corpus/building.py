@@ -140,7 +140,11 @@ class _Builder:
         columns[KEY] = pa.array(checksums(each(columns["id"]), len(draft)))
         for name in columns.keys() - {"id"}:
             columns[name] = compact(columns[name])
-        return self.index.save(Part(pa.record_batch(columns), facts, self.held), self.files)
+        part = self.index.save(Part(pa.record_batch(columns), facts, self.held), self.files)
+        # Arrow would keep the memory of the draft, and forked workers would inherit it.
+        columns.clear()
+        pa.default_memory_pool().release_unused()
+        return part
 
     def _require_rows(self, count: int) -> None:
         skipped = self.report.skipped

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -9,7 +10,10 @@ import numpy as np
 
 from lengthwise.data.audio import AudioError, AudioReader, Source, probe, segment_frames
 from lengthwise.data.corpus.corpus import Corpus
+from lengthwise.data.corpus.rows import Rows
 from lengthwise.data.corpus.scan import progress
+from lengthwise.data.features import FeatureReader
+from lengthwise.errors import CorpusError
 
 _TASK_ROWS = 32
 
@@ -25,9 +29,9 @@ class Findings:
 
 
 def examine(corpus: Corpus, rows: np.ndarray, *, decode: bool) -> Findings:
-    """Read the headers of these rows' audio, and with `decode` all its samples."""
+    """Read the headers of these rows' audio, and with `decode` all its samples or features."""
     total = Findings()
-    if not corpus.audio_fields:
+    if corpus.has_features and not decode:
         return total
     tasks = (rows[start : start + _TASK_ROWS] for start in range(0, len(rows), _TASK_ROWS))
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
@@ -46,6 +50,8 @@ def examine(corpus: Corpus, rows: np.ndarray, *, decode: bool) -> Findings:
 
 def _examine(corpus: Corpus, numbers: np.ndarray, decode: bool) -> Findings:
     rows, found = corpus.take(numbers), Findings(len(numbers))
+    if corpus.has_features:
+        found.problems += _bad_features(rows)
     for position, name in enumerate(rows.ids):
         for index, sources in enumerate(rows.sources.values()):
             try:
@@ -53,6 +59,15 @@ def _examine(corpus: Corpus, numbers: np.ndarray, decode: bool) -> Findings:
             except AudioError as error:
                 found.problems.append((name, str(rows.explain(position, error))))
     return found
+
+
+def _bad_features(rows: Rows) -> Iterator[tuple[str, str]]:
+    reader = FeatureReader()
+    for position, name in enumerate(rows.ids):
+        try:
+            reader.read({"id": name} | {k: values[position] for k, values in rows.columns.items()})
+        except CorpusError as error:
+            yield name, str(rows.explain(position, error))
 
 
 def _examine_source(source: Source, found: Findings, decode: bool) -> None:

@@ -14,7 +14,7 @@ from lengthwise.data.corpus.arrays import JSON, TEXT, as_list, whole
 from lengthwise.data.readers.limits import MAX_COLUMNS
 from lengthwise.data.readers.manifest import FEATURES, FILE, LINE, STEM, Block
 from lengthwise.data.readers.names import AUDIO, canonical, names_audio
-from lengthwise.data.readers.report import locate, shown
+from lengthwise.data.readers.report import locate, printable, shown
 from lengthwise.errors import CorpusError
 
 Columns = dict[str, pa.Array]
@@ -105,9 +105,10 @@ def _culprit(name: str, block: Block, column: str) -> CorpusError:
             column.encode()
             list(_converted(column, [value], []))
         except (ValueError, TypeError, OverflowError, pa.ArrowException) as error:
+            given = f"an array of shape {value.shape}" if hasattr(value, "shape") else shown(value)
             return CorpusError(
-                f"{locate(name, line)}: {shown(column)} cannot be {shown(value)} "
-                f"({shown(str(error))}). Correct the value."
+                f"{locate(name, line)}: {shown(column)} cannot be {given} "
+                f"({printable(str(error)[:200])}). Correct the value."
             )
     return CorpusError(f"{name}: the values of {shown(column)} do not go together. Correct them.")
 

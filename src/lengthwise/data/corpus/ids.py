@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lengthwise.data.corpus.arrays import TEXT, as_list, as_numpy, text, true_at
+from lengthwise.data.corpus.arrays import TEXT, as_list, as_numpy, plain, text, true_at
 from lengthwise.data.corpus.draft import Draft
 from lengthwise.data.readers.manifest import STEM
 
@@ -59,7 +59,7 @@ def _candidates(draft: Draft, field: str, names: pa.Array) -> Iterator[pa.Array]
         marks = pc.if_else(is_segment, _join(text("-"), pa.array(start).cast(TEXT)), marks)
     stems = pc.replace_substring_regex(names, r"(.)\.[A-Za-z][A-Za-z0-9]{1,3}$", r"\1")
     yield _join(stems, marks)
-    folders = draft.columns[f"{field}/folder"]
+    folders = plain(draft.columns[f"{field}/folder"])
     shared = posixpath.commonprefix(as_list(folders.unique())).rfind("/") + 1
     folders = pc.utf8_slice_codeunits(folders, shared)
     yield _join(folders, stems, marks)

@@ -134,8 +134,8 @@ def checksum(columns: Mapping[str, pa.Array]) -> str:
     digest = hashlib.sha256()
     for name, column in columns.items():
         digest.update(name.encode())
-        for start in range(0, len(column), 2**20):
-            piece = plain(column.slice(start, 2**20))
+        for start in range(0, len(column), 2**16):
+            piece = plain(column.slice(start, 2**16))
             if pa.types.is_large_string(piece.type):
                 digest.update(as_numpy(pc.binary_length(piece).fill_null(-1)).tobytes())
                 offsets = np.frombuffer(piece.buffers()[1], np.int64)

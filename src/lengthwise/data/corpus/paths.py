@@ -10,6 +10,8 @@ from lengthwise.data.corpus.draft import Draft
 from lengthwise.data.readers.kaldi import command_source
 from lengthwise.data.readers.manifest import Manifest
 
+_STEP = 2**18
+
 
 def resolve_paths(draft: Draft, roles: dict[str, str], manifest: Manifest) -> None:
     """Add `FIELD/folder`, and cut `FIELD/path` down to the name within it."""
@@ -25,11 +27,19 @@ def resolve_paths(draft: Draft, roles: dict[str, str], manifest: Manifest) -> No
             f"there is no audio path in {roles[field]!r}. Fill it in, or delete the row.",
         )
         verbatim = pa.array(commands | in_memory)
-        folders, names = _split(_forward_slashes(paths, verbatim))
-        folders = pc.if_else(verbatim, text(None), folders).dictionary_encode()
-        resolved = pa.array(map(manifest.resolve, as_list(folders.dictionary)), TEXT)
-        draft.columns[f"{field}/folder"] = resolved.take(folders.indices).fill_null("")
-        draft.columns[f"{field}/path"] = pc.if_else(verbatim, paths, names)
+        steps = (slice(start, start + _STEP) for start in range(0, len(paths), _STEP))
+        halves = [_resolved(manifest, paths[step], verbatim[step]) for step in steps]
+        folders, names = map(pa.chunked_array, zip(*halves, strict=True))
+        draft.columns[f"{field}/folder"] = folders.combine_chunks()
+        draft.columns[f"{field}/path"] = names.combine_chunks()
+
+
+def _resolved(manifest: Manifest, paths: pa.Array, verbatim: pa.Array) -> tuple[pa.Array, pa.Array]:
+    folders, names = _split(_forward_slashes(paths, verbatim))
+    folders = pc.if_else(verbatim, text(None), folders).dictionary_encode()
+    resolved = pa.array([*map(manifest.resolve, as_list(folders.dictionary)), ""], TEXT)
+    places = folders.indices.fill_null(len(resolved) - 1)
+    return resolved.dictionary_encode().take(places), pc.if_else(verbatim, paths, names)
 
 
 def _forward_slashes(paths: pa.Array, verbatim: pa.Array) -> pa.Array:

@@ -9,7 +9,7 @@ from lengthwise.data.audio import ChangedAudioError, Source
 from lengthwise.data.corpus.arrays import STAMP, as_list
 from lengthwise.data.corpus.part import Part, sources_of
 from lengthwise.data.readers.manifest import FILE, LINE
-from lengthwise.data.readers.report import locate
+from lengthwise.data.readers.report import locate, printable
 from lengthwise.errors import CorpusError
 
 
@@ -66,7 +66,7 @@ class Rows:
         part = self._parts[self._part_numbers[position]]
         if isinstance(error, ChangedAudioError) or part.facts["scanned_without_stamps"]:
             part.forget_scan()
-        return CorpusError(f"{self.where(position)}: {error}")
+        return CorpusError(printable(f"{self.where(position)}: {error}"))
 
 
 def _lists(part: Part, rows: np.ndarray, names: Sequence[str]) -> list[list[Any]]:

@@ -1,6 +1,7 @@
 """Measuring the durations that a manifest does not state, in parallel and only once."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -103,6 +104,10 @@ class _Scan:
                 self._measure(number, source)
             return len(batch)
 
+        unknown = int((self.found[:, 1] == 0).sum())
+        if unknown >= _QUIET_BELOW and not sys.stderr.isatty():
+            # A job's log has no progress bar, and should still say what takes the time.
+            print(f"Measuring {unknown} recordings of {name}", file=sys.stderr)
         pool = ThreadPoolExecutor(_THREADS)
         try:
             with progress(f"Measuring {os.path.basename(name)}", len(self.keys)) as advance:

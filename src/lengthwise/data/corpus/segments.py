@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from lengthwise.data.audio import AudioError, probe
+from lengthwise.data.audio import AudioError, AudioInfo, probe
 from lengthwise.data.corpus.draft import Draft
 from lengthwise.data.corpus.numbers import parse_numbers
 from lengthwise.data.corpus.part import sources_of
@@ -42,11 +42,10 @@ def _stated_durations(draft: Draft, roles: dict[str, str]) -> np.ndarray:
     unit = names.DURATION.get(names.canonical(roles.get("duration", "")))
     if unit == "milliseconds":
         return durations / 1000
-    known = durations[np.isfinite(durations)]
-    # Some recipes state samples or milliseconds under the same names. Measuring is always right.
-    doubtful = unit is None and len(known) and _is_whole(known) and np.median(known) > 2 * 60
     can_measure = draft.audio_fields() and ("start" not in roles or "stop" in roles)
-    if can_measure and (unit == "samples" or doubtful):
+    if can_measure and (
+        unit == "samples" or (unit is None and _not_seconds(draft, roles, durations))
+    ):
         durations[:] = np.nan
     elif unit == "samples":
         raise CorpusError(
@@ -54,6 +53,22 @@ def _stated_durations(draft: Draft, roles: dict[str, str]) -> np.ndarray:
             "them by start and stop, or in seconds."
         )
     return durations
+
+
+def _not_seconds(draft: Draft, roles: dict[str, str], stated: np.ndarray) -> bool:
+    """Some recipes state samples or milliseconds under the same names. Those are measured."""
+    known = np.flatnonzero(np.isfinite(stated))
+    if not len(known) or not _is_whole(stated):
+        return False
+    if names.canonical(roles["duration"]) == "length":
+        return True
+    if np.median(stated[known]) <= _SURELY_SECONDS:
+        return False
+    if "stop" in roles or f"{draft.audio_fields()[0]}/stop" in draft:
+        return True
+    info = _recording(draft, int(known[0]))
+    readings = [info.frames, info.frames / info.rate * 1000] if info else []
+    return bool(np.isclose(stated[known[0]], readings, rtol=0.05).any())
 
 
 def _apply_columns(
@@ -103,24 +118,35 @@ def _evident_unit(
     has_stops = bool(np.isfinite(spans).any())
     if (np.nanmax(spans) if has_stops else start.max()) <= _SURELY_SECONDS:
         return "seconds"
-    if names.canonical(roles.get("stop", "")) == "stop" or both.any():
+    # The segment that ends last must lie inside its recording, which rules some units out.
+    ends = np.fmax(start, stop)
+    info = _recording(draft, int(ends.argmax()))
+    room = info.frames / info.rate + 1 if info else 0
+    if ends.max() <= room:
+        return "seconds"
+    if both.any() or (info and ends.max() / 1000 > room):
         return "samples"
-    if _only_fits_as_samples(draft, np.fmax(start, stop)):
-        return "samples"
-    raise CorpusError(
+    doubt = (
         f"{draft.name}: the whole numbers in {roles.get('stop') or roles['start']!r} could count "
-        "samples, milliseconds or seconds. Say which with the `segment_unit` option."
+        "samples or milliseconds. Say which with the `segment_unit` option."
     )
+    if names.canonical(roles.get("stop", "")) != "stop":
+        raise CorpusError(doubt)
+    if info:
+        draft.report.warn(f"{doubt} They are read as samples, as in SpeechBrain.")
+    return "samples"
 
 
-def _only_fits_as_samples(draft: Draft, ends: np.ndarray) -> bool:
-    row, field = int(ends.argmax()), draft.audio_fields()[0]
+def _recording(draft: Draft, row: int) -> AudioInfo | None:
+    """The header of a row's audio file, if it can be read."""
     columns = {name: column.slice(row, 1) for name, column in draft.columns.items()}
+    field = draft.audio_fields()[0]
+    if f"{field}/data" in draft:
+        return None
     try:
-        info = probe(sources_of(columns, field, [None], [])[0])
-    except (AudioError, IndexError):
-        return False
-    return bool(ends[row] / 1000 > info.frames / info.rate + 1)
+        return probe(sources_of(columns, field, [None], [])[0])
+    except AudioError:
+        return None
 
 
 def _share_segment(draft: Draft, fields: list[str]) -> None:

@@ -3,9 +3,14 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from itertools import islice
+from collections.abc import Iterator
+from itertools import chain, islice
 from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv as arrow_csv
 
 from lengthwise.data.readers import names
 from lengthwise.data.readers.header import Header, find_header
@@ -14,7 +19,7 @@ from lengthwise.data.readers.manifest import Block, Manifest
 from lengthwise.data.readers.report import shown
 from lengthwise.errors import CorpusError
 
-_BLOCK_ROWS = 8192
+_BLOCK_LINES = 8192
 _QUOTED_CELL = re.compile(r'"[^"]*(?:""[^"]*)*"')
 _LONE_BACKSLASH = re.compile(r'(\\[\\"\t\n])|\\')
 _SWALLOWED_ROW = re.compile(rf"\n.*(?:{names.AUDIO_SUFFIX})(?:[,;\t|]|$)", re.I | re.M)
@@ -45,22 +50,55 @@ def read(
     if quoting is None:
         quoting = header.separator in ",;" or header.quoted
         quoting = quoting or _is_quoted(manifest, header, quotes_are_text)
-    lines: Iterable[str] = islice(manifest.lines(), header.line, None)
+    lines: Iterator[str] = islice(manifest.lines(), header.line, None)
     if escaped and not quoting:
         lines = (_LONE_BACKSLASH.sub(lambda m: m[1] or r"\\", line) for line in lines)
-    reader = csv.reader(
-        lines,
-        delimiter=header.separator,
-        quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
-        escapechar="\\" if escaped and not quoting else None,
-        skipinitialspace=True,
-        strict=True,
-    )
-    while block := _next_block(manifest, header, reader):
-        if escaped and quoting:
+    done = header.line
+    while chunk := list(islice(lines, _BLOCK_LINES)):
+        if not quotes_are_text and (block := _plain_block(header, chunk, done)):
+            done += len(chunk)
+            yield block
+            continue
+        # The last row may go on past the chunk, inside quotes.
+        reader = csv.reader(
+            chain(chunk, lines),
+            delimiter=header.separator,
+            quoting=csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE,
+            escapechar="\\" if escaped and not quoting else None,
+            skipinitialspace=True,
+            strict=True,
+        )
+        block = _block(header, _rows(manifest, header, reader, done, len(chunk)))
+        done += reader.line_num
+        if block and escaped and quoting:
             cells = {k: [c.replace('\\"', '"') for c in v] for k, v in block.columns.items()}
             block = Block(block.lines, cells)
-        yield block
+        if block:
+            yield block
+
+
+def _plain_block(header: Header, chunk: list[str], done: int) -> Block | None:
+    """Arrow's far quicker parse of many lines, if they hold nothing but regular, unquoted rows."""
+    text = "".join(chunk)
+    if len(chunk) < _BLOCK_LINES or '"' in text or text.startswith("\ufeff"):
+        return None
+    numbers = [str(number) for number in range(len(header.names))]
+    try:
+        table = arrow_csv.read_csv(
+            pa.py_buffer(text.encode()),
+            arrow_csv.ReadOptions(column_names=numbers, use_threads=False),
+            arrow_csv.ParseOptions(delimiter=header.separator),
+            arrow_csv.ConvertOptions(column_types=dict.fromkeys(numbers, pa.large_string())),
+        )
+    except pa.ArrowInvalid:
+        return None
+    # An empty row has a blank first cell, and a repeated header ends in the last column's name.
+    blank = pc.any(pc.equal(pc.utf8_trim_whitespace(table[0]), "")).as_py()
+    repeated = pc.any(pc.equal(table[-1], header.last_cell)).as_py()
+    if blank or repeated or len(table) != len(chunk):
+        return None
+    columns = {name: cells for name, cells in zip(header.names, table.columns, strict=True) if name}
+    return Block(np.arange(done + 1, done + 1 + len(chunk), dtype=np.int32), columns)
 
 
 def _require_header(manifest: Manifest) -> Header:
@@ -127,11 +165,11 @@ def _parses_quoted(manifest: Manifest, header: Header) -> bool:
         return False
 
 
-def _next_block(manifest: Manifest, header: Header, reader: Any) -> Block | None:
+def _block(header: Header, numbered_rows: Iterator[list[Any]]) -> Block | None:
     # The csv module's limit is one for the whole process, so it is raised only meanwhile.
     limit = csv.field_size_limit(MAX_LINE_BYTES)
     try:
-        rows = list(islice(_rows(manifest, header, reader), _BLOCK_ROWS))
+        rows = list(numbered_rows)
     finally:
         csv.field_size_limit(limit)
     if not rows:
@@ -141,21 +179,24 @@ def _next_block(manifest: Manifest, header: Header, reader: Any) -> Block | None
     return Block(lines, {k: v for k, v in zip(header.names, cells, strict=True) if k})
 
 
-def _rows(manifest: Manifest, header: Header, reader: Any) -> Iterator[list[Any]]:
-    """Rows of the header's width, each with its line number appended."""
-    width, last_name = len(header.names), header.names[-1]
-    while True:
-        end = reader.line_num
+def _rows(
+    manifest: Manifest, header: Header, reader: Any, done: int, count: int
+) -> Iterator[list[Any]]:
+    """The rows that start in the next `count` lines, each with its line number appended."""
+    width, last_cell = len(header.names), header.last_cell
+    while (before := reader.line_num) < count:
+        line = done + before + 1
         try:
-            for row in reader:
-                start, end = end + 1, reader.line_num
-                usual = len(row) == width and start == end and row[0] and row[-1] != last_name
-                if usual or _repair(manifest, header, row, header.line + start):
-                    row.append(header.line + start)
-                    yield row
-            return
+            row = next(reader)
         except csv.Error as error:
-            _refuse_quote(manifest, header.line + end + 1, reader.line_num - end, str(error))
+            _refuse_quote(manifest, line, reader.line_num - before, str(error))
+            continue
+        regular = len(row) == width and reader.line_num == before + 1
+        if (regular and row[0].strip() and row[-1] != last_cell) or _repair(
+            manifest, header, row, line
+        ):
+            row.append(line)
+            yield row
 
 
 def _repair(manifest: Manifest, header: Header, row: list[str], line: int) -> bool:

@@ -88,8 +88,8 @@ class Files:
             if is_url(folder):
                 self.traceable = False
                 system, inner = remote.filesystem(folder)
-                found = map(system.unstrip_protocol, remote.retry(lambda: system.find(inner)))
-                return sorted(p for p in found if "/." not in p[len(folder) :])
+                found = (p[len(inner) :] for p in remote.retry(lambda: system.find(inner)))
+                return sorted(folder + name for name in found if "/." not in name)
             return sorted(self._walk(folder, set()))
 
     def _walk(self, folder: str, seen: set[str]) -> Iterator[str]:

@@ -16,6 +16,7 @@ class Header(NamedTuple):
     separator: str
     names: list[str]
     quoted: bool
+    last_cell: str
 
 
 def find_header(manifest: Manifest) -> Header | None:
@@ -27,6 +28,9 @@ def find_header(manifest: Manifest) -> Header | None:
     for number, line in enumerate(manifest.head_text.split("\n")[:_SEARCHED_LINES], 1):
         splits = {separator: _split(line, separator) for separator in _SEPARATORS}
         if any(names.names_audio(cell) for cells in splits.values() for cell in cells):
+            if above is None and all(len(cells) == 1 for cells in splits.values()):
+                # A bare list of files needs no header.
+                return Header(0, "\t", ["path"], '"' in line, "path")
             if best_score > 1 or above is None:
                 break
             # One known word is as likely a title as a header.
@@ -53,4 +57,4 @@ def _header(number: int, line: str, separator: str, cells: list[str]) -> Header:
     columns = [names.canonical(cell) for cell in cells[: MAX_COLUMNS + 1]]
     while columns and not columns[-1]:
         columns.pop()
-    return Header(number, separator, columns, '"' in line)
+    return Header(number, separator, columns, '"' in line, cells[-1] if cells else "")

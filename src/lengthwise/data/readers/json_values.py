@@ -40,7 +40,11 @@ def records(manifest: Manifest) -> Iterator[tuple[int, str | None, dict[str, Any
 def parse(text: str) -> Any:
     """One JSON value. Raises ValueError, with the cause, for anything else."""
     _check_depth(text)
-    return _DECODER.decode(text)
+    text = text.strip()
+    value, end = _DECODER.raw_decode(text)
+    if end < len(text):
+        raise json.JSONDecodeError("Extra data", text, end)
+    return value
 
 
 def _is_line_based(start: str) -> bool:

@@ -8,6 +8,8 @@ from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import IO, Any, NamedTuple
 
+import numpy as np
+
 from lengthwise.data.readers.files import Files, absolute, is_url
 from lengthwise.data.readers.report import Report, shown
 from lengthwise.data.readers.text import declared_encoding, open_text
@@ -31,7 +33,7 @@ class Block(NamedTuple):
     as columns of their own: `wav/path`, `wav/byte_offset` and so on.
     """
 
-    lines: Sequence[int]
+    lines: Sequence[int] | np.ndarray
     columns: Mapping[str, Any]
 
 

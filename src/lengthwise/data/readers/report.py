@@ -13,6 +13,13 @@ def shown(value: object) -> str:
     return text if len(text) <= 120 else f"{text[:117]}..."
 
 
+def printable(text: str) -> str:
+    """The text with its control codes spelled out, so that it cannot steer a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
 def locate(manifest: str, line: int | None = None, utterance: str | None = None) -> str:
     """`train.csv, line 7, utterance 'x'`. A negative line is a row's number, and 0 is unknown."""
     parts = [manifest]
@@ -32,12 +39,13 @@ class Report:
     warnings: list[str] = field(default_factory=list)
 
     def reject(self, manifest: str, line: int | None, utterance: str | None, why: str) -> None:
-        message = f"{locate(manifest, line, utterance)}: {why}"
+        message = printable(f"{locate(manifest, line, utterance)}: {why}")
         if self.options.on_error == "raise":
             raise CorpusError(message)
         self.skipped.append((utterance or locate(manifest, line), message))
 
     def warn(self, message: str) -> None:
+        message = printable(message)
         if message not in self.warnings:
             self.warnings.append(message)
             warnings.warn(message, stacklevel=2)

@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from typing import IO, Any
 
-from lengthwise.data.audio import remote
+from lengthwise.data.audio import storage
 from lengthwise.data.readers import limits
 from lengthwise.errors import CorpusError
 
@@ -14,40 +14,13 @@ _REMOTE_BLOCK = 2**20
 
 
 def open_remote(url: str, copy: bool) -> IO[bytes]:
-    size = remote.remote_size(url)
-    if size is None or size <= _REMOTE_BLOCK:
-        return io.BytesIO(remote.fetch(url))
-    stream = io.BufferedReader(_Ranges(url, size), _REMOTE_BLOCK)
+    stream = io.BufferedReader(storage.open_remote(url), _REMOTE_BLOCK)
     if not copy:
         return stream
     local = tempfile.TemporaryFile()  # noqa: SIM115
     shutil.copyfileobj(stream, local, 32 * _REMOTE_BLOCK)
     local.seek(0)
     return local
-
-
-class _Ranges(io.RawIOBase):
-    """A remote file whose every read is retried if the connection drops."""
-
-    def __init__(self, url: str, size: int) -> None:
-        self._url, self._size, self._position = url, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        wanted = min(len(buffer), self._size - self._position)
-        data = remote.fetch_range(self._url, self._position, wanted)
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
 
 
 def unzipped(stream: IO[bytes], path: str) -> IO[bytes]:
