@@ -22,7 +22,7 @@ from pathlib import Path
 
 RATE = 16000
 CLIPS = 1000
-WARM_BATCHES, LATER_BATCHES = 200, 2000
+WARM_BATCHES, LATER_BATCHES = 1500, 1500
 WORDS = "the quick brown fox jumps over a lazy dog while seven wizards quietly vex their judge"
 ROWS = {
     "first_start": "first start, to the first batch (s)",
@@ -34,7 +34,7 @@ ROWS = {
     "table": "table beyond its text (bytes an utterance)",
     "first_peak": "peak memory, first start (MB)",
     "second_peak": "peak memory, second start (MB)",
-    "worker_warm": f"a worker's private memory after {WARM_BATCHES} batches (MB)",
+    "worker_warm": f"a worker's private memory after {WARM_BATCHES:,} batches (MB)",
     "worker_later": f"  and after {LATER_BATCHES:,} more (MB)",
 }
 
@@ -51,8 +51,8 @@ def write_corpus(folder, utterances):
         with open(folder / f"clips/recording-{clip:04}.wav", "wb") as stream:
             stream.write(struct.pack("<4sI8sIHHIIHH4sI", *fields, 2 * frames))
             stream.truncate(44 + 2 * frames)
-        text = " ".join(rng.choice(WORDS.split(), 9))
-        text_bytes += len(text)
+        text = " ".join([*rng.choice(WORDS.split(), 7), "@"])
+        text_bytes += len(text.replace("@", "speaker00000"))
         lines.append(f"@-{clip:04},{frames / RATE},@/recording-{clip:04}.wav,@,{text}\n")
     block = "".join(lines)
     with open(folder / "train.csv", "w") as stream:
@@ -92,6 +92,8 @@ def start(folder, began, is_second):
     figures[f"{name}_peak"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     if not is_second:
         return figures
+    corpus = data.corpora("train")["train"]
+    figures["table"] = corpus.nbytes
 
     for key, count in {"worker_warm": WARM_BATCHES, "worker_later": LATER_BATCHES}.items():
         for _ in islice(batches, count):
@@ -106,7 +108,7 @@ def start(folder, began, is_second):
         figures[key] = time.perf_counter() - before
         return result
 
-    planner = timed("sorting", Planner, data.corpora("train")["train"].durations, Budget(size=200))
+    planner = timed("sorting", Planner, corpus.durations, Budget(size=200))
     timed("plan", planner.plan, 1)
     timed("plan_1024", planner.plan, 1, 1024)
     return figures
@@ -121,8 +123,7 @@ def measure(utterances):
             command = [sys.executable, __file__, "--start", name, run, str(time.time())]
             output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True)
             figures |= json.loads(output.stdout.splitlines()[-1])
-        stored = sum(file.stat().st_size for file in (folder / "cache").rglob("*"))
-        return figures | {"table": (stored - text_bytes) / utterances}
+        return figures | {"table": (figures["table"] - text_bytes) / utterances}
 
 
 def main():

@@ -15,6 +15,7 @@ from lengthwise import Corpus, PaddedBatch, SpeechDataModule
 from lengthwise.data.augment import SpeedPerturb
 from lengthwise.data.tokenizers import CharTokenizer
 from lengthwise.errors import ConfigError
+from lengthwise.kaldi import write_ark
 from tests.datamodule.kit import Witness, jitter, trainer, write_corpus
 
 
@@ -291,3 +292,31 @@ def test_precision_plugins_leave_the_counts(train, tmp_path, precision):
     data = SpeechDataModule(predict=train, num_workers=1)
     ((ids, counts, dtype),) = trainer(tmp_path, precision=precision).predict(Model(), data)
     assert counts == [len(on_disk(train, name)) for name in ids] and dtype != torch.float32
+
+
+@pytest.mark.parametrize("tokenizer", [None, {"kind": "word", "normalize": ["upper"]}])
+def test_a_second_start_does_not_go_through_a_large_corpus_again(train, monkeypatch, tokenizer):
+    monkeypatch.setattr("lengthwise.data.loading.memo.FROM_ROWS", 1)
+    first = by_id(SpeechDataModule(train, tokenizer=tokenizer).train_dataloader(), "tokens")
+    assert SpeechDataModule(in_memory([1], text=["a"]), tokenizer=tokenizer).vocab_size == 5
+    monkeypatch.delattr(Corpus, "values")
+    second = by_id(SpeechDataModule(train, tokenizer=tokenizer).train_dataloader(), "tokens")
+    torch.testing.assert_close(first, second)
+
+
+@pytest.mark.parametrize("shapes", [None, 2])
+def test_kaldi_features_are_bucketed_by_frames(tmp_path, shapes):
+    rng = np.random.default_rng(0)
+    feats = {f"u{n:02}": rng.random((rng.integers(5, 60), 3), np.float32) for n in range(30)}
+    alignments = {key: np.arange(len(value), dtype=np.int32) % 9 for key, value in feats.items()}
+    for name, table in {"feats": feats, "ali": alignments}.items():
+        write_ark(tmp_path / f"{name}.ark", table.items(), scp=tmp_path / f"{name}.scp")
+    data = SpeechDataModule(tmp_path, batch_seconds=2, shapes=shapes, num_workers=1)
+    assert (data.feature_size, data.num_classes) == (3, 9)
+    batches = list(data.train_dataloader())
+    assert 150 < max(len(batch) * batch.feats.width for batch in batches) <= 200
+    assert len({batch.feats.width for batch in batches}) <= (shapes or len(batches))
+    assert all(batch.feats.width == batch.alignments.width for batch in batches)
+    for field, table in {"feats": feats, "alignments": alignments}.items():
+        found = by_id(batches, field)
+        assert all(np.array_equal(found[key], table[key]) for key in table)

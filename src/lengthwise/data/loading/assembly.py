@@ -7,12 +7,14 @@ import numpy as np
 
 from lengthwise.data.audio import AudioReader, Crop
 from lengthwise.data.corpus import Corpus, Rows
+from lengthwise.data.features import FeatureReader
 from lengthwise.data.loading import examples as one_by_one
+from lengthwise.data.loading import targets
 from lengthwise.data.loading.buffers import allocate
 from lengthwise.data.loading.options import Options
-from lengthwise.data.loading.parcel import Padded, Parcel, pad_tokens, stack_numbers
+from lengthwise.data.loading.parcel import Padded, Parcel, stack_numbers
 from lengthwise.data.loading.schedule import Request
-from lengthwise.data.tokenizers import Targets, Tokenizer
+from lengthwise.data.tokenizers import Tokenizer
 from lengthwise.errors import ConfigError, CorpusError, LengthwiseError
 
 _FILLER_TRIES = 200
@@ -44,11 +46,7 @@ class BatchMaker:
         # By text, as one manifest's speaker 19 is another's "19".
         self._class_ids = {str(value): index for index, value in enumerate(classes or ())}
         self._label_column = _label_column(corpus, options.label, split)
-        self._features = None
-        if corpus.has_features:
-            from lengthwise.data.features import FeatureReader
-
-            self._features = FeatureReader()
+        self._features = FeatureReader() if corpus.has_features else None
 
     def make(self, rows: list[int]) -> Parcel:
         request = rows if isinstance(rows, Request) else Request(rows)
@@ -176,39 +174,34 @@ class BatchMaker:
             arguments = (self._transforms, keys[at], rate, tuple(audio))
             return one_by_one.apply_transforms(example, *arguments)
 
-        examples = _for_each(make_example, len(rows.ids))
+        examples = _for_each(make_example, range(len(rows)))
         return one_by_one.collate(examples, widths, request.shape is not None)
 
     def _tokenize(
         self, tokenizer: Tokenizer, rows: Rows, texts: list[str | None], width: int
     ) -> dict[str, Any]:
+        if None in texts and self._split != "predict":
+            error = CorpusError(
+                "It has no transcript, though others have one. Add it, or set tokenizer=none if "
+                "the model needs no tokens."
+            )
+            raise _FailedRows({at: error for at, text in enumerate(texts) if text is None})
+        present = [text or "" for text in texts]
+        if targets.has_plain_targets(tokenizer):
+            return targets.plain_fields(_for_each(tokenizer.encode, present), tokenizer, width)
         columns = {"id": rows.ids, **rows.columns}
-        values = list(zip(*columns.values(), strict=True))
-
-        def targets(at: int) -> Targets:
-            text = texts[at]
-            if text is None and self._split != "predict":
-                raise CorpusError(
-                    "It has no transcript, though others have one. Add it, or set tokenizer=none "
-                    "if the model needs no tokens."
-                )
-            return tokenizer.targets(text or "", dict(zip(columns, values[at], strict=True)))
-
-        *sequences, skips = zip(*_for_each(targets, len(texts)), strict=True)
-        fields: dict[str, Any] = {
-            name: pad_tokens(sequence, tokenizer.pad_id, width)
-            for name, sequence in zip(Targets._fields, sequences, strict=False)
-        }
-        if any(skips):
-            fields["tokens_skip"] = np.array(skips, np.int64)
-        return fields
+        found = _for_each(
+            lambda at: tokenizer.targets(present[at], {k: v[at] for k, v in columns.items()}),
+            range(len(present)),
+        )
+        return targets.prefixed_fields(found, tokenizer, width)
 
 
-def _for_each(function: Callable[[int], Any], count: int) -> list[Any]:
+def _for_each(function: Callable[[Any], Any], values: Sequence[Any]) -> list[Any]:
     results, errors = [], {}
-    for position in range(count):
+    for position, value in enumerate(values):
         try:
-            results.append(function(position))
+            results.append(function(value))
         except CorpusError as error:
             errors[position] = error
     if errors:

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +13,8 @@ from lengthwise.compat import to_fairseq
 from lengthwise.data.loading.buffers import allocate
 from lengthwise.errors import ConfigError, LengthwiseError
 from lengthwise.padded import PaddedBatch, PaddedData
+
+_NUMBERS = (int, float, np.number, np.bool_)
 
 
 class Padded(NamedTuple):
@@ -65,14 +66,6 @@ class Parcel:
         return self
 
 
-def pad_tokens(rows: Sequence[list[int]], pad_id: int, width: int) -> Padded:
-    """Pad lists of ids to at least `width`."""
-    counts = np.fromiter(map(len, rows), np.int64, len(rows))
-    data = np.full((len(rows), max(int(counts.max()), width)), pad_id, np.int64)
-    data[np.arange(data.shape[1]) < counts[:, None]] = list(chain.from_iterable(rows))
-    return Padded(data, counts)
-
-
 def pad_arrays(key: str, arrays: Sequence[np.ndarray], width: int) -> Padded:
     """Pad arrays with zeros on their first axis, to at least `width`."""
     if others := {array.shape for array in arrays if array.shape[1:] != arrays[0].shape[1:]}:
@@ -92,8 +85,7 @@ def pad_arrays(key: str, arrays: Sequence[np.ndarray], width: int) -> Padded:
 
 def stack_numbers(values: list[Any]) -> Any:
     """An array if every value is a number, else the list as it is."""
-    kinds = bool | int | float | np.number | np.bool_
-    if not isinstance(values[0], kinds) or not all(isinstance(each, kinds) for each in values):
+    if not isinstance(values[0], _NUMBERS) or not all(isinstance(x, _NUMBERS) for x in values):
         return values
     array = np.array(values)
     if array.dtype.kind not in "bif":

@@ -2,22 +2,23 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from lengthwise.data.audio import AudioReader, Source
+from lengthwise.data.audio import AudioReader, DecodedCache, Source
 from lengthwise.data.corpus import Corpus
 from lengthwise.data.loading import sizing
 from lengthwise.data.loading.assembly import BatchMaker
 from lengthwise.data.loading.loader import BatchLoader, Feed, as_it_is
 from lengthwise.data.loading.options import Options
+from lengthwise.data.loading.resuming import TrainerDriver
 from lengthwise.data.loading.schedule import Driver, FrozenSchedule, Schedule
 from lengthwise.data.loading.skipping import SkipRecord
 from lengthwise.data.loading.splits import Splits
 from lengthwise.data.loading.state import read_state
-from lengthwise.data.loading.vocabulary import Vocabulary
+from lengthwise.data.loading.vocabulary import Vocabulary, report_unknown
 from lengthwise.data.planning import Planner
 
 _ROWS_AT_ONCE = 4096
@@ -36,6 +37,8 @@ class Pipeline:
         self.records: dict[tuple[str, str], SkipRecord] = {}
         self.unknown_symbols: dict[str, Counter[str]] = {}
         self._planners: dict[tuple[str, str], Planner] = {}
+        folder = options.cache_audio
+        self._cache = None if folder is None else DecodedCache(folder, options.sample_rate)
         self._cached: set[str] = set()
         self._set_up: set[int] = set()
 
@@ -56,19 +59,12 @@ class Pipeline:
 
     def cache_audio(self, split: str) -> None:
         """Decode a split into the cache, if there is one. Safe beside other processes."""
-        if (cache := self._cache()) is None or split in self._cached:
+        if self._cache is None or split in self._cached:
             return
         for corpus in self.corpora(split).values():
             if corpus.audio_fields:
-                cache.build(_sources(corpus), total=len(corpus) * len(corpus.audio_fields))
+                self._cache.build(_sources(corpus), total=len(corpus) * len(corpus.audio_fields))
         self._cached.add(split)
-
-    def _cache(self) -> Any:
-        if self.options.cache_audio is None:
-            return None
-        from lengthwise.data.audio import DecodedCache
-
-        return DecodedCache(self.options.cache_audio, self.options.sample_rate)
 
     def planner(self, split: str, name: str, reports: bool) -> Planner:
         if (split, name) not in self._planners:
@@ -80,8 +76,8 @@ class Pipeline:
             if reports:
                 sizing.report_over_budget(planner, corpus, f"the {label} split", training)
             if reports and tokenizer is not None and corpus.has_text:
-                self.unknown_symbols[label] = tokenizer.report_unknown(
-                    corpus.values("text"), f"the {label} split"
+                self.unknown_symbols[label] = report_unknown(
+                    tokenizer, corpus, f"the {label} split"
                 )
         return self._planners[split, name]
 
@@ -90,13 +86,13 @@ class Pipeline:
     ) -> dict[str, BatchLoader]:
         options, vocabulary = self.options, self.vocabulary
         self.read(split, driver)
+        if not isinstance(driver, TrainerDriver):  # A trainer has called `prepare_data`.
+            self.cache_audio(split)
         for transform in options.pipeline(split == "train"):
             if id(transform) not in self._set_up and hasattr(transform, "setup"):
                 transform.setup()
                 self._set_up.add(id(transform))
-        reader = AudioReader(
-            options.sample_rate, threads=options.decode_threads, cache=self._cache()
-        )
+        reader = AudioReader(options.sample_rate, threads=options.decode_threads, cache=self._cache)
         loaders = {}
         for name, corpus in self.corpora(split).items():
             maker = BatchMaker(
@@ -152,6 +148,6 @@ def _check_rate(state: Mapping[str, Any], options: Options) -> None:
 
 def _sources(corpus: Corpus) -> Iterator[Source]:
     for start in range(0, len(corpus), _ROWS_AT_ONCE):
-        rows: Iterable[int] = range(start, min(start + _ROWS_AT_ONCE, len(corpus)))
-        for sources in corpus.take(list(rows)).sources.values():
+        rows = corpus.take(range(start, min(start + _ROWS_AT_ONCE, len(corpus))))
+        for sources in rows.sources.values():
             yield from sources

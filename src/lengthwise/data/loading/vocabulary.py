@@ -1,10 +1,13 @@
 """The tokenizer and the class labels: learnt from the training split, or restored."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
 from lengthwise.data.corpus import Corpus
+from lengthwise.data.features import count_classes, feature_size
+from lengthwise.data.loading.memo import Memo
 from lengthwise.data.loading.splits import Splits
 from lengthwise.data.tokenizers import Tokenizer, make_tokenizer, restore_tokenizer
 from lengthwise.errors import ConfigError
@@ -33,8 +36,7 @@ class Vocabulary:
         self._splits, self._label, self._stored = splits, label, stored
         self._is_off = isinstance(tokenizer, str) and tokenizer == NO_TOKENIZER
         self._given = None if tokenizer is None or self._is_off else make_tokenizer(tokenizer)
-        self.is_learnt = False
-        """Whether the tokenizer was fitted to this training split."""
+        self._spec = tokenizer
 
     @cached_property
     def _state(self) -> Mapping[str, Any] | None:
@@ -56,11 +58,20 @@ class Vocabulary:
             return None
         training = self._training
         if training is not None and training.has_text:
-            self.is_learnt = True
-            return (self._given or make_tokenizer("char")).fit(training.values("text"))
+            return self._fitted(self._given or make_tokenizer("char"), training)
         if self._given is not None:
             raise ConfigError(f"The tokenizer has no transcripts to learn from. {_FROM_WHERE}")
         return None
+
+    def _fitted(self, tokenizer: Tokenizer, training: Corpus) -> Tokenizer:
+        # The user's own instance must itself be fitted, and their own class may have changed.
+        if tokenizer is self._spec or tokenizer.kind() != tokenizer.short_name:
+            return tokenizer.fit(training.values("text"))
+        memo = Memo(training, "tokenizer", self._spec)
+        if (state := memo.get()) is not None:
+            return restore_tokenizer(state)
+        memo.put(tokenizer.fit(training.values("text")).state_dict())
+        return tokenizer
 
     @cached_property
     def classes(self) -> list[Any] | None:
@@ -80,8 +91,6 @@ class Vocabulary:
             return dict(self._state["features"])
         if (training := self._training) is None or not training.has_features:
             return {"size": None, "classes": None}
-        from lengthwise.data.features import count_classes, feature_size
-
         return {"size": feature_size(training), "classes": count_classes(training)}
 
     def state_dict(self) -> dict[str, Any]:
@@ -97,7 +106,18 @@ class Vocabulary:
         current = self.__dict__.get("tokenizer")
         if current is None or current.state_dict() != state["tokenizer"]:
             self.__dict__.pop("tokenizer", None)
-            self.is_learnt = False
         self.__dict__.pop("classes", None)
         self.__dict__.pop("feature_sizes", None)
         self._state = state
+
+
+def report_unknown(tokenizer: Tokenizer, corpus: Corpus, where: str) -> Counter[str]:
+    """Count the symbols outside the vocabulary and warn of them, unless none were found before."""
+    if tokenizer.kind() != tokenizer.short_name:
+        return tokenizer.report_unknown(corpus.values("text"), where)
+    memo = Memo(corpus, "all known", tokenizer.state_dict())
+    if memo.get():
+        return Counter()
+    if not (unknown := tokenizer.report_unknown(corpus.values("text"), where)):
+        memo.put(True)
+    return unknown

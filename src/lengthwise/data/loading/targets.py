@@ -1,0 +1,51 @@
+"""The token fields of a batch."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from lengthwise.data.loading.parcel import Padded
+from lengthwise.data.tokenizers import Targets, Tokenizer
+
+
+def has_plain_targets(tokenizer: Tokenizer) -> bool:
+    """Whether every row's targets are just its tokens between bos and eos."""
+    kind = type(tokenizer)
+    is_inherited = kind.targets is Tokenizer.targets and kind.prefix is Tokenizer.prefix
+    return is_inherited and not tokenizer._prefix
+
+
+def plain_fields(rows: Sequence[list[int]], tokenizer: Tokenizer, width: int) -> dict[str, Any]:
+    """All three fields from the tokens alone, with no further work for each row."""
+    tokens = _pad(rows, tokenizer.pad_id, width)
+    longest = int(tokens.counts.max())
+    opened, closed = np.full((2, len(rows), max(longest + 1, width)), tokenizer.pad_id, np.int64)
+    opened[:, 1 : longest + 1] = closed[:, :longest] = tokens.data[:, :longest]
+    opened[:, 0] = tokenizer.bos_id
+    closed[np.arange(len(rows)), tokens.counts] = tokenizer.eos_id
+    counts = tokens.counts + 1
+    return {
+        "tokens": tokens,
+        "tokens_bos": Padded(opened, counts),
+        "tokens_eos": Padded(closed, counts),
+    }
+
+
+def prefixed_fields(rows: Sequence[Targets], tokenizer: Tokenizer, width: int) -> dict[str, Any]:
+    *sequences, skips = zip(*rows, strict=True)
+    fields: dict[str, Any] = {
+        name: _pad(sequence, tokenizer.pad_id, width)
+        for name, sequence in zip(Targets._fields, sequences, strict=False)
+    }
+    if any(skips):
+        fields["tokens_skip"] = np.array(skips, np.int64)
+    return fields
+
+
+def _pad(rows: Sequence[list[int]], pad_id: int, width: int) -> Padded:
+    counts = np.fromiter(map(len, rows), np.int64, len(rows))
+    data = np.full((len(rows), max(int(counts.max()), width)), pad_id, np.int64)
+    data[np.arange(data.shape[1]) < counts[:, None]] = list(chain.from_iterable(rows))
+    return Padded(data, counts)
