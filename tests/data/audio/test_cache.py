@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import pickle
+import resource
 import shutil
 import subprocess
 import sys
@@ -151,6 +152,20 @@ def test_a_full_disk_keeps_what_fitted_and_warns(store, sources, monkeypatch, ca
     assert "incomplete" in caplog.text
     assert_reads_right(store, sources)
     assert store.build(sources) == 6
+
+
+def test_a_write_that_fails_half_way_loses_only_its_own_entry(store, sources):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    script = f"""
+import resource
+from lengthwise.data.audio import DecodedCache, Source
+resource.setrlimit(resource.RLIMIT_FSIZE, (20000, {limits[1]}))
+print(DecodedCache({str(store.folder.parent)!r}, 8000).build({sources!r}))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
+    assert int(done.stdout) == 2 and b"incomplete" in done.stderr
+    assert store.build(sources) == 8
+    assert_reads_right(store, sources)
 
 
 def test_an_index_that_cannot_be_written_leaves_the_old_one(store, sources, monkeypatch, caplog):

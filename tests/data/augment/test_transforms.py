@@ -149,6 +149,7 @@ def test_wrong_options_are_refused(build):
         build()
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_yaml_augments_training_alone_within_the_budget(tmp_path):
     manifest, truth = write_corpus(tmp_path / "speech", 24)
     (tmp_path / "noises").mkdir()

@@ -5,6 +5,7 @@ import tarfile
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import soundfile
@@ -100,6 +101,14 @@ def test_audio_can_be_resampled_and_encoded_anew(corpus, out, audio_format):
     assert probe(packed.sources([0])[0]).rate == 11025
     with tarfile.open(out / "shard-000000.tar") as tar:
         assert f"utt000.{audio_format}" in tar.getnames()
+
+
+def test_parquet_is_packed_in_its_own_order(tmp_path, out):
+    files = [{"bytes": encoded(voice(800), 8000, "WAV"), "path": f"{n}.wav"} for n in range(40)]
+    pq.write_table(pa.table({"audio": files}), tmp_path / "in.parquet", row_group_size=10)
+    corpus = Corpus.read(tmp_path / "in.parquet")
+    pack(corpus, out, shard_seconds=1.01)
+    assert list(Corpus.read(out).values("id")) == list(corpus.values("id"))
 
 
 def interrupt_third_shard(monkeypatch, corpus, out, **options):

@@ -8,7 +8,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lengthwise import Corpus, SpeechDataModule
 from lengthwise.data.audio import remote
-from lengthwise.data.shards import pack
+from lengthwise.data.loading.schedule import Driver
+from lengthwise.data.shards import is_packed, pack
 from lengthwise.errors import CorpusError
 from tests.data.audio.server import serving, unreliable
 from tests.data.audio.synthetic import write_corpus
@@ -66,6 +67,35 @@ def test_a_lost_shard_is_named(packed):
         pytest.raises(CorpusError, match="utt.*shard-000002.tar.*does not exist"),
     ):
         epoch(module(f"{server.url}/shards"))
+
+
+def test_a_server_that_refuses_what_is_missing_still_serves_other_corpora(packed):
+    with serving(packed[0], lambda path, count: 403 if "index" in path else None) as server:
+        assert not is_packed(f"{server.url}/in")
+
+
+def test_ranks_share_an_epoch_and_fetch_only_their_own(packed, monkeypatch):
+    folder, truth = packed
+    seen = []
+    with serving(folder) as server:
+        for rank in range(3):
+            monkeypatch.setattr(Driver, "ranks", lambda self, rank=rank: (rank, 3))
+            seen.append([batch.id for batch in epoch(module(f"{server.url}/shards"))])
+    assert len({len(batches) for batches in seen}) == 1
+    assert sorted(name for batches in seen for ids in batches for name in ids) == sorted(truth)
+    fetched = sum(size for name, size in server.served if name.endswith(".tar"))
+    assert fetched < 1.25 * sum(path.stat().st_size for path in folder.glob("shards/*.tar"))
+
+
+def test_with_a_cache_only_the_first_run_fetches_audio(packed, tmp_path):
+    with serving(packed[0]) as server:
+        first = epoch(module(f"{server.url}/shards", cache_audio=tmp_path))
+        server.served.clear()
+        second = epoch(module(f"{server.url}/shards", cache_audio=tmp_path, num_workers=2))
+    assert not [name for name, _ in server.served if name.endswith(".tar")]
+    for one, other in zip(first, second, strict=True):
+        assert torch.equal(one.wav.data, other.wav.data)
+        np.testing.assert_array_equal(other.wav.unpad()[0], packed[1][other.id[0]])
 
 
 class Recorder(L.LightningModule):

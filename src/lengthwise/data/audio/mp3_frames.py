@@ -69,7 +69,8 @@ def find_frame(data: bytes, offset: int = 0) -> int | None:
     """The next offset with three frames in a row, or with frames up to the end of `data`."""
     limit = offset + _MAX_JUNK
     while (offset := data.find(b"\xff", offset, limit)) >= 0:
-        position, streams = offset, []
+        position = offset
+        streams: list[tuple[int, int, bool]] = []
         while len(streams) < 3 and (frame := parse_frame(data[position : position + 4])):
             position += frame.size
             streams.append(frame.stream)

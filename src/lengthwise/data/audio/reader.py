@@ -78,7 +78,7 @@ class AudioReader:
                 it is called again for the batch without it.
         """
         sources = list(sources)
-        windows = [None] * len(sources) if crops is None else list(crops)
+        windows: list[Crop | None] = list(crops or [None] * len(sources))
         allocate = allocate or _empty
         rows: list[Row | None] = [None] * len(sources)
         if self.cache is not None:

@@ -62,7 +62,7 @@ def retry(action: Callable[[], T]) -> T:
                 raise
             else:
                 raise OSError(str(error)) from error
-    raise OSError(f"{ATTEMPTS} attempts failed, the last with {failure!r}") from failure
+    raise ConnectionError(f"{ATTEMPTS} attempts failed, the last with {failure!r}") from failure
 
 
 def _is_transient(error: BaseException) -> bool:

@@ -32,14 +32,14 @@ def shard_name(number: int) -> str:
 
 
 def _index_path(path: str) -> str:
-    return path if path.endswith(INDEX) else f"{path.rstrip('/')}/{INDEX}"
+    return path if path.endswith(f"/{INDEX}") else f"{path.rstrip('/')}/{INDEX}"
 
 
 def is_packed(path: str) -> bool:
     """Whether `pack` wrote this folder or index, be it local or at a URL, finished or not."""
     index = _index_path(path)
     if remote.is_url(path):
-        return path.endswith(INDEX) or _exists_remotely(index)
+        return path == index or _exists_remotely(index)
     if not os.path.isfile(index):
         return os.path.isdir(os.path.join(os.path.dirname(index), UNFINISHED))
     try:
@@ -50,11 +50,13 @@ def is_packed(path: str) -> bool:
 
 
 def _exists_remotely(url: str) -> bool:
-    if re.search(r"\.(csv|tsv|json|jsonl|gz|tar|parquet|scp)/" + INDEX, url):
+    if re.search(r"\?|\.(csv|tsv|json|jsonl|gz|tar|parquet|scp)/" + INDEX, url):
         return False
     try:
         return remote.fetch_range(url, 0, 4) == b"PAR1"
-    except (FileNotFoundError, NotADirectoryError, PermissionError):
+    except ConnectionError as error:
+        raise CorpusError(f"{url} cannot be reached ({error}). Check the URL.") from error
+    except OSError:  # Object stores refuse what is missing, rather than say so.
         return False
 
 

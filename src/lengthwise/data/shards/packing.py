@@ -17,6 +17,7 @@ from filelock import FileLock, Timeout
 from lengthwise.data.audio import AudioError, remote
 from lengthwise.data.audio.cache_index import forget_remote_states
 from lengthwise.data.audio.source import check_rate
+from lengthwise.data.audio.storage import is_gzipped
 from lengthwise.data.audio.writing import progress_bar, replacing
 from lengthwise.data.corpus import Corpus, Rows
 from lengthwise.data.shards import index
@@ -62,7 +63,7 @@ def pack(
     _check(corpus, os.fspath(folder), shard_seconds, audio_format, sample_rate, on_error)
     allowed = math.ceil(max_skipped * len(corpus)) if on_error == "skip" else 0
     packer = _Packer(corpus, Path(folder), audio_format, sample_rate, allowed)
-    return packer.run(_deal(corpus.durations, shard_seconds, seed))
+    return packer.run(_deal(corpus, shard_seconds, seed))
 
 
 def _check(
@@ -93,11 +94,15 @@ def _check(
         seen.add(name)
 
 
-def _deal(durations: np.ndarray, shard_seconds: float, seed: int) -> list[np.ndarray]:
+def _deal(corpus: Corpus, shard_seconds: float, seed: int) -> list[np.ndarray]:
     """Each shard's rows: a random sample, so that no shard holds one speaker or one book."""
-    count = min(math.ceil(durations.sum() / shard_seconds), len(durations))
-    shuffled = np.random.default_rng(seed).permutation(len(durations))
-    return [np.sort(rows) for rows in np.array_split(shuffled, count)]
+    count = min(math.ceil(corpus.durations.sum() / shard_seconds), len(corpus))
+    order = np.arange(len(corpus))
+    # A sample of these would decompress the whole corpus again for each shard.
+    first = corpus.sources([0])[0]
+    if first.cell is None and not (is_gzipped(first.path) and first.byte_size):
+        np.random.default_rng(seed).shuffle(order)
+    return [np.sort(rows) for rows in np.array_split(order, count)]
 
 
 class _Packer:

@@ -34,7 +34,7 @@ def write_tar(file: BinaryIO, name: str, utterances: Sequence[Utterance]) -> lis
     rows = []
     with tarfile.open(fileobj=file, mode="w", format=tarfile.PAX_FORMAT) as tar:
         for utterance in sorted(utterances, key=lambda each: each.seconds):
-            values = utterance.values | {"duration": utterance.seconds}
+            values: dict[str, Any] = utterance.values | {"duration": utterance.seconds}
             key = _escape(values["id"])
             row = dict(values)
             for field, audio in utterance.audio.items():
@@ -75,7 +75,8 @@ def digest_of(settings: Any, values: Any, sources: Sequence[Source]) -> str:
     digest = hashlib.blake2b(_as_json([settings, values]), digest_size=16)
     for source in sources:
         digest.update(repr((key_of(source), state_of(source), source.rate)).encode())
-        if source.data is not None:
-            is_array = isinstance(source.data, np.ndarray)
-            digest.update(np.ascontiguousarray(source.data).data if is_array else source.data)
+        if isinstance(source.data, np.ndarray):
+            digest.update(source.data.tobytes())
+        elif source.data is not None:
+            digest.update(source.data)
     return digest.hexdigest()
