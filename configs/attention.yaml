@@ -17,6 +17,6 @@ data:
   batch_seconds: 20
 
 trainer:
-  max_epochs: 14
+  max_epochs: 12
   gradient_clip_val: 1.0
   log_every_n_steps: 20

@@ -176,3 +176,14 @@ def test_a_model_built_in_python_keeps_checkpoints_that_load_and_resume(tmp_path
     assert sorted(last.parent.iterdir()) == [best, last]
     loaded = CTCModel.load_from_checkpoint(last, encoder=encoder()).eval()
     assert loaded.transcribe(wav) == model.transcribe(wav)
+
+
+@pytest.mark.parametrize("model_class", [JointModel, SpeakerModel])
+def test_a_model_with_a_feature_size_reads_features(model_class):
+    model = model_class(9, feature_size=5)
+    model.log_dict = lambda *args, **kwargs: None
+    examples = [example(400, 2), example(400, 1)]
+    with pytest.raises(ConfigError, match="'feats'"):
+        model.loss_of(lw.PaddedBatch(examples))
+    batch = lw.PaddedBatch([each | {"feats": torch.randn(40, 5)} for each in examples])
+    assert model.loss_of(batch) > 0

@@ -92,11 +92,12 @@ def _demonstrate(epochs: int, seed: int, console: Console) -> dict[str, Any]:
 def _count_wrong_lengths(model: CTCModel, data: SpeechDataModule) -> list[dict[str, Any]]:
     """After the filterbank and after the whole encoder, compare both counts with running alone."""
     rows = []
+    loader: Any = data.test_dataloader()
     parts = {"filterbank": model.encoder[:1], "whole encoder": model.encoder}
     model.eval()
     for name, part in parts.items():
         row: dict[str, Any] = {"after": name, "utterances": 0, "rounding": 0, "lengthwise": 0}
-        for batch in data.test_dataloader():
+        for batch in loader:
             wav = batch.wav
             frames = part(wav)
             alone = torch.tensor([part(PaddedData(one[None], [1.0])).width for one in wav.unpad()])

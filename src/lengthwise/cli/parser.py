@@ -1,9 +1,12 @@
 """The argument parser of the Trainer's commands, and its errors in a few words."""
 
 import difflib
+import inspect
 import os
+import pkgutil
 import re
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Iterable
 from typing import Any
 
 import jsonargparse
@@ -13,13 +16,25 @@ from lengthwise.cli.configs import read_config
 
 _MOST_LINES = 6
 _UNKNOWN_KEY = re.compile(
-    r"(?:accept (?:nested key|option)|Unrecognized arguments:|[Kk]ey|Option) '?-*([\w.]+)'?"
+    r"(?:accept (?:nested key|option)|[Uu]nrecognized arguments:|[Kk]ey|Option) '?-*([\w.]+)'?"
     r"(?: is not (?:expected|accepted))?"
 )
 
 
 class Parser(LightningArgumentParser):
     """Lightning's parser, reading config files in whatever encoding they were saved."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if os.getcwd() not in sys.path:
+            # A class_path may name a module in the working folder, which goes last and hides none.
+            sys.path.append(os.getcwd())
+
+    def instantiate_classes(self, cfg: Any, **kwargs: Any) -> Any:
+        # A clone, so that the config that is saved keeps the names.
+        cfg = cfg.clone()
+        _restore_functions(cfg)
+        return super().instantiate_classes(cfg, **kwargs)
 
     def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> jsonargparse.Namespace:
         text = read_config(os.fspath(path))
@@ -32,12 +47,22 @@ def explain(message: str, known: Iterable[str]) -> str:
     lines = [line.strip() for line in message.splitlines() if line.strip()]
     short = " ".join(lines[:_MOST_LINES])
     names = set(known)
-    for key in _unknown_keys(message):
-        word = key.rpartition(".")[2]
-        if word not in names and (close := difflib.get_close_matches(word, names, n=1)):
-            return f"There is no option {key!r}. Did you mean {close[0]!r}?"
+    for key in reversed(_UNKNOWN_KEY.findall(message)):
+        for word in [word for word in key.split(".") if word not in names]:
+            if close := difflib.get_close_matches(word, names, n=1, cutoff=0.75):
+                return f"There is no option {key!r}. Did you mean {close[0]!r}?"
     return f"{short.rstrip('.')}. See --help for the options."
 
 
-def _unknown_keys(message: str) -> Iterator[str]:
-    return reversed(_UNKNOWN_KEY.findall(message))
+def _restore_functions(node: Any) -> None:
+    """jsonargparse leaves a builtin, such as torchaudio's default window, as its dotted name."""
+    if isinstance(node, jsonargparse.Namespace):
+        if "class_path" in node and "init_args" in node:
+            parameters = inspect.signature(pkgutil.resolve_name(node.class_path)).parameters
+            for name, value in vars(node.init_args).items():
+                default = getattr(parameters.get(name), "default", None)
+                if isinstance(value, str) and inspect.isbuiltin(default):
+                    node.init_args[name] = pkgutil.resolve_name(value)
+        node = list(vars(node).values())
+    for child in node if isinstance(node, list) else ():
+        _restore_functions(child)

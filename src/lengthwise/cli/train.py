@@ -3,6 +3,7 @@
 import argparse
 import inspect
 import json
+import pkgutil
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,8 +15,7 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveConfigCallback
 from torch import nn
 
-from lengthwise import nn as layers
-from lengthwise.callbacks.prediction_writer import PredictionWriter
+import lengthwise as lw
 from lengthwise.cli import configs
 from lengthwise.cli.parser import Parser, explain
 from lengthwise.datamodule import SpeechDataModule
@@ -108,13 +108,19 @@ class SpeechCLI(LightningCLI):
             if name not in self.options.model.get("init_args", ()):
                 self.model.hparams.pop(name, None)
                 getattr(self.model, "_hparams_initial", {}).pop(name, None)
-        writes = self._command == "predict" or (
-            self._command == "test" and isinstance(self.model, Recipe)
-        )
-        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
-        if writes and not any(isinstance(each, PredictionWriter) for each in callbacks):
-            callbacks.append(PredictionWriter(self.options.output_dir))
+        # Another model's test_step may return anything at all.
+        is_ours = isinstance(self.model, Recipe)
+        if self._command == "predict" or (self._command == "test" and is_ours):
+            self._add_writer()
         self._built = True
+
+    def _add_writer(self) -> None:
+        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+        writers = [each for each in callbacks if isinstance(each, lw.callbacks.PredictionWriter)]
+        if not writers:
+            callbacks.append(lw.callbacks.PredictionWriter(self.options.output_dir))
+        elif self.options.output_dir:
+            writers[0].output_dir = self.options.output_dir
 
     def before_fit(self) -> None:
         train, val = (
@@ -132,6 +138,8 @@ class SpeechCLI(LightningCLI):
                 print(f"Kept {path}")
 
     def before_test(self) -> None:
+        # Both concern the callbacks that keep checkpoints, which only fit uses.
+        warnings.filterwarnings("ignore", "Be aware that when using `ckpt_path`|The dirpath has")
         if not self.options.ckpt_path:
             warnings.warn("No --ckpt_path: the model has its initial weights.", stacklevel=1)
 
@@ -146,7 +154,7 @@ class SpeechCLI(LightningCLI):
                 value = getattr(data, name)
             except ConfigError:
                 # The data has no such size; the model's own value stands, if it has one.
-                if arguments[name] is None:
+                if arguments[name] is None and _requires(self.options.model.class_path, name):
                     raise
                 return arguments[name]
             trained = (self.checkpoint or {}).get("hyper_parameters", {}).get(name)
@@ -219,9 +227,14 @@ def _with_configs_found(options: list[str]) -> list[str]:
     return ["--config", json.dumps(stored), *found]
 
 
+def _requires(class_path: str, name: str) -> bool:
+    parameter = inspect.signature(pkgutil.resolve_name(class_path)).parameters.get(name)
+    return parameter is not None and parameter.default is parameter.empty
+
+
 def _option_names() -> set[str]:
     """The words that a config's keys are likely to be."""
-    classes = [L.Trainer, SpeechDataModule, *(getattr(layers, name) for name in layers.__all__)]
+    classes = [L.Trainer, SpeechDataModule, *(getattr(lw.nn, name) for name in lw.nn.__all__)]
     models: list[type[nn.Module]] = [Recipe]
     for model in models:
         models += model.__subclasses__()

@@ -9,8 +9,7 @@ from lengthwise.errors import ConfigError
 from lengthwise.losses import AttentionLoss
 from lengthwise.padded import PaddedBatch, PaddedData
 from lengthwise.recipes.attention_decoder import AttentionDecoder
-from lengthwise.recipes.base import Encoder, chained
-from lengthwise.recipes.encoder import small_encoder
+from lengthwise.recipes.encoder import Encoder, chained, small_encoder
 from lengthwise.recipes.recogniser import Recogniser
 
 
@@ -22,6 +21,7 @@ class AttentionModel(Recogniser):
         bos_id: The id that decoding starts from.
         eos_id: The id that ends it.
         sample_rate: Of the waveforms.
+        feature_size: Of a frame of `batch.feats`, to read those in place of waveforms.
         encoder: As for `CTCModel`.
         strides: As for `CTCModel`.
         decoder_size: Of the decoder's embeddings, state and keys.
@@ -35,6 +35,7 @@ class AttentionModel(Recogniser):
         bos_id: int = 1,
         eos_id: int = 2,
         sample_rate: int = 16000,
+        feature_size: int | None = None,
         encoder: Encoder | None = None,
         strides: Sequence[int] = (3,),
         decoder_size: int = 64,
@@ -43,7 +44,8 @@ class AttentionModel(Recogniser):
     ) -> None:
         super().__init__(**options)
         self.bos_id, self.eos_id = bos_id, eos_id
-        self.encoder, size = chained(encoder or small_encoder(sample_rate, strides), sample_rate)
+        encoder = encoder or small_encoder(sample_rate, feature_size, strides)
+        self.encoder, size = chained(encoder, sample_rate, feature_size)
         self.decoder = AttentionDecoder(vocab_size, size, decoder_size)
         self.loss = AttentionLoss(label_smoothing, across_ranks=True)
 
@@ -52,7 +54,7 @@ class AttentionModel(Recogniser):
         return self.encoder(wav)
 
     def loss_of(self, batch: PaddedBatch) -> Tensor:
-        return self.loss(self.teacher_forced(self(batch.wav), batch), batch.tokens_eos)
+        return self.loss(self.teacher_forced(self(self.signal(batch)), batch), batch.tokens_eos)
 
     def teacher_forced(self, frames: PaddedData, batch: PaddedBatch) -> PaddedData:
         """The decoder's logits for the batch's transcripts."""

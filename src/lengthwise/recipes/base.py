@@ -1,4 +1,4 @@
-"""What the reference models share: an encoder, an optimiser, checkpoints and exact metrics."""
+"""What the reference models share: an optimiser, checkpoints and exact metrics."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -7,13 +7,10 @@ from typing import Any, ClassVar
 import lightning as L
 import torch
 from lightning.pytorch.callbacks import Callback, ModelCheckpoint
-from torch import Tensor, nn
+from torch import Tensor
 
 from lengthwise.errors import ConfigError
 from lengthwise.padded import PaddedBatch, PaddedData
-from lengthwise.tracking import Chain
-
-Encoder = nn.Module | list[nn.Module]
 
 _WARM_UP_SHARE = 0.1
 
@@ -41,6 +38,11 @@ class Recipe(L.LightningModule):
         self.weight_decay = weight_decay
         self._tallies: dict[int, Tensor] = {}
 
+    def signal(self, batch: PaddedBatch) -> PaddedData:
+        """The model's input: `batch.feats` if it was given a `feature_size`, else `batch.wav`."""
+        name = "feats" if self.hparams.get("feature_size") else "wav"
+        return field(batch, name, "Give the model a feature_size for features, and none for audio.")
+
     def loss_of(self, batch: PaddedBatch) -> Tensor:
         """The training loss: zero for a filler."""
         raise NotImplementedError
@@ -64,6 +66,11 @@ class Recipe(L.LightningModule):
 
     test_step = validation_step
 
+    def on_validation_epoch_start(self) -> None:
+        self._tallies.clear()
+
+    on_test_epoch_start = on_validation_epoch_start
+
     def on_validation_epoch_end(self) -> None:
         self._log_rates("val", self.trainer.val_dataloaders)
 
@@ -75,19 +82,18 @@ class Recipe(L.LightningModule):
 
     def _log_rates(self, stage: str, loaders: Any) -> None:
         """Sum integers over batches and ranks, and divide last: the split changes nothing."""
-        names = set_names(loaders)
+        names = _set_names(loaders)
         tallies = torch.stack([self._tally(index) for index in range(len(names))])
         tallies = self.trainer.strategy.reduce(tallies.to(self.device), reduce_op="sum")
-        self._tallies.clear()
         parts = {"": tallies.sum(0)}
         if len(names) > 1:
             parts |= {f"/{name}": tally for name, tally in zip(names, tallies, strict=True)}
         for suffix, tally in parts.items():
             for metric, (errors, cases) in zip(self.metrics, tally.tolist(), strict=True):
-                rate = torch.tensor(errors / max(cases, 1), dtype=torch.float32)
+                rate = tally.new_tensor(errors / max(cases, 1), dtype=torch.float32)
                 # Every rank holds the same rate; syncing it only keeps Lightning from warning.
-                options = {"sync_dist": True, "reduce_fx": "max", "prog_bar": not suffix}
-                self.log(f"{stage}_{metric}{suffix}", rate.to(self.device), **options)
+                name = f"{stage}_{metric}{suffix}"
+                self.log(name, rate, prog_bar=not suffix, sync_dist=True, reduce_fx="max")
 
     def configure_optimizers(self) -> Any:
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
@@ -112,7 +118,7 @@ class Recipe(L.LightningModule):
         return [keep(filename="best", monitor=f"val_{self.metrics[0]}"), last]
 
 
-def set_names(loaders: Any) -> list[str]:
+def _set_names(loaders: Any) -> list[str]:
     """The names of a stage's sets, in the order of `dataloader_idx`."""
     if isinstance(loaders, dict):
         return [str(name) for name in loaders]
@@ -126,32 +132,6 @@ def field(batch: PaddedBatch, name: str, remedy: str) -> Any:
             f"The model needs a PaddedBatch with {name!r}, but got {batch!r:.200}. {remedy}"
         )
     return batch[name]
-
-
-def chained(encoder: Encoder, sample_rate: int) -> tuple[Chain, int]:
-    """The encoder as a `Chain`, and the size of its frames, found by running two seconds."""
-    if not isinstance(encoder, Chain):
-        encoder = Chain(*encoder) if isinstance(encoder, list | nn.Sequential) else Chain(encoder)
-    modes = {module: module.training for module in encoder.modules()}
-    like = next(encoder.parameters(), torch.empty(0))
-    try:
-        with torch.no_grad():
-            frames = encoder.eval()(PaddedData(like.new_zeros(1, 2 * sample_rate), [1.0]))
-    except RuntimeError as error:
-        raise ConfigError(
-            f"The encoder fails on a waveform of shape (1, {2 * sample_rate}): {error}. Check that "
-            "each stage's input size is the output size of the one before."
-        ) from error
-    finally:
-        for module, training in modes.items():
-            module.training = training
-    if not isinstance(frames, PaddedData) or frames.data.ndim != 3 or frames.time_dim != 1:
-        found = frames if isinstance(frames, PaddedData) else "no time axis"
-        raise ConfigError(
-            f"The encoder must give (batch, time, features), but gives {found}. If time is last, "
-            "end with a stage that transposes."
-        )
-    return encoder, frames.data.shape[-1]
 
 
 def _one_cycle(step: int, steps: float) -> float:

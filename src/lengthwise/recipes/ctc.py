@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from lengthwise.losses import CTCLoss
 from lengthwise.losses.ctc import OnInfeasible
 from lengthwise.padded import PaddedBatch, PaddedData
-from lengthwise.recipes.base import Encoder, chained
-from lengthwise.recipes.encoder import small_encoder
+from lengthwise.recipes.encoder import Encoder, chained, small_encoder
 from lengthwise.recipes.recogniser import Recogniser
 
 
@@ -20,6 +19,7 @@ class CTCModel(Recogniser):
         vocab_size: The number of ids, the blank included.
         blank_id: The blank's id.
         sample_rate: Of the waveforms.
+        feature_size: Of a frame of `batch.feats`, to read those in place of waveforms.
         encoder: A module, or a list of `Chain` stages, from waveforms to (batch, time,
             features). By default a small one: filterbank, convolutions and an LSTM.
         strides: Of the default encoder's convolutions, which start from 100 frames a second.
@@ -32,13 +32,15 @@ class CTCModel(Recogniser):
         *,
         blank_id: int = 0,
         sample_rate: int = 16000,
+        feature_size: int | None = None,
         encoder: Encoder | None = None,
         strides: Sequence[int] = (3,),
         on_infeasible: OnInfeasible = "raise",
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        self.encoder, size = chained(encoder or small_encoder(sample_rate, strides), sample_rate)
+        encoder = encoder or small_encoder(sample_rate, feature_size, strides)
+        self.encoder, size = chained(encoder, sample_rate, feature_size)
         self.output = nn.Linear(size, vocab_size)
         self.loss = CTCLoss(blank_id, on_infeasible=on_infeasible, across_ranks=True)
 
@@ -48,7 +50,7 @@ class CTCModel(Recogniser):
         return frames.with_data(self.output(frames.data))
 
     def loss_of(self, batch: PaddedBatch) -> Tensor:
-        return self.loss(self(batch.wav), batch.tokens)
+        return self.loss(self(self.signal(batch)), batch.tokens)
 
     def decode(self, wav: PaddedData) -> list[list[int]]:
         return best_path(self(wav), self.loss.blank)

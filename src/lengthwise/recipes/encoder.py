@@ -1,13 +1,16 @@
-"""The default encoder, small enough to train on a laptop's CPU in minutes."""
+"""The models' encoder: a default that trains on a laptop's CPU in minutes, or the user's."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
+from lengthwise.errors import ConfigError
 from lengthwise.nn import LSTM, Fbank, GlobalNorm, SpecAugment
 from lengthwise.padded import PaddedData
 from lengthwise.tracking import Chain
+
+Encoder = nn.Module | list[nn.Module]
 
 _MELS = 32
 _CHANNELS = 96
@@ -51,16 +54,45 @@ class RandomTempo(nn.Module):
         return frames.with_data(frames.data[rows, sources.clamp(max=frames.width - 1)], counts=new)
 
 
-def small_encoder(sample_rate: int, strides: Sequence[int], recurrent: bool = True) -> Chain:
-    """Filterbank, strided convolutions, residual blocks and, if `recurrent`, an LSTM."""
-    sizes = [_MELS] + [_CHANNELS] * len(strides)
+def small_encoder(
+    sample_rate: int, feature_size: int | None, strides: Sequence[int], recurrent: bool = True
+) -> Chain:
+    """A filterbank unless there are features, convolutions and, if `recurrent`, an LSTM."""
+    sizes = [feature_size or _MELS] + [_CHANNELS] * len(strides)
     return Chain(
-        Fbank(sample_rate, n_mels=_MELS),
+        *([] if feature_size else [Fbank(sample_rate, n_mels=_MELS)]),
         # An utterance's own mean would take away the vowel of a one-word utterance.
-        GlobalNorm(_MELS),
+        GlobalNorm(sizes[0]),
         RandomTempo(),
         SpecAugment(freq_masks=1, freq_width=6, time_masks=1, time_width=8, time_ratio=0.15),
         *map(ConvBlock, sizes, sizes[1:], strides),
         *(ConvBlock(sizes[-1], _CHANNELS) for _ in range(_RESIDUAL_BLOCKS)),
         *([nn.Dropout(0.1), LSTM(_CHANNELS, _CHANNELS)] if recurrent else []),
     )
+
+
+def chained(encoder: Encoder, sample_rate: int, feature_size: int | None) -> tuple[Chain, int]:
+    """The encoder as a `Chain`, and the size of its frames, found by running two seconds."""
+    if not isinstance(encoder, Chain):
+        encoder = Chain(*encoder) if isinstance(encoder, list | nn.Sequential) else Chain(encoder)
+    modes = {module: module.training for module in encoder.modules()}
+    shape = (1, 200, feature_size) if feature_size else (1, 2 * sample_rate)
+    like = next(encoder.parameters(), torch.empty(0))
+    try:
+        with torch.no_grad():
+            frames = encoder.eval()(PaddedData(like.new_zeros(shape), [1.0]))
+    except RuntimeError as error:
+        raise ConfigError(
+            f"The encoder fails on an input of shape {shape}: {error}. Check that "
+            "each stage's input size is the output size of the one before."
+        ) from error
+    finally:
+        for module, training in modes.items():
+            module.training = training
+    if not isinstance(frames, PaddedData) or frames.data.ndim != 3 or frames.time_dim != 1:
+        found = frames if isinstance(frames, PaddedData) else "no time axis"
+        raise ConfigError(
+            f"The encoder must give (batch, time, features), but gives {found}. If time is last, "
+            "end with a stage that transposes."
+        )
+    return encoder, frames.data.shape[-1]

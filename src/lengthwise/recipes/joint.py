@@ -40,7 +40,7 @@ class JointModel(AttentionModel):
         )
 
     def loss_of(self, batch: PaddedBatch) -> Tensor:
-        frames = self(batch.wav)
+        frames = self(self.signal(batch))
         ctc_logits = frames.with_data(self.ctc_output(frames.data))
         decoded = self.teacher_forced(frames, batch)
         parts = self.loss(ctc_logits, decoded, batch.tokens, batch.tokens_eos)

@@ -27,14 +27,17 @@ class Recogniser(Recipe):
     @property
     def tokenizer(self) -> Tokenizer:
         """The data module's tokenizer or, without one, the checkpoint's."""
-        data = getattr(self._trainer, "datamodule", None)
-        tokenizer = getattr(data, "tokenizer", None) or self._stored_tokenizer
+        tokenizer = self._known_tokenizer()
         if tokenizer is None:
             raise ConfigError(
                 "The model has no tokenizer to write text with. Run it with a SpeechDataModule "
                 "that has a training split, or load it from a checkpoint."
             )
         return tokenizer
+
+    def _known_tokenizer(self) -> Tokenizer | None:
+        data = getattr(self._trainer, "datamodule", None)
+        return getattr(data, "tokenizer", None) or self._stored_tokenizer
 
     def decode(self, wav: PaddedData) -> list[list[int]]:
         """Greedy decoding of a batch. Each utterance stops by its own count of frames."""
@@ -48,12 +51,16 @@ class Recogniser(Recipe):
     def predict_step(
         self, batch: PaddedBatch, batch_idx: int, dataloader_idx: int = 0
     ) -> list[str]:
-        return self.transcribe(batch.wav)
+        return self.transcribe(self.signal(batch))
 
     def errors_of(self, batch: PaddedBatch) -> tuple[dict[str, Any], Sequence[tuple[int, int]]]:
         texts = field(batch, "text", _NEEDS_TEXT)
+        if None in texts:
+            raise ConfigError(
+                f"Utterance {batch.id[texts.index(None)]!r} has no text. {_NEEDS_TEXT}"
+            )
         references = [" ".join(self.tokenizer.normalize(text).split()) for text in texts]
-        hypotheses = self.transcribe(batch.wav)
+        hypotheses = self.transcribe(self.signal(batch))
         words = [[text.split() for text in each] for each in (hypotheses, references)]
         counts = [_edits(*words), _edits(hypotheses, references)]
         return {"hypothesis": hypotheses, "reference": references}, counts
@@ -63,7 +70,7 @@ class Recogniser(Recipe):
         return super().training_step(batch)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if getattr(self.trainer.datamodule, "tokenizer", None) or self._stored_tokenizer:
+        if self._known_tokenizer():
             checkpoint["tokenizer"] = self.tokenizer.state_dict()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:

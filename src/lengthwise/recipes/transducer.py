@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from lengthwise.losses import CTCLoss, TransducerLoss
 from lengthwise.padded import PaddedBatch, PaddedData
-from lengthwise.recipes.base import Encoder, chained
-from lengthwise.recipes.encoder import small_encoder
+from lengthwise.recipes.encoder import Encoder, chained, small_encoder
 from lengthwise.recipes.recogniser import Recogniser
 
 
@@ -20,6 +19,7 @@ class TransducerModel(Recogniser):
         vocab_size: The number of ids, the blank included.
         blank_id: The blank's id. It also stands for the tokens before the first.
         sample_rate: Of the waveforms.
+        feature_size: Of a frame of `batch.feats`, to read those in place of waveforms.
         encoder: As for `CTCModel`.
         strides: As for `CTCModel`.
         joiner_size: Of the embeddings and the joiner.
@@ -34,17 +34,19 @@ class TransducerModel(Recogniser):
         *,
         blank_id: int = 0,
         sample_rate: int = 16000,
+        feature_size: int | None = None,
         encoder: Encoder | None = None,
         strides: Sequence[int] = (3,),
         joiner_size: int = 64,
-        context: int = 2,
+        context: int = 3,
         ctc_weight: float = 0.5,
         max_tokens_per_frame: int = 5,
         **options: Any,
     ) -> None:
         super().__init__(**options)
         self.context, self.max_tokens_per_frame = context, max_tokens_per_frame
-        self.encoder, size = chained(encoder or small_encoder(sample_rate, strides), sample_rate)
+        encoder = encoder or small_encoder(sample_rate, feature_size, strides)
+        self.encoder, size = chained(encoder, sample_rate, feature_size)
         self.projection = nn.Linear(size, joiner_size)
         self.predictor = nn.Sequential(
             nn.Embedding(vocab_size, joiner_size),
@@ -62,7 +64,7 @@ class TransducerModel(Recogniser):
         return self.encoder(wav)
 
     def loss_of(self, batch: PaddedBatch) -> Tensor:
-        frames = self(batch.wav)
+        frames = self(self.signal(batch))
         tokens = nn.functional.pad(batch.tokens.data, (self.context, 0), value=self.loss.blank)
         predicted = self.predictor(tokens.unfold(1, self.context, 1))
         logits = self.joiner(self.projection(frames.data)[:, :, None] + predicted[:, None])

@@ -68,7 +68,7 @@ class Wav2Vec2Model(Recogniser):
         return self.network(wav)
 
     def loss_of(self, batch: PaddedBatch) -> Tensor:
-        return self.loss(self(batch.wav), batch.tokens)
+        return self.loss(self(self.signal(batch)), batch.tokens)
 
     def decode(self, wav: PaddedData) -> list[list[int]]:
         return best_path(self(wav), self.loss.blank)

@@ -1,0 +1,229 @@
+import csv
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import jiwer
+import pytest
+import torch
+
+from lengthwise.cli import main
+from lengthwise.cli.configs import packaged_configs, read_config
+from lengthwise.cli.train import build
+from lengthwise.data.demo import demo_manifest
+from lengthwise.recipes import CTCModel
+
+QUIET = ["--trainer.enable_progress_bar=false", "--trainer.enable_model_summary=false"]
+BRIEF = ["--trainer.max_epochs=1", "--trainer.limit_train_batches=2", *QUIET]
+CONFIG = """\
+# Größe: a tiny model
+seed_everything: 1
+model:
+  class_path: lengthwise.recipes.CTCModel
+  init_args:
+    learning_rate: 1e-9
+    encoder:
+      - class_path: lengthwise.nn.Fbank
+        init_args: {sample_rate: 8000, n_mels: 10}
+      - class_path: torch.nn.Linear
+        init_args: {in_features: 10, out_features: 12}
+data:
+  train: demo:valid
+  val: demo:valid
+  sample_rate: 8000
+  batch_size: 5
+trainer:
+  logger: false
+"""
+
+
+def lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def manifest(path, texts):
+    with demo_manifest("test").open() as stream:
+        rows = list(csv.DictReader(stream))
+    with path.open("w") as stream:
+        for row, text in zip(rows, texts, strict=False):
+            line = {"id": row["ID"], "audio_filepath": str(demo_manifest().parent / row["wav"])}
+            print(json.dumps(line | ({"text": text} if text else {})), file=stream)
+    return path
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """A config and the checkpoint of a run on other data, which is gone since."""
+    folder = tmp_path_factory.mktemp("run")
+    (folder / "tiny.yaml").write_text(CONFIG, "utf-8")
+    train = manifest(folder / "train.jsonl", ["ab", "b a", "c"])
+    options = [
+        f"--data.train={train}",
+        f"--data.val={train}",
+        f"--trainer.default_root_dir={folder}",
+    ]
+    assert main(["fit", "--config", str(folder / "tiny.yaml"), *options, *BRIEF]) == 0
+    train.unlink()
+    assert {path.name for path in (folder / "checkpoints").iterdir()} == {"best.ckpt", "last.ckpt"}
+    return str(folder / "tiny.yaml"), str(folder / "checkpoints" / "best.ckpt")
+
+
+def test_test_and_predict_work_from_a_checkpoint_on_another_manifest(trained, tmp_path, capsys):
+    config, checkpoint = trained
+    texts = ["a b", "cab", "b"]
+    other = manifest(tmp_path / "other.jsonl", texts)
+    options = ["--ckpt_path", checkpoint, *QUIET]
+    assert main(["test", "--config", config, f"--data.test={other}", *options]) == 0
+    tested = lines(tmp_path / "test.jsonl")
+    assert [line["id"] for line in tested] == ["test_000", "test_001", "test_002"]
+    assert [line["reference"] for line in tested] == texts
+    assert set("".join(line["hypothesis"] for line in tested)) & set("abc")
+    assert "test_wer" in capsys.readouterr().out
+
+    # With no config either: the checkpoint holds it.
+    bare = manifest(tmp_path / "bare.jsonl", [None] * 3)
+    assert main(["predict", f"--data.predict={bare}", "--output_dir=out", *options]) == 0
+    expected = [{"id": line["id"], "hypothesis": line["hypothesis"]} for line in tested]
+    assert lines(tmp_path / "out" / "predict.jsonl") == expected
+
+    assert main(["test", f"--data.test={bare}", *options]) == 2
+    assert "use predict" in capsys.readouterr().err
+
+
+def test_a_checkpoint_loads_in_python_with_its_encoder_and_tokenizer(trained):
+    config, checkpoint = trained
+    loaded = CTCModel.load_from_checkpoint(checkpoint)
+    built = build(["--config", config, "--ckpt_path", checkpoint])
+    assert loaded.output.weight.shape == (8, 12)
+    assert loaded.tokenizer.state_dict() == built.datamodule.tokenizer.state_dict()
+    torch.testing.assert_close(loaded.state_dict(), built.model.state_dict())
+
+
+def test_two_ranks_train_and_give_one_processs_rates_and_predictions(trained, tmp_path):
+    config, checkpoint = trained
+    # One utterance for two ranks: the second gets a filler.
+    sets = [
+        {"path": str(manifest(tmp_path / f"{name}.jsonl", texts)), "name": name}
+        for name, texts in {
+            "one": ["a b"],
+            "odd": ["a", "b c", "cab", "a a", "c", "b", "ba"],
+        }.items()
+    ]
+    script = tmp_path / "ranks.py"
+    script.write_text(
+        "import json, sys\n"
+        "from lengthwise.cli.train import SpeechCLI\n"
+        "cli = SpeechCLI(sys.argv[1:])\n"
+        "scores = cli.trainer.test(cli.model, cli.datamodule, verbose=False)\n"
+        "if cli.trainer.is_global_zero:\n"
+        "    open('scores.json', 'w').write(json.dumps(scores))\n"
+    )
+    writer = "--trainer.callbacks+=lengthwise.callbacks.PredictionWriter"
+    options = [
+        f"--data.test={json.dumps(sets)}",
+        "--trainer.devices=2",
+        "--trainer.accelerator=cpu",
+    ]
+    command = [sys.executable, script, "fit", "--config", config, writer, *options, *BRIEF]
+    subprocess.run(command, check=True, timeout=600)
+    scores = {
+        key: value
+        for part in json.loads(Path("scores.json").read_text())
+        for key, value in part.items()
+    }
+
+    checkpoint = "checkpoints/last.ckpt"
+    assert main(["test", "--ckpt_path", checkpoint, "--output_dir=alone", *QUIET]) == 0
+    written = {name: lines(tmp_path / f"test-{name}.jsonl") for name in ("one", "odd")}
+    for name, rows in written.items():
+        assert rows == lines(tmp_path / "alone" / f"test-{name}.jsonl")
+    assert [len(rows) for rows in written.values()] == [1, 7]
+    for suffix, rows in [("/one", written["one"]), ("", written["one"] + written["odd"])]:
+        pairs = [[row[key] for row in rows] for key in ("reference", "hypothesis")]
+        assert scores[f"test_wer{suffix}"] == pytest.approx(jiwer.wer(*pairs))
+        assert scores[f"test_cer{suffix}"] == pytest.approx(jiwer.cer(*pairs))
+
+
+@pytest.mark.parametrize("name", ["ctc", "attention", "joint", "transducer", "speaker"])
+def test_a_packaged_config_runs_by_name_from_an_empty_folder(name, tmp_path):
+    options = ["--trainer.logger=false", "--trainer.limit_val_batches=1", *BRIEF]
+    assert main(["fit", "--config", name, *options]) == 0
+    checkpoint = torch.load(tmp_path / "checkpoints" / "best.ckpt")
+    assert checkpoint["global_step"] == 2
+
+
+def test_every_packaged_config_is_sound_yaml():
+    assert {"ctc", "wav2vec2"} <= set(packaged_configs())
+    assert all("class_path" in read_config(str(path)) for path in packaged_configs().values())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.filterwarnings("ignore:.*Windows-1252")
+def test_a_config_saved_on_windows_reads_the_same(encoding, tmp_path):
+    (tmp_path / "saved.yaml").write_bytes(CONFIG.replace("\n", "\r\n").encode(encoding))
+    assert read_config("saved.yaml") == CONFIG
+    assert build(["--config=saved.yaml"]).model.output.in_features == 12
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        (("batch_size", "batch_sise"), [], "'data.batch_sise'. Did you mean 'batch_size'?"),
+        (("learning_rate", "learning_rte"), [], "Did you mean 'learning_rate'?"),
+        (("n_mels", "n_mel"), [], "Did you mean 'n_mels'?"),
+        (("trainer", "traner"), [], "Did you mean 'trainer'?"),
+        (("CTCModel", "CTCModl"), [], "CTCModl"),
+        (("in_features: 10", "in_features: 11"), [], "input size"),
+        (("  val:", "\tval:"), [], "line 14: not valid YAML"),
+        (("trainer:", "data:"), [], "line 17: 'data' is set already in line 12"),
+        ((CONFIG, ""), [], "holds no settings"),
+        (None, ["--trainer.max_epocs=1"], "Did you mean 'max_epochs'?"),
+        (None, ["--trainer.max_epochs=many"], "max_epochs"),
+        (None, ["--trainer.accelerator=abacus"], "abacus"),
+        (None, ["--data.train=missing.csv"], "missing.csv"),
+        (None, ["--data.train=null"], "no vocab_size"),
+        (None, ["--config=configs/ctc.yaml"], "--config ctc"),
+        (None, ["--ckpt_path=missing.ckpt"], "no checkpoint file 'missing.ckpt'"),
+        (None, ["--ckpt_path=wrong.yaml"], "not a checkpoint"),
+        (None, ["--config=wav2vec2"], "'huggingface' extra"),
+    ],
+)
+def test_a_mistake_gets_a_short_message(change, options, message, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    Path("wrong.yaml").write_text(CONFIG.replace(*change) if change else CONFIG, "utf-8")
+    assert main(["fit", "--config", "wrong.yaml", *options, *QUIET]) == 2
+    said = capsys.readouterr().err.rpartition("lengthwise fit: error: ")[2]
+    assert message in said
+    assert len(said) < 500
+
+
+def test_a_sample_rate_other_than_the_checkpoints_is_refused(trained, capsys):
+    options = ["--data.test=demo:test", "--data.sample_rate=16000"]
+    assert main(["test", "--ckpt_path", trained[1], *options]) == 2
+    assert "8000" in capsys.readouterr().err
+
+
+def test_a_users_config_yaml_is_never_overwritten(capsys):
+    Path("config.yaml").write_text(CONFIG, "utf-8")
+    assert main(["fit", "--config", "config.yaml", *BRIEF]) == 2
+    assert "default_root_dir" in capsys.readouterr().err
+    assert Path("config.yaml").read_text("utf-8") == CONFIG
+
+
+def test_torchaudios_transforms_can_be_stages(tmp_path):
+    config = CONFIG.replace("lengthwise.nn.Fbank", "torchaudio.transforms.MelSpectrogram")
+    config = config.replace("torch.nn.Linear", "stages_here.TimeFirst")
+    Path("mel.yaml").write_text(config.replace("in_features: 10, out_features: 12", ""), "utf-8")
+    Path("stages_here.py").write_text(
+        "import torch\nclass TimeFirst(torch.nn.Module):\n"
+        "    def __init__(self):\n        super().__init__()\n"
+        "    def forward(self, x):\n        return x.mT\n"
+    )
+    assert main(["fit", "--config=mel.yaml", "--trainer.limit_val_batches=1", *BRIEF]) == 0
+    assert build(["--ckpt_path=checkpoints/last.ckpt"]).model.output.in_features == 10
