@@ -3,9 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-import torch
-from torch import nn
-
 from lengthwise.auditing import drift, wording
 from lengthwise.auditing.experiments import Experiments
 from lengthwise.auditing.findings import Finding, without_repeats
@@ -19,31 +16,10 @@ from lengthwise.auditing.sandbox import sandboxed
 from lengthwise.auditing.subject import Subject
 from lengthwise.auditing.survey import RESULT, Survey
 from lengthwise.auditing.wording import Placed
-from lengthwise.padded import PaddedData
-from lengthwise.padded.data import name_utterances, require_padded
-from lengthwise.tracking.calling import Stage
+from lengthwise.padded.data import name_utterances
 
 # A search keeps copies of activations. A batch that has more is searched in parts.
 _MOST_BYTES = 2**30
-
-
-def audit(module: nn.Module | Stage, padded: PaddedData) -> Report:
-    """Compare what `module` gives each utterance in the batch with what it gives it alone.
-
-    >>> padded = PaddedData.from_counts(torch.randn(2, 4, 50), [50, 30], time_dim=2)
-    >>> report = audit(nn.Sequential(nn.Conv1d(4, 4, 1), nn.GroupNorm(2, 4)), padded)
-    >>> [(each.kind, each.stage, each.items) for each in report.findings]
-    [('leak', '1', [1])]
-
-    Args:
-        module: A module or function. It gets what a stage of a `Chain` would: the tensor, the
-            `PaddedData`, or the tensor with relative lengths, counts or a mask. It is checked in
-            eval mode, and also in training mode if it is in it, and is left exactly as it was.
-        padded: Utterances of different lengths, with the padding that the module really gets.
-    """
-    if not callable(module) or isinstance(module, type):
-        raise TypeError(f"audit takes a module or a function first, but got {module!r}.")
-    return Examination(Subject.of(module, require_padded(padded, "audit"))).run()
 
 
 class Examination:
@@ -133,14 +109,14 @@ class Examination:
         order = {boundary: at for at, boundary in enumerate(survey.batch.sights)} if found else {}
         self.placed += [(order.get(each[0], len(order)), each) for each in found]
 
-    def _examine(self, survey: Survey, items: list[int] | None = None) -> None:
-        """Judge the lengths of every utterance, and the values of `items` (default: all)."""
+    def _examine(self, survey: Survey, values: bool = True) -> None:
+        """Judge the lengths in use and, unless they are known to be right, the values."""
         sightings = drift.find_sightings(survey)
         doubtful = [each for each in sightings if each.wrong and each.overshoots]
-        if self.leaks or doubtful:
+        if (self.leaks and values) or doubtful:
             excuses = Excuses()
             drift.excuse(survey, sightings, excuses)
-            wrong = self._search(survey, list(survey.alone) if items is None else items, excuses)
+            wrong = self._search(survey, list(survey.alone), excuses)
             harmless = [each for each in doubtful if each.boundary.call not in wrong]
             sightings = [each for each in sightings if each not in harmless]
         self._add(
@@ -222,10 +198,10 @@ class Examination:
             return
         by_length = sorted(first.alone, key=self.subject.counts.__getitem__)
         if _changes_time(survey, first):
-            survey.add_alone(by_length)
+            survey.add_alone([*by_length[:-1][: self.most_traced], by_length[-1]])
             self.survey = survey
-            self._examine(survey)
-        elif self.leaks and not self._needs_no_search(survey, first):
+            self._examine(survey, self.leaks and not self._ignores_width(survey, survey))
+        elif self.leaks and not (_same_result(survey, first) or self._ignores_width(survey, first)):
             survey.add_alone([by_length[0], by_length[-1]])
             before = len(self.placed)
             self._search(survey, by_length[:1] if by_length[0] in survey.alone else [], Excuses())
@@ -247,22 +223,19 @@ class Examination:
                 break
         return surveys[0]
 
-    def _needs_no_search(self, survey: Survey, first: Survey) -> bool:
-        """Whether training mode gives what eval mode gave, or ignores additional padding."""
-        trained, evaluated = survey.batch.result.tensors, first.batch.result.tensors
-        layouts = first.layouts(RESULT)
-        if not layouts or trained.keys() != evaluated.keys():
+    def _ignores_width(self, survey: Survey, located: Survey) -> bool:
+        """Whether more padding changes nothing. Then statistics may span the batch as they like."""
+        trained, layouts = survey.batch.result.tensors, located.layouts(RESULT)
+        if not layouts or not trained.keys() >= layouts.keys():
             return False
-        if all(torch.equal(trained[path], evaluated[path]) for path in layouts):
-            return True
         if self._faults() or not all(trained[path].isfinite().all() for path in layouts):
             return False
         try:
             wider = survey.record({ROOT}, self.subject.width // 2 + 1)[RESULT].tensors
             return not any(
                 difference(
-                    real_part(first, wider[path], layout, item),
-                    real_part(first, trained[path], layout, item),
+                    real_part(located, wider[path], layout, item),
+                    real_part(located, trained[path], layout, item),
                     survey.tolerance(trained[path].dtype),
                     None,
                 )
@@ -282,6 +255,12 @@ class Examination:
             found = [(places[each.kind, each.stage], each) for each in findings]
             report._panels = take_panels(self.survey, found)
         return report
+
+
+def _same_result(training: Survey, evaluation: Survey) -> bool:
+    trained, evaluated = training.batch.result.tensors, evaluation.batch.result.tensors
+    paths = evaluation.layouts(RESULT)
+    return bool(paths) and all(p in trained and trained[p].equal(evaluated[p]) for p in paths)
 
 
 def _changes_time(training: Survey, evaluation: Survey) -> bool:

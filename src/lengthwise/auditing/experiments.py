@@ -136,7 +136,7 @@ class _Trial:
         else:
             self._lent[boundary.call] = [(tensor, tensor.data) for tensor in port.tensors.values()]
         self._restore(boundary, port)
-        is_located = boundary.call not in self.survey.rearranged
+        is_located = boundary.call not in self.survey.unlocated
         if self.disturb and is_located and boundary.receiver in self.witnesses:
             item = self.witnesses[boundary.receiver]
             for path, layout in self._batched(boundary, port):

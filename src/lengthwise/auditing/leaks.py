@@ -108,9 +108,10 @@ class _Comparison:
             tried.append((difference(seen, reference, tolerance, layout.time), layout))
         found, layout = min(tried, key=lambda each: each[0].share if each[0] else 0)
         self._prefer(layouts, layout)
+        if found and not boundary.out and len(layouts) > 1:
+            self.survey.unlocated.add(boundary.call)
         if found and not boundary.out and _is_rearranged(found, alone, batch):
             self.unequal.add(boundary.call)
-            self.survey.rearranged.add(boundary.call)
             return
         if found and boundary.out and len(port.tensors) > 1 and path not in port.copies:
             self.survey.runner.unused[id(alone)] = alone

@@ -123,8 +123,7 @@ class Runner:
         self._stack, self._calls, self._visit, self._watched = [ROOT], Counter(), visit, watched
         self._show(ROOT, False, lambda: named_arguments(subject.stage, args, kwargs))
         lowered = subject.autocast if conditions.autocast else None
-        # Weights cast without gradients must not reach the cache of the caller's autocast.
-        autocast = torch.autocast(subject.device.type, lowered, bool(lowered), cache_enabled=False)
+        autocast = torch.autocast(subject.device.type, lowered, bool(lowered))
         with autocast, Steady(quantile, len(rows), self._see_counts, self.unused) as steady:
             output = subject.stage(*args, **kwargs)
         self._show(ROOT, True, lambda: output)

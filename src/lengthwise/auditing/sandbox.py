@@ -1,14 +1,12 @@
 """Many runs of one module, each from the same state, that its owner cannot notice."""
 
-import logging
 import random
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from lengthwise.errors import ConfigError
@@ -16,8 +14,6 @@ from lengthwise.tracking.isolation import modules_within, untraced
 
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _MODULE_OWN = frozenset(vars(nn.Module()))
-# Codebooks and running statistics are sometimes frozen parameters that `forward` updates.
-_LARGEST_STATE = 2**18
 
 
 class Sandbox:
@@ -63,27 +59,11 @@ class Sandbox:
 
 @contextmanager
 def sandboxed(stage: object, device: torch.device) -> Iterator[Sandbox]:
-    """Like `untraced`, and also without logging or any sign of the other ranks."""
+    """`untraced`, with a way back to the same state between runs."""
     modules = modules_within(stage)
-    weights = [weight for module in modules for weight in module._parameters.values()]
-    if any(nn.parameter.is_lazy(weight) for weight in weights):
+    if any(nn.parameter.is_lazy(weight) for m in modules for weight in m._parameters.values()):
         raise ConfigError("The module has lazy parameters. Run it once, then audit it.")
-    with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(untraced(stage, device))
-        stack.callback(logging.disable, logging.root.manager.disable)
-        logging.disable(logging.WARNING)
-        # SyncBatchNorm and most hand-written reductions ask this before they communicate.
-        if dist.is_available() and dist.is_initialized():
-            stack.callback(setattr, dist, "is_initialized", dist.is_initialized)
-            dist.is_initialized = lambda: False
-        for module in modules:
-            if hasattr(type(module), "log_dict"):  # a LightningModule
-                vars(module).update(log=_do_nothing, log_dict=_do_nothing, print=_do_nothing)
-        for weight in weights:
-            if weight is not None and not weight.requires_grad and weight.numel() <= _LARGEST_STATE:
-                stack.callback(setattr, weight, "data", weight.data)
-                weight.data = weight.data.clone()
+    with torch.inference_mode(False), untraced(stage, device):
         yield Sandbox(modules, device)
 
 
@@ -107,7 +87,3 @@ def _fresh(value: Any, seed: int) -> Any:
     if isinstance(value, np.random.Generator):
         return np.random.default_rng(seed)
     return list(value) if isinstance(value, list) else type(value)(seed)
-
-
-def _do_nothing(*args: Any, **kwargs: Any) -> None:
-    return None

@@ -66,17 +66,26 @@ class Trace:
 
     def _visit(self, boundary: Boundary, port: Port) -> None:
         sight = self.sights[boundary] = Sight.of(port, self._rows)
-        if self._is_alone and sight.claims and sight.shapes:
-            sight.zero_ends = {
-                (path, axis)
-                for path, shape in sight.shapes.items()
-                for axis, size in enumerate(shape)
-                if size > 1 and not port.tensors[path].select(axis, -1).any()
-            }
+        if self._is_alone and sight.claims:
+            sight.zero_ends = _zero_ends(sight, port)
         if boundary.out:
             self.nbytes += sum(tensor.nbytes for tensor in port.tensors.values())
         if boundary == RESULT:
             self.result = snapshot(port)
+
+
+def _zero_ends(sight: Sight, port: Port) -> set[tuple[str, int]]:
+    counts = [claim.values[0] for claim in sight.claims.values() if claim.kind != "relative"]
+    axes = sight.stated.values() or [
+        (path, axis) for path, shape in sight.shapes.items() for axis in range(len(shape))
+    ]
+    return {
+        (path, axis)
+        for path, axis in axes
+        if counts
+        and port.tensors[path].shape[axis] > max(min(counts), 0)
+        and not port.tensors[path].select(axis, -1).any()
+    }
 
 
 def snapshot(port: Port) -> Port:
@@ -95,7 +104,7 @@ class Survey:
         copies: How many copies of an utterance make it "alone": one, unless the module needs more.
         needs_width: Whether the module takes one width only, so that padding stays on alone.
         healed: The calls whose NaN and inf are removed in later runs, so that they do not spread.
-        rearranged: The calls whose input holds the utterances in an order that is not understood.
+        unlocated: The calls whose input has a merged batch axis, in an order that stays in doubt.
         children: For each call, the calls that it makes both in the batch and alone.
     """
 
@@ -109,7 +118,7 @@ class Survey:
         self.copies = 1
         self.needs_width = False
         self.healed: set[Call] = set()
-        self.rearranged: set[Call] = set()
+        self.unlocated: set[Call] = set()
         self.children: dict[Call, list[Call]] = defaultdict(list)
         self._layouts: dict[Boundary, dict[str, list[Layout]]] = {}
 

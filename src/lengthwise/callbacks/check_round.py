@@ -16,7 +16,8 @@ from lengthwise.errors import LengthError
 if TYPE_CHECKING:
     from lengthwise.callbacks.checks import Check
 
-# Of the utterances with wrong values, this many are traced to the stages at fault.
+# Of the utterances with wrong values, this many are traced to the stages at fault. Once a leak
+# has been reported, one is enough to show any other.
 _MOST_TRACED = 3
 _SHARDING = (
     strategies.FSDPStrategy,
@@ -90,10 +91,11 @@ class Round:
 
     def _audit(self, check: StepCheck) -> None:
         trainer, data = self.trainer, self.trainer.datamodule  # type: ignore[attr-defined]
+        known = {finding.kind for each in self.team for finding in each.findings}
         report = check.report(
             leaks=any("leak" in each.kinds for each in self.team),
             pictures=trainer.is_global_zero and bool(tensorboards(trainer)),
-            most_traced=_MOST_TRACED,
+            most_traced=1 if "leak" in known else _MOST_TRACED,
         )
         for each in self.team:
             if "drift" in each.kinds:

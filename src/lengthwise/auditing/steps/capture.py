@@ -87,8 +87,8 @@ class Capture:
             if torch.compiler.is_compiling() or self._inside or self._seen[name] >= _MOST_CALLS:
                 return forward(*args, **kwargs)
             self.uses_ctc |= "CTC" in type(module).__name__ and _is_loss(module)
-            kept = Kept(named_arguments(module, args, kwargs), self.size, self.rows)
-            if kept.main is None:
+            kept = self._keep(named_arguments(module, args, kwargs))
+            if kept is None or kept.main is None:
                 return forward(*args, **kwargs)
             self._seen[name] += 1
             if _is_loss(module):
@@ -108,6 +108,12 @@ class Capture:
             return output
 
         return watched
+
+    def _keep(self, arguments: dict[str, Any]) -> Kept | None:
+        try:
+            return Kept(arguments, self.size, self.rows)
+        except Exception:  # a container that cannot be rebuilt: the module's children may do
+            return None
 
     def _ctc(self, ctc_loss: Callable[..., Any]) -> Callable[..., Any]:
         def watched(

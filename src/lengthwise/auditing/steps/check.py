@@ -3,6 +3,7 @@
 import copy
 import difflib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -101,12 +102,17 @@ class StepCheck:
         if not self.capture.uses_ctc or not self.capture.calls:
             return None
         has_corpus = hasattr(data, "corpora") and self.padded.data.ndim == 2
-        if has_corpus and data.tokenizer and self.timeline.axes[-1].call:
-            for corpus in data.corpora("train").values():
-                options = (self.timeline, corpus, data.tokenizer.encode, data.sample_rate)
-                if corpus.has_text and (found := data_checks.ctc_room_in_corpus(*options)):
-                    return found
-            return None
+        if has_corpus and data.tokenizer and self.timeline.is_unbroken:
+            # Some stages fail on other lengths; the batch can still be checked.
+            with suppress(RuntimeError, ValueError):
+                found = (
+                    data_checks.ctc_room_in_corpus(
+                        self.timeline.frames_for, corpus, data.tokenizer.encode, data.sample_rate
+                    )
+                    for corpus in data.corpora("train").values()
+                    if corpus.has_text
+                )
+                return " ".join(filter(None, found)) or None
         last = self.timeline.axes[-1]
         return data_checks.ctc_room_in_batch(last, self.capture.ctc_needs, self.padded.ids)
 

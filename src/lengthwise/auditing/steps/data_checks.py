@@ -4,16 +4,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
-import torch
 
 from lengthwise.auditing.drift import Miscounts
 from lengthwise.auditing.findings import Finding
-from lengthwise.auditing.sandbox import sandboxed
-from lengthwise.auditing.steps.timeline import Axis, Timeline
+from lengthwise.auditing.steps.timeline import Axis
 from lengthwise.auditing.wording import miscount
 from lengthwise.padded import PaddedData
 from lengthwise.padded.data import name_utterances
-from lengthwise.tracking import length_map
 
 # Manifests round their durations, and MP3 decoders differ by the encoder's delay.
 _STATED_SLACK_SECONDS = 0.1
@@ -21,6 +18,7 @@ _STATED_SLACK_SECONDS = 0.1
 _RESAMPLING_SLACK = 1
 # Only the transcripts with the most letters for their duration are tokenized.
 _MOST_TOKENIZED = 500
+_DOUBT_FRAMES, _MOST_RUNS = 1, 20
 _CTC_REMEDY = "Subsample less, use longer tokens, or leave such utterances out."
 
 
@@ -73,24 +71,15 @@ def ctc_room_in_batch(axis: Axis, needs: dict[int, int], ids: list[str] | None) 
 
 
 def ctc_room_in_corpus(
-    timeline: Timeline, corpus: Any, encode: Callable[[str], Any], sample_rate: int
+    frames_for: Callable[[int], int], corpus: Any, encode: Callable[[str], Any], sample_rate: int
 ) -> str | None:
-    """A warning if the stages seen in the step leave too few frames for some of a corpus."""
-    first, last = timeline.axes[0], timeline.axes[-1]
+    """A warning if an encoder with this map of counts leaves too few frames in a corpus."""
     samples = np.round(np.asarray(corpus.durations) * sample_rate).astype(np.int64)
     texts = list(corpus.values("text"))
     letters = np.array([len(text or "") for text in texts])
-    tightest = np.argsort(-letters / np.maximum(samples, 1), kind="stable")[:_MOST_TOKENIZED]
-    needs = np.array([_frames_needed(encode(texts[row] or "")) for row in tightest])
-    rates = [last.counts[item] / max(count, 1) for item, count in first.counts.items()]
-    # Finding exact maps takes a moment, so first rule out all that have room to spare.
-    is_close = needs + 2 > 0.75 * min(rates) * samples[tightest]
-    rows, needs = tightest[is_close], needs[is_close]
-    if not len(rows):
-        return None
-    frames = _exact_frames(timeline, samples[rows])
-    if frames is None:
-        frames = np.ceil(max(rates) * samples[rows]).astype(np.int64)
+    rows = np.argsort(-letters / np.maximum(samples, 1), kind="stable")[:_MOST_TOKENIZED]
+    needs = np.array([_frames_needed(encode(texts[row] or "")) for row in rows])
+    frames = _frames(frames_for, samples[rows], needs)
     short = np.flatnonzero(frames < needs)
     if not len(short):
         return None
@@ -112,18 +101,11 @@ def _frames_needed(tokens: Any) -> int:
     return len(tokens) + int((tokens[1:] == tokens[:-1]).sum())
 
 
-def _exact_frames(timeline: Timeline, samples: np.ndarray) -> np.ndarray | None:
-    counts = torch.from_numpy(samples)
-    for before, axis in zip(timeline.axes, timeline.axes[1:], strict=False):
-        if axis.call is None or axis.call.module is None:
-            return None
-        signal = axis.call.arguments.signal
-        try:
-            time_dim = signal.shape.index(before.width, 1)
-            with sandboxed(axis.call.module, signal.device) as sandbox:
-                sandbox.reset(training=False, seed=0)
-                found = length_map(axis.call.module, signal[:1], time_dim)
-                counts = found(counts.clamp(min=found.min_length)) * (counts >= found.min_length)
-        except Exception:  # the stage needs more than a signal, or has no exact map
-            return None
-    return counts.numpy()
+def _frames(frames_for: Callable[[int], int], samples: np.ndarray, needs: np.ndarray) -> np.ndarray:
+    """Frames are close to linear in samples, so only the closest cases are really run."""
+    ends = [int(samples.min()), int(samples.max())]
+    frames = np.ceil(np.interp(samples, ends, [frames_for(each) for each in ends])).astype(np.int64)
+    doubtful = np.unique(samples[np.abs(frames - needs) <= _DOUBT_FRAMES])
+    for count in doubtful[:_MOST_RUNS].tolist():
+        frames[samples == count] = frames_for(count)
+    return frames

@@ -1,13 +1,19 @@
 """Auditing each captured call on its real arguments, in the order of the step."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
+
+import torch
 
 from lengthwise.auditing.claims import Claim
 from lengthwise.auditing.examination import Examination
 from lengthwise.auditing.findings import without_repeats
 from lengthwise.auditing.panels import MOST_PANELS, Panel
+from lengthwise.auditing.ports import Port
 from lengthwise.auditing.report import Report
+from lengthwise.auditing.sandbox import sandboxed
 from lengthwise.auditing.steps.arguments import Time, as_call
 from lengthwise.auditing.steps.capture import StageCall
 from lengthwise.auditing.steps.timeline import SLACK, Axis, Timeline, scaled
@@ -20,24 +26,28 @@ def replay(calls: list[StageCall], timeline: Timeline, **options: Any) -> Report
     """One report for all the calls, examined with `options`. `timeline` gains their time axes."""
     total = Report()
     for call in calls:
-        axis, time = timeline.locate(call.arguments) or (None, None)
-        if axis and time:
-            total.findings += timeline.judge(call, axis, time)
-        if call.module is None:
-            continue
-        examination = Examination(_subject(call, time, timeline.ids), **options)
         try:
-            report = examination.run()
+            _replay_call(total, call, timeline, options)
         except Exception as error:  # a check must not end a run that would have gone on
             cause = f"{type(error).__name__}: {error}"
             total.notes.append(f"{call.name or 'forward'} could not be run again. {cause}")
-            continue
-        _add(total, report, call, has_time=time is not None)
-        if axis and report.utterances:
-            _follow(timeline, axis, call, examination, report)
     total.findings = without_repeats(total.findings + timeline.rounding())
     total._panels = _most_telling(total._panels)
     return total
+
+
+def _replay_call(
+    total: Report, call: StageCall, timeline: Timeline, options: dict[str, Any]
+) -> None:
+    axis, time = timeline.locate(call.arguments) or (None, None)
+    if axis and time:
+        total.findings += timeline.judge(call, axis, time)
+    if call.module is not None:
+        examination = Examination(_subject(call, time, timeline.ids), **options)
+        report = examination.run()
+        _add(total, report, call, has_time=time is not None)
+        if axis and time and report.utterances:
+            _follow(timeline, axis, time, call, examination, report)
 
 
 def _subject(call: StageCall, time: Time | None, ids: Sequence[str] | None) -> Subject:
@@ -68,7 +78,12 @@ def _add(total: Report, report: Report, call: StageCall, has_time: bool) -> None
 
 
 def _follow(
-    timeline: Timeline, axis: Axis, call: StageCall, examination: Examination, report: Report
+    timeline: Timeline,
+    axis: Axis,
+    time: Time,
+    call: StageCall,
+    examination: Examination,
+    report: Report,
 ) -> None:
     """Note the time axis of the call's result, if it is a new one."""
     survey = examination.survey
@@ -82,15 +97,36 @@ def _follow(
     advice = next((each for each in report.findings if each.kind == "rounding"), None)
     blamed = (advice.stage, advice.module) if advice else (call.name, describe(call.module))
     # An utterance too short to run alone has no true count.
-    timeline.drifting |= axis.counts.keys() - layout.counts.keys()
+    timeline.drifting |= survey.refused.keys()
     counts = {**scaled(axis, width), **layout.counts}
-    new = Axis(width, counts, call, blamed, axis.slack)
+    new = Axis(width, counts, blamed, axis.slack)
     returned = [each for each in examination.sightings if each.boundary == RESULT]
     new.has_lengths = bool(returned)
+    new.count_for = partial(_count_alone, call, time, path, layout.time)
     if survey.conditions.training:  # the step's own draw was another one
         _follow_random(new, axis, call, call.claims.get(returned[0].path) if returned else None)
     if (new.width, new.counts) != (axis.width, axis.counts) or new.other_draw:
         timeline.axes.append(new)
+
+
+def _count_alone(call: StageCall, time: Time, path: str, axis: int, count: int) -> int:
+    """The count that a call gives in eval mode for an input of any count; 0 if it is too short."""
+    assert call.module is not None
+    kept, item = call.arguments, call.arguments.rows[0]
+    values = kept.cut([item], count, replace(time, counts={item: count}))
+    args, kwargs = as_call(values, call.positional)
+    device = kept.signal.device
+    with sandboxed(call.module, device) as sandbox:
+        sandbox.reset(training=False, seed=0)
+        try:
+            with torch.autocast(device.type, call.autocast, bool(call.autocast)):
+                result = Port.of(call.module(*args, **kwargs))
+        except (RuntimeError, ValueError):
+            if count >= min(time.counts.values()):
+                raise
+            return 0
+    stated = [result.tensors[name] for name, (data, _) in result.stated.items() if data == path]
+    return int(stated[0]) if stated else result.tensors[path].shape[axis]
 
 
 def _follow_random(new: Axis, old: Axis, call: StageCall, returned: Claim | None) -> None:

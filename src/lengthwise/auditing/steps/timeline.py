@@ -1,6 +1,7 @@
 """Following the true counts from one call of a step to the next, and judging the lengths used."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -26,20 +27,20 @@ class Axis:
 
     Attributes:
         counts: By batch position, the true counts.
-        call: The call that made it; None for the batch's own axis and for estimates.
         blamed: The dotted name and class of the submodule in which time changed.
         slack: How far the counts may be from the truth.
         other_draw: The counts that a random stage gives at other times, if it changed none here.
         has_lengths: Whether any lengths for it were seen.
+        count_for: Maps any count on the axis before to this one, if a submodule made it.
     """
 
     width: int
     counts: dict[int, int]
-    call: StageCall | None = None
     blamed: tuple[str, str] = ("", "")
     slack: float = 0
     other_draw: dict[int, int] = field(default_factory=dict)
     has_lengths: bool = False
+    count_for: Callable[[int], int] | None = None
 
 
 class Timeline:
@@ -126,6 +127,18 @@ class Timeline:
             if axis.other_draw or any(said[item] != axis.counts[item] for item in wrong):
                 return axis
         return self.axes[-1]
+
+    def frames_for(self, count: int) -> int:
+        """The count on the last axis for any count on the first, by running the stages between."""
+        for axis in self.axes[1:]:
+            assert axis.count_for is not None
+            count = count and axis.count_for(count)
+        return count
+
+    @property
+    def is_unbroken(self) -> bool:
+        """Whether time changes, and only inside submodules."""
+        return len(self.axes) > 1 and all(axis.count_for for axis in self.axes[1:])
 
     def rounding(self) -> list[Finding]:
         """The advisory for a last axis that no lengths were seen for."""
