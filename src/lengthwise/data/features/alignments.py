@@ -4,7 +4,7 @@ import glob
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lengthwise.data.features.spill import spill
 from lengthwise.errors import ConfigError, CorpusError
