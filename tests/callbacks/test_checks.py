@@ -325,3 +325,42 @@ def test_figures_go_to_tensorboard(tmp_path):
     fit(leaky(counts=reused), both(), logger=logger)
     tags = EventAccumulator(logger.log_dir).Reload().Tags()
     assert sorted(tags["images"]) == ["lengthwise/LeakCheck", "lengthwise/LengthCheck"]
+
+
+def test_counts_that_the_step_packs_with_are_checked():
+    def run(model, wav, counts):
+        frames = model.front(wav)
+        wrong = reused(counts / wav.shape[1], None, frames.shape[1])
+        packed = nn.utils.rnn.pack_padded_sequence(frames, wrong, True, enforce_sorted=False)
+        return model.rnn(packed)[0].data
+
+    check = LengthCheck()
+    fit(Scripted(run, rnn=nn.GRU(8, 8)), [check])
+    assert found(check) == [("drift", "front.conv")]
+
+
+@pytest.mark.parametrize("is_masked", [True, False])
+def test_a_decoder_is_checked_over_the_frames_that_it_attends_to(is_masked):
+    def run(model, wav, counts):
+        frames = model.front(wav)
+        padding = torch.arange(frames.shape[1]) >= ((counts - 120) // 80)[:, None]
+        mask = padding if is_masked else None
+        return model.decoder(
+            torch.randn(3, 4, 8), frames.transpose(0, 1), memory_key_padding_mask=mask
+        )
+
+    checks = both()
+    warned = fit(Scripted(run, decoder=nn.TransformerDecoderLayer(8, 2, 8)), checks)
+    assert found(checks[1]) == ([] if is_masked else [("leak", "decoder.multihead_attn")])
+    assert bool(warned) != is_masked
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_rounding_after_a_random_speed_is_drift(seed):
+    model = Model(counts=reused)
+    model.speed = Speed([0.9, 1.05, 1.1])
+    model.unpack = lambda batch: (model.speed(batch[0]), *batch[1:4])
+    random.seed(seed)
+    check = LengthCheck()
+    fit(model, [check], max_steps=1)
+    assert [each.kind for each in check.findings] == ["drift"]

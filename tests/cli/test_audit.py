@@ -41,6 +41,11 @@ def test_a_leak_gives_status_1_json_and_a_plot(config, capsys, tmp_path):
     assert (tmp_path / "audit.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_decoders_tokens_are_not_taken_for_the_frames_of_ctc(capsys):
+    assert main(["audit", "--config", "joint", "--batches", "1", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["notes"] == []
+
+
 def test_a_check_in_the_config_lends_its_options(config):
     check = {"class_path": "lengthwise.callbacks.LeakCheck", "init_args": {"ignore": ["encoder.1"]}}
     assert main(config(FBANK, SOFTMAX, callbacks=[check])) == 0

@@ -55,7 +55,7 @@ def _audit_with_mask(subject: Subject, mask: inspect.Parameter) -> Report:
 
     The wrong one hides a whole utterance when it is alone, and shows the batch only its padding.
     """
-    ranked = []
+    ranked: list[tuple[bool, int, int, Report]] = []
     for true_is_real in (False, True) if "pad" in mask.name else (True, False):
         examination = Examination(_masked(subject, mask.name, true_is_real))
         try:

@@ -1,6 +1,6 @@
 """The course of an audit: eval mode, then autocast, then training mode."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import replace
 
 from lengthwise.auditing import drift, wording
@@ -30,6 +30,7 @@ class Examination:
         leaks: Whether to look for leaks as well as drift.
         pictures: Whether to keep what the report's plot needs.
         most_traced: Of the utterances whose results are wrong, how many to trace; None for all.
+        sizes: The axis sizes of a real result. A random draw that gives these again is preferred.
 
     Attributes:
         survey: After `run`, the batch and its utterances alone: in training mode if that changes
@@ -46,9 +47,11 @@ class Examination:
         leaks: bool = True,
         pictures: bool = True,
         most_traced: int | None = None,
+        sizes: Set[int] = frozenset(),
     ) -> None:
         self.subject, self.leaks = subject, leaks
         self.pictures, self.most_traced = pictures, most_traced
+        self.sizes = sizes
         self.sightings: list[drift.Sighting] = []
         self.rows = sorted(subject.counts)
         self.placed: list[tuple[int, Placed]] = []
@@ -198,7 +201,8 @@ class Examination:
             return
         by_length = sorted(first.alone, key=self.subject.counts.__getitem__)
         if _changes_time(survey, first):
-            survey.add_alone([*by_length[:-1][: self.most_traced], by_length[-1]])
+            most = self.most_traced if _returns_lengths(survey) else None
+            survey.add_alone([*by_length[:-1][:most], by_length[-1]])
             self.survey = survey
             self._examine(survey, self.leaks and not self._ignores_width(survey, survey))
         elif self.leaks and not (_same_result(survey, first) or self._ignores_width(survey, first)):
@@ -217,11 +221,13 @@ class Examination:
         for draw in range(len(DRAWS)):
             conditions = replace(first.conditions, training=True, draw=draw)
             surveys.append(Survey(self.runner, self.rows, conditions))
-            if _changes_time(surveys[-1], first):
+            shapes = surveys[-1].batch.sights[RESULT].shapes.values()
+            is_alike = not self.sizes or all(max(shape) in self.sizes for shape in shapes)
+            if _changes_time(surveys[-1], first) and (is_alike or _returns_lengths(surveys[-1])):
                 return surveys[-1]
             if not surveys[0].batch.outcome.is_random:
                 break
-        return surveys[0]
+        return next((each for each in surveys if _changes_time(each, first)), surveys[0])
 
     def _ignores_width(self, survey: Survey, located: Survey) -> bool:
         """Whether more padding changes nothing. Then statistics may span the batch as they like."""
@@ -255,6 +261,10 @@ class Examination:
             found = [(places[each.kind, each.stage], each) for each in findings]
             report._panels = take_panels(self.survey, found)
         return report
+
+
+def _returns_lengths(survey: Survey) -> bool:
+    return bool(survey.batch.sights[RESULT].claims)
 
 
 def _same_result(training: Survey, evaluation: Survey) -> bool:

@@ -55,7 +55,9 @@ def _spoilt(survey: Survey, boundary: Boundary, port: Port) -> dict[int, Tensor 
             if has_padding and row.any() and is_finite_alone(survey, item):
                 frames = None
                 if layout.time is not None:
-                    frames = row.movedim(layout.time, 0).reshape(layout.width, -1).any(1).cpu()
+                    frames = (
+                        row.movedim(layout.time, 0).reshape(row.shape[layout.time], -1).any(1).cpu()
+                    )
                 found.setdefault(item, frames)
     return found
 

@@ -11,6 +11,8 @@ from lengthwise.errors import import_extra
 _TRUE, _ASSUMED, _LEAK = "#16a34a", "#f59e0b", "#dc2626"
 # The close-up shows this many frames on each side of the two ends.
 _MARGIN = 6
+# Past this ratio the features' own means would drown all change over time, and are taken out.
+_OFFSETS_DOMINATE = 2
 
 
 def draw(panels: list[Panel], summary: str) -> Any:
@@ -60,6 +62,8 @@ def _draw_panel(axes: Any, panel: Panel) -> None:
         steps = np.linspace(0, width, values.shape[1], endpoint=False)
         axes.plot(steps, values[0], color="#475569", linewidth=0.6)
     elif values.count():
+        if values.mean(1).std() > _OFFSETS_DOMINATE * values.std(1).mean():
+            values = values - values.mean(1, keepdims=True)
         low, high = np.percentile(values.compressed(), [1, 99])
         extent = (0, width, 0, len(values))
         options = {"origin": "lower", "aspect": "auto", "interpolation": "nearest"}

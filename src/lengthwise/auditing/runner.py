@@ -20,9 +20,10 @@ from lengthwise.tracking.calling import describe
 Call = tuple[tuple[str, int], ...]
 ROOT: Call = ()
 
-# A quantile for torch's draws, with a seed whose first draw in Python lies near it. High comes
-# first, so that layer drop keeps every layer; low switches on whatever happens only sometimes.
-DRAWS = ((0.97, 2), (0.03, 31), (0.4, 19))
+# A quantile for torch's draws, with a seed whose first draw in Python and NumPy lies near it, be
+# that a float or a choice among three rates. High comes first, so that layer drop keeps every
+# layer; low switches on whatever happens only sometimes.
+DRAWS = ((0.97, 1470), (0.03, 470), (0.4, 784))
 
 
 class Boundary(NamedTuple):

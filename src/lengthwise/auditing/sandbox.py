@@ -61,7 +61,7 @@ class Sandbox:
 def sandboxed(stage: object, device: torch.device) -> Iterator[Sandbox]:
     """`untraced`, with a way back to the same state between runs."""
     modules = modules_within(stage)
-    if any(nn.parameter.is_lazy(weight) for m in modules for weight in m._parameters.values()):
+    if any(nn.parameter.is_lazy(weight) for m in modules for weight in m.parameters(recurse=False)):
         raise ConfigError("The module has lazy parameters. Run it once, then audit it.")
     with torch.inference_mode(False), untraced(stage, device):
         yield Sandbox(modules, device)

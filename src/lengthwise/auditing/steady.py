@@ -72,7 +72,7 @@ class Steady(TorchFunctionMode):
         if name in _SPECIAL:
             result = self._special(name, func, args, kwargs or {})
         elif getattr(func, "__module__", None) == "torch.distributed.distributed_c10d":
-            result = _local_collective(name, args)
+            return _local_collective(name, args)
         else:
             result = func(*args, **(kwargs or {}))
         if isinstance(result, Tensor) and result.dtype in _HALVES:

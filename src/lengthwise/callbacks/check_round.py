@@ -107,7 +107,8 @@ class Round:
         if not report.utterances:
             self._skip(" ".join(report.notes))
         elif self.is_telling or not self.team[0]._retries_left:
-            self._warn(*report.notes)
+            for note in report.notes:
+                self.team[0]._say_once(note)
 
     def _conclude(self) -> None:
         """Raise or try again; under DDP on every rank, since one that leaves hangs the others."""

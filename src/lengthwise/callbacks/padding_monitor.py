@@ -80,7 +80,7 @@ class PaddingMonitor(L.Callback):
             figures[speed] = sums["real"] / (self._rate or 1) / sums["seconds"]
             figures["padding_share"] = 1 - sums["real"] / sums["steps"]
         pl_module.log_dict(figures, on_step=True, on_epoch=False, batch_size=1)
-        if trainer._logger_connector.should_update_logs or not trainer.log_every_n_steps:
+        if trainer._logger_connector.should_update_logs:
             sums.clear()
         self._idle_since = time.perf_counter()
 

@@ -10,7 +10,6 @@ from typing import Any
 
 import lightning as L
 from lightning.pytorch.utilities import move_data_to_device
-from lightning.pytorch.utilities.combined_loader import CombinedLoader
 
 from lengthwise.auditing import Report
 from lengthwise.auditing.findings import without_ignored, without_repeats
@@ -87,7 +86,9 @@ def _prepare(trainer: L.Trainer, model: L.LightningModule, data: Any, split: str
 
 def _batches(trainer: L.Trainer, model: L.LightningModule, data: Any, split: str) -> Iterator[Any]:
     loaders = getattr(data, f"{split}_dataloader")()
-    for batch, _, _ in CombinedLoader(loaders, "min_size" if split == "train" else "sequential"):
+    if isinstance(loaders, dict | list):  # several sets: the first is enough
+        loaders = next(iter(loaders.values() if isinstance(loaders, dict) else loaders))
+    for batch in loaders:
         batch = model.on_before_batch_transfer(trainer.precision_plugin.convert_input(batch), 0)
         yield model.on_after_batch_transfer(move_data_to_device(batch, model.device), 0)
 

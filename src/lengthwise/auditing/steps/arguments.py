@@ -37,7 +37,8 @@ class Kept:
 
     Attributes:
         axes: By path, the batch axis of each tensor that has one.
-        main: The path of the first signal among them, or None.
+        signals: The paths of those that are neither lengths, masks nor tokens.
+        main: The one whose time axis is the audio's; None if there is no signal.
         claims: By path, whatever looks like lengths.
     """
 
@@ -55,7 +56,8 @@ class Kept:
             for path, claim in claims.items()
             if claim and path in self._columns | self.axes.keys()
         }
-        self.main = next((path for path in self.axes if _is_signal(path, tensors[path])), None)
+        self.signals = [path for path in self.axes if _is_signal(path, tensors[path])]
+        self.main = next(iter(self.signals), None)
 
     def _keep(self, path: str, value: Any) -> Any:
         if isinstance(value, PaddedData) and len(value.data) == self._size:

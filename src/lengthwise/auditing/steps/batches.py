@@ -55,6 +55,7 @@ class Fields:
         ids = self._ids(batch, found, len(data))
         if isinstance(inputs, PaddedData) and not self.lengths:
             return PaddedData.from_counts(data, inputs.host_counts, inputs.time_dim, ids)
+        lengths: Tensor | None
         if self.lengths:
             lengths = torch.as_tensor(follow(batch, self.lengths, "lengths"))
         else:
@@ -182,4 +183,4 @@ def ends_flat(row: Tensor, axis: int, share: float) -> bool:
     frames = row.detach().movedim(axis, 0).reshape(row.shape[axis], -1)
     repeats = (frames[1:] == frames[:-1]).all(1).float()
     end = round(share * len(frames))
-    return 0 < end < len(repeats) and repeats[end:].mean() > 0.5 > repeats[:end].mean()
+    return 0 < end < len(repeats) and bool(repeats[end:].mean() > 0.5 > repeats[:end].mean())

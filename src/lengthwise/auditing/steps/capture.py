@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from lengthwise.auditing.claims import Claim, read_claim
 from lengthwise.auditing.layout import Shape
@@ -59,7 +60,8 @@ class Capture:
     def __init__(self, size: int, rows: Sequence[int], stages: Collection[str] | None) -> None:
         self.size, self.rows, self.stages = size, rows, stages
         self.calls: list[StageCall] = []
-        self.uses_ctc = False
+        # Sizes of the scores that CTC was given, among them the number of frames.
+        self.ctc_shape: Shape = ()
         # By batch position, the frames that CTC needs for the target.
         self.ctc_needs: dict[int, int] = {}
         self._seen: Counter[str] = Counter()
@@ -86,12 +88,17 @@ class Capture:
         def watched(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or self._inside or self._seen[name] >= _MOST_CALLS:
                 return forward(*args, **kwargs)
-            self.uses_ctc |= "CTC" in type(module).__name__ and _is_loss(module)
+            if args and isinstance(args[0], PackedSequence):
+                data, counts = pad_packed_sequence(args[0], batch_first=True)
+                if packed := self._keep({"input": data, "lengths": counts}):
+                    self.calls += [StageCall(name, None, packed)] * (packed.main is not None)
             kept = self._keep(named_arguments(module, args, kwargs))
             if kept is None or kept.main is None:
                 return forward(*args, **kwargs)
             self._seen[name] += 1
             if _is_loss(module):
+                if "CTC" in type(module).__name__:
+                    self.ctc_shape = tuple(kept.signal.shape)
                 self.calls.append(StageCall(name, None, kept))
                 return forward(*args, **kwargs)
             call = StageCall(name, module, kept, len(args), autocast_type(kept.signal.device))
@@ -126,7 +133,7 @@ class Capture:
         return watched
 
     def _see_ctc(self, log_probs: Tensor, targets: Tensor, frames: Tensor, sizes: Tensor) -> None:
-        self.uses_ctc = True
+        self.ctc_shape = tuple(log_probs.shape[:1])
         lengths = sizes.tolist()
         tokens = targets[: sum(lengths)].split(lengths) if targets.ndim == 1 else targets
         for row in self.rows:
@@ -168,5 +175,5 @@ def inside_compiled(model: nn.Module) -> set[int]:
 
 def _is_loss(module: nn.Module) -> bool:
     is_metric = hasattr(type(module), "compute") and hasattr(type(module), "update")
-    named = type(module).__name__.endswith("Loss") and not any(module.children())
+    named = type(module).__name__.endswith("Loss") and next(module.parameters(), None) is None
     return is_metric or named

@@ -99,22 +99,22 @@ class StepCheck:
 
     def ctc_warning(self, data: Any = None) -> str | None:
         """Too few frames for CTC: in the training corpus of a `SpeechDataModule`, or the batch."""
-        if not self.capture.uses_ctc or not self.capture.calls:
+        scored = [axis for axis in self.timeline.axes if axis.width in self.capture.ctc_shape]
+        if not scored:
             return None
         has_corpus = hasattr(data, "corpora") and self.padded.data.ndim == 2
-        if has_corpus and data.tokenizer and self.timeline.is_unbroken:
+        if has_corpus and data.tokenizer and scored[-1].is_unbroken:
             # Some stages fail on other lengths; the batch can still be checked.
             with suppress(RuntimeError, ValueError):
                 found = (
                     data_checks.ctc_room_in_corpus(
-                        self.timeline.frames_for, corpus, data.tokenizer.encode, data.sample_rate
+                        scored[-1].frames_for, corpus, data.tokenizer.encode, data.sample_rate
                     )
                     for corpus in data.corpora("train").values()
                     if corpus.has_text
                 )
                 return " ".join(filter(None, found)) or None
-        last = self.timeline.axes[-1]
-        return data_checks.ctc_room_in_batch(last, self.capture.ctc_needs, self.padded.ids)
+        return data_checks.ctc_room_in_batch(scored[-1], self.capture.ctc_needs, self.padded.ids)
 
 
 def _spread(counts: list[int], most: int | None) -> list[int]:

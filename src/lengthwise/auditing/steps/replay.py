@@ -43,9 +43,21 @@ def _replay_call(
     if axis and time:
         total.findings += timeline.judge(call, axis, time)
     if call.module is not None:
-        examination = Examination(_subject(call, time, timeline.ids), **options)
+        sizes = {size for shape in call.shapes.values() for size in shape}
+        examination = Examination(_subject(call, time, timeline.ids), sizes=sizes, **options)
         report = examination.run()
-        _add(total, report, call, has_time=time is not None)
+        _add(total, report, call)
+        shape = call.arguments.signal.shape
+        if (
+            not time
+            and len(shape) > 2
+            and not set(shape) <= {1, len(call.arguments.rows), *timeline.sizes}
+        ):
+            total.notes.append(
+                f"{call.name or 'forward'}: No time axis was found in its input, so only leaks "
+                "between utterances can show."
+            )
+        timeline.sizes |= sizes
         if axis and time and report.utterances:
             _follow(timeline, axis, time, call, examination, report)
 
@@ -63,15 +75,10 @@ def _subject(call: StageCall, time: Time | None, ids: Sequence[str] | None) -> S
     return Subject(call.module, arguments, counts, width, device, call.autocast, ids, call.name)
 
 
-def _add(total: Report, report: Report, call: StageCall, has_time: bool) -> None:
+def _add(total: Report, report: Report, call: StageCall) -> None:
     # Whether rounding matters depends on what the rest of the step does.
     total.findings += [finding for finding in report.findings if finding.kind != "rounding"]
     total.notes += [f"{call.name or 'forward'}: {note}" for note in report.notes]
-    if not has_time and call.arguments.signal.ndim > 2 and call.arguments.signal.shape[1] > 1:
-        total.notes.append(
-            f"{call.name or 'forward'}: No time axis was found in its input, so only leaks between "
-            "utterances can show."
-        )
     total.utterances = max(total.utterances, report.utterances)
     total.stages += report.stages
     total._panels += report._panels[bool(total._panels) :]
@@ -101,9 +108,11 @@ def _follow(
     counts = {**scaled(axis, width), **layout.counts}
     new = Axis(width, counts, blamed, axis.slack)
     returned = [each for each in examination.sightings if each.boundary == RESULT]
-    new.has_lengths = bool(returned)
-    new.count_for = partial(_count_alone, call, time, path, layout.time)
-    if survey.conditions.training:  # the step's own draw was another one
+    new.has_lengths = any(each.width == layout.width for each in examination.sightings)
+    new.before = axis
+    new.count_for = partial(_count_alone, call, time, path, layout.time or 0)
+    # Unless the stage chose one rate for all, and the same again, the step's draw was another.
+    if survey.conditions.training and (returned or layout.width != width):
         _follow_random(new, axis, call, call.claims.get(returned[0].path) if returned else None)
     if (new.width, new.counts) != (axis.width, axis.counts) or new.other_draw:
         timeline.axes.append(new)

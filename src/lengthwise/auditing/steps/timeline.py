@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import product
 
 from torch import Tensor
 
@@ -31,7 +32,8 @@ class Axis:
         slack: How far the counts may be from the truth.
         other_draw: The counts that a random stage gives at other times, if it changed none here.
         has_lengths: Whether any lengths for it were seen.
-        count_for: Maps any count on the axis before to this one, if a submodule made it.
+        before: The axis that a submodule made this one from, if one did.
+        count_for: Maps any count on that axis to the count on this one.
     """
 
     width: int
@@ -40,7 +42,20 @@ class Axis:
     slack: float = 0
     other_draw: dict[int, int] = field(default_factory=dict)
     has_lengths: bool = False
+    before: "Axis | None" = None
     count_for: Callable[[int], int] | None = None
+
+    @property
+    def is_unbroken(self) -> bool:
+        """Whether time changed only inside submodules on the way from the batch to here."""
+        return self.before.is_unbroken if self.before else self.slack == 0
+
+    def frames_for(self, count: int) -> int:
+        """The count here for any count in the batch, by running the stages between."""
+        if self.before and self.count_for:
+            count = self.before.frames_for(count)
+            return count and self.count_for(count)
+        return count
 
 
 class Timeline:
@@ -51,6 +66,8 @@ class Timeline:
         self.axes = [Axis(padded.width, {row: counts[row] for row in rows}, has_lengths=True)]
         self.ids = padded.ids
         self.drifting: set[int] = set()
+        # The sizes of all axes of the calls' results: tokens and features as well as time.
+        self.sizes: set[int] = set()
 
     def locate(self, kept: Kept) -> tuple[Axis, Time] | None:
         """The time axis of a call's main tensor, and the arguments that hold its lengths."""
@@ -62,11 +79,14 @@ class Timeline:
         return axis, Time(at, axis.counts, frozenset(paths))
 
     def _known_axis(self, kept: Kept) -> tuple[Axis, int] | None:
-        for axis in reversed(self.axes):
+        """Also makes that tensor the main one: a decoder has its tokens first, then the audio."""
+        for main, axis in product(kept.signals, reversed(self.axes)):
+            kept.main = main
             places = [at for at in _places(kept) if kept.signal.shape[at] == axis.width]
             if places:
                 flat = [at for at in places if len(places) > 1 and _ends_flat(kept, at, axis)]
                 return axis, (flat or places)[0]
+        kept.main = kept.signals[0]
         return None
 
     def _new_axis(self, kept: Kept) -> tuple[Axis, int] | None:
@@ -127,18 +147,6 @@ class Timeline:
             if axis.other_draw or any(said[item] != axis.counts[item] for item in wrong):
                 return axis
         return self.axes[-1]
-
-    def frames_for(self, count: int) -> int:
-        """The count on the last axis for any count on the first, by running the stages between."""
-        for axis in self.axes[1:]:
-            assert axis.count_for is not None
-            count = count and axis.count_for(count)
-        return count
-
-    @property
-    def is_unbroken(self) -> bool:
-        """Whether time changes, and only inside submodules."""
-        return len(self.axes) > 1 and all(axis.count_for for axis in self.axes[1:])
 
     def rounding(self) -> list[Finding]:
         """The advisory for a last axis that no lengths were seen for."""
