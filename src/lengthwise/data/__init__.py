@@ -1,4 +1,4 @@
-"""Corpora, audio, tokenizers and batch planning.
+"""Corpora, tokenizers and augmentation in the loader.
 
 Names load on first use, so that reading a corpus imports neither torch nor Lightning.
 """
@@ -7,10 +7,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lengthwise.data import audio, augment, tokenizers
+    from lengthwise.data import augment
     from lengthwise.data.corpus import Corpus
     from lengthwise.data.demo import demo_manifest
     from lengthwise.data.readers import register_reader
+    from lengthwise.data.shards import pack
     from lengthwise.data.tokenizers import (
         CharTokenizer,
         HuggingFaceTokenizer,
@@ -26,11 +27,10 @@ __all__ = [
     "SentencePieceTokenizer",
     "Tokenizer",
     "WordTokenizer",
-    "audio",
     "augment",
     "demo_manifest",
+    "pack",
     "register_reader",
-    "tokenizers",
 ]
 
 # The other names in `__all__` are submodules.
@@ -42,6 +42,7 @@ _HOMES = {
     "Tokenizer": "tokenizers",
     "WordTokenizer": "tokenizers",
     "demo_manifest": "demo",
+    "pack": "shards",
     "register_reader": "readers",
 }
 

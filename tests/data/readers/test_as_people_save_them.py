@@ -94,6 +94,8 @@ TABLES = {
     "reversed columns": table([row[::-1] for row in csv_rows()]),
     "backslashes": table(with_cells(lambda path: path.replace("/", "\\"), [2])),
     "spaces around cells": table(with_cells(lambda cell: f" {cell} ", range(7))),
+    "spaces after quotes": table(csv_rows(), quoting=csv.QUOTE_NONNUMERIC).replace('"\n', '"  \n'),
+    "an end-of-file mark": table(csv_rows()) + "\x1a",
     "missing durations": table(with_cells(lambda _: "n/a", [1])),
 }
 
@@ -163,6 +165,8 @@ def test_quotes_that_could_be_either_are_reported(tmp_path):
         ("wav,duration\n$corpus/a.wav,1\n", "placeholder '\\$corpus'"),
         ("id,text\na,one\n", "no audio column"),
         ("path,text\n", "has no utterances"),
+        ("{}", "has no utterances"),
+        ('path,text\na.wav,"four" again\n', "line 2: a quote is not closed"),
         (" \n", "is empty"),
         ("PK\x03\x04...", "Excel workbook"),
         ('{"wav": "a.wav",}\n', "line 1.*trailing comma"),

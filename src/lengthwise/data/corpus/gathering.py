@@ -164,7 +164,7 @@ def _holds_audio(column: str, values: Sequence[Any]) -> bool:
             path = value.get("file", value.get("path"))
             if named or "array" in value or (isinstance(path, str) and names_audio(path)):
                 return True
-        elif named and getattr(value, "ndim", 0):
+        elif named and hasattr(value, "ndim") and value.ndim:
             return True
     return False
 

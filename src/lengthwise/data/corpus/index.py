@@ -48,11 +48,7 @@ class Index:
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             return None
         stored = store.load(path)
-        if stored is None:
-            return None
-        with contextlib.suppress(OSError):
-            path.touch()
-        return Part(*stored, path=path)
+        return None if stored is None else Part(*stored, path=path)
 
     def save(self, part: Part, files: Files) -> Part:
         """The same part, mapped from the cache if it is worth keeping there."""
@@ -65,8 +61,7 @@ class Index:
             return part
         entry = {"table": path.name, "paths": self._paths, "stamps": files.stamps}
         with contextlib.suppress(OSError):
-            path.touch()
-            if files.traceable:
+            if files.traceable and any(files.stamps.values()):
                 with store.replacing(self.pointer) as private:
                     private.write_text(json.dumps(entry))
             _remove_unused(path.parent)

@@ -12,6 +12,7 @@ from lengthwise.data.corpus.arrays import TEXT, as_list, as_numpy, text
 from lengthwise.data.corpus.draft import Draft
 from lengthwise.data.readers.report import shown
 
+_LONGEST_NUMBER = 100
 _MISSING = {"", "na", "n/a", "nan", "null", "none", "#n/a", "-"}
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _CLOCK = re.compile(r"(?:(\d{1,6}):)?(\d{1,6}):(\d\d(?:[.,]\d+)?)", re.ASCII)
@@ -58,6 +59,8 @@ def _cast(column: pa.Array) -> pa.Array | None:
 
 
 def _tidy(cell: str) -> str:
+    if len(cell) > _LONGEST_NUMBER:
+        return "too long"
     return cell if cell.isascii() else unicodedata.normalize("NFKC", cell).replace("’", "'")
 
 

@@ -75,6 +75,9 @@ def load(path: Path | None) -> tuple[pa.RecordBatch, dict[str, Any]] | None:
             f"{path} has version {version}, and this lengthwise reads up to {VERSION}. Upgrade "
             "lengthwise, or delete the file: it is only a cache."
         )
+    # Marked as in use, so that it is not cleared away.
+    with contextlib.suppress(OSError):
+        os.utime(str(path))
     return (batch, facts) if version == VERSION else None
 
 

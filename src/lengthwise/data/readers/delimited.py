@@ -68,7 +68,7 @@ def read(
             skipinitialspace=True,
             strict=True,
         )
-        block = _block(header, _rows(manifest, header, reader, done, len(chunk)))
+        block = _block(header, _rows(manifest, header, reader, done, chunk))
         done += reader.line_num
         if block and escaped and quoting:
             cells = {k: [c.replace('\\"', '"') for c in v] for k, v in block.columns.items()}
@@ -180,17 +180,19 @@ def _block(header: Header, numbered_rows: Iterator[list[Any]]) -> Block | None:
 
 
 def _rows(
-    manifest: Manifest, header: Header, reader: Any, done: int, count: int
+    manifest: Manifest, header: Header, reader: Any, done: int, chunk: list[str]
 ) -> Iterator[list[Any]]:
-    """The rows that start in the next `count` lines, each with its line number appended."""
+    """The rows that start in these lines, each with its line number appended."""
     width, last_cell = len(header.names), header.last_cell
-    while (before := reader.line_num) < count:
+    while (before := reader.line_num) < len(chunk):
         line = done + before + 1
         try:
             row = next(reader)
         except csv.Error as error:
-            _refuse_quote(manifest, line, reader.line_num - before, str(error))
-            continue
+            row = _unpadded(chunk[before], header) if reader.line_num == before + 1 else None
+            if row is None:
+                _refuse_quote(manifest, line, reader.line_num - before, str(error))
+                continue
         regular = len(row) == width and reader.line_num == before + 1
         if (regular and row[0].strip() and row[-1] != last_cell) or _repair(
             manifest, header, row, line
@@ -199,10 +201,27 @@ def _rows(
             yield row
 
 
+def _unpadded(line: str, header: Header) -> list[str] | None:
+    """The cells of a line whose only fault is spaces after a closing quote."""
+    # Every other piece lies outside quotes.
+    pieces = (line.rstrip() + "\n").split('"')
+    for index in range(2, len(pieces), 2):
+        if pieces[index].lstrip(" ").startswith((header.separator, "\n")):
+            pieces[index] = pieces[index].lstrip(" ")
+    line = '"'.join(pieces)
+    try:
+        return next(
+            csv.reader([line], delimiter=header.separator, skipinitialspace=True, strict=True)
+        )
+    except csv.Error:
+        return None
+
+
 def _repair(manifest: Manifest, header: Header, row: list[str], line: int) -> bool:
     """Fit an unusual row to the header in place; False if it is to be left out."""
     width = len(header.names)
-    if not "".join(row).strip() or (len(row) == 1 and row[0].startswith("```")):
+    # Old Windows programs end a file with Ctrl-Z.
+    if not "".join(row).strip().strip("\x1a") or (len(row) == 1 and row[0].startswith("```")):
         return False
     if [names.canonical(cell) for cell in row[:width]] == header.names:
         return False

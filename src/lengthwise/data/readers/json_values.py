@@ -30,6 +30,8 @@ def records(manifest: Manifest) -> Iterator[tuple[int, str | None, dict[str, Any
     """Each record's line, its key if the file is one object, and its fields."""
     values = _lines(manifest) if _is_line_based(opening(manifest)) else _document(manifest)
     for line, key, value in values:
+        if value == {} and key is None:
+            continue
         if isinstance(value, dict):
             yield line, key, value
         else:
@@ -99,7 +101,7 @@ def _entries(text: str) -> Iterator[tuple[int, str | None, Any]]:
     """The outer container's entries one by one: `json.loads` would hide a repeated key."""
     position = _skip(text, 0)
     keyed = text.startswith("{", position)
-    if keyed and not _FIRST_ENTRY.match(text, position) and text[position:].split() != ["{", "}"]:
+    if keyed and not _FIRST_ENTRY.match(text, position):
         # Indented records, one after another, as jq prints them.
         while position < len(text):
             value, end = _DECODER.raw_decode(text, position)

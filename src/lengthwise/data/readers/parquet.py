@@ -114,9 +114,10 @@ def _is_all_null(metadata: Any, leaf: str) -> bool:
 
 def _check_size(path: str, metadata: Any, embedded: list[str]) -> None:
     read = [c for _, c in _chunks(metadata) if c.path_in_schema.partition(".")[0] not in embedded]
-    packed = sum(chunk.total_compressed_size for chunk in read)
+    packed = sum(chunk.total_compressed_size for _, chunk in _chunks(metadata))
     allowed = max(limits.EXPANSION_ALLOWANCE_BYTES, limits.MAX_EXPANSION * packed)
-    if sum(chunk.total_uncompressed_size for chunk in read) > allowed:
+    # Run-length coding can state any number of rows in a few bytes.
+    if metadata.num_rows + sum(chunk.total_uncompressed_size for chunk in read) > allowed:
         raise CorpusError(
             f"{path} decompresses past the limit of {limits.MAX_EXPANSION} times its size. If it "
             "really is a corpus, write it without compression."
