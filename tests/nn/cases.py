@@ -85,7 +85,7 @@ CASES = {
     "istft": Case(nn.ISTFT, {**AUDIO, "center": False, "window": "hamming"}, "spectra"),
     "resample": Case(nn.Resample, {"orig_rate": RATE, "new_rate": 11025}, "wav"),
     "resample_stereo": Case(nn.Resample, {"orig_rate": 3, "new_rate": 1}, "stereo"),
-    "speed": Case(nn.SpeedPerturb, {"speeds": [0.9, 1.1], "p": 0.9}, "wav", random=True),
+    "speed": Case(nn.SpeedPerturb, {"factors": [0.9, 1.1], "probability": 0.9}, "wav", random=True),
     "deltas": Case(nn.Deltas),
     "deltas_kaldi": Case(nn.Deltas, {"kaldi": True}, "time_last"),
     "pad_to": Case(nn.PadTo, {"size": 25}),

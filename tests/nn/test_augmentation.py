@@ -56,9 +56,9 @@ def test_warping_keeps_the_order_and_both_ends(count):
 
 @pytest.mark.parametrize("p", [0.0, 0.3, 1.0])
 def test_the_probability_is_for_each_utterance(p):
-    masked = nn.SpecAugment(freq_masks=8, time_warp=3, p=p)(ones(20, 500)).data[1:, :20]
+    masked = nn.SpecAugment(freq_masks=8, time_warp=3, probability=p)(ones(20, 500)).data[1:, :20]
     assert (masked == 0).flatten(1).any(1).float().mean() == pytest.approx(p, abs=0.06)
-    counts = nn.SpeedPerturb([0.9, 1.1], p=p)(pad([torch.ones(100)] * 500)).counts
+    counts = nn.SpeedPerturb([0.9, 1.1], probability=p)(pad([torch.ones(100)] * 500)).counts
     assert (counts != 100).float().mean() == pytest.approx(p, abs=0.06)
 
 

@@ -1,8 +1,5 @@
 """The Kaldi layers against Kaldi's own files and programs, and against torchaudio's port."""
 
-import shutil
-import subprocess
-
 import numpy as np
 import pytest
 import soundfile
@@ -94,13 +91,10 @@ def test_matches_torchaudios_port(kind, ours, theirs):
 @pytest.mark.parametrize("kind", LAYERS)
 @pytest.mark.parametrize("rate", [8000, 22050])
 @pytest.mark.parametrize("hop_ms", [10, 40])
-def test_matches_the_real_programs_on_short_utterances_with_deltas(tmp_path, kind, rate, hop_ms):
-    programs = [f"compute-{kind}-feats", "add-deltas"]
-    compute, add_deltas = (
-        shutil.which(p) or shutil.which(p, path="/opt/kaldi/bin") for p in programs
-    )
-    if not compute or not add_deltas:
-        pytest.skip("needs Kaldi's programs")
+def test_matches_the_real_programs_on_short_utterances_with_deltas(
+    kaldi_program, monkeypatch, tmp_path, kind, rate, hop_ms
+):
+    monkeypatch.chdir(tmp_path)
     waves = samples([3000, rate * hop_ms // 2000 + 1, 559, 881])
     for item, wave in enumerate(waves):
         soundfile.write(tmp_path / f"{item}.wav", (wave * 32768).short().numpy(), rate)
@@ -111,8 +105,8 @@ def test_matches_the_real_programs_on_short_utterances_with_deltas(tmp_path, kin
         f"--sample-frequency={rate}",
         f"--frame-shift={hop_ms}",
     ]
-    for command in ([compute, *flags, "scp:wav.scp", "ark:a"], [add_deltas, "ark:a", "ark,t:b"]):
-        subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    kaldi_program(f"compute-{kind}-feats", *flags, "scp:wav.scp", "ark:a")
+    kaldi_program("add-deltas", "ark:a", "ark,t:b")
     features = LAYERS[kind](rate, snip_edges=False, hop_ms=hop_ms)(pad(waves))
     expected = read_text_archive((tmp_path / "b").read_text()).values()
     for ours, theirs in zip(nn.Deltas(kaldi=True)(features).unpad(), expected, strict=True):

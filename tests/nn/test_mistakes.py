@@ -85,7 +85,7 @@ def test_the_wrong_data_is_refused(layer, utterance, message):
         (lambda: nn.Resample(16000, 0), "new_rate above 0"),
         (lambda: nn.SpeedPerturb([90, 100]), "not percentages"),
         (lambda: nn.SpeedPerturb(16000), "list of factors"),
-        (lambda: nn.SpecAugment(p=50), "p from 0 to 1"),
+        (lambda: nn.SpecAugment(probability=50), "probability from 0 to 1"),
         (lambda: nn.GroupNorm(8, 4), "number of groups comes first"),
         (lambda: nn.GlobalNorm(4, mean=[0.0] * 4), "both mean and std"),
         (lambda: nn.GlobalNorm(4, mean=[0.0], std=[1.0]), "4 finite numbers as mean"),

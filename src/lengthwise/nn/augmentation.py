@@ -33,7 +33,7 @@ class SpecAugment(Layer):
         time_ratio: Most of the utterance's own frames that one stretch may hide.
         time_warp: First move one random frame by up to this many, stretching both sides of it.
         fill: What hidden values become: 0, for normalised features, or the utterance's mean.
-        p: Probability that an utterance is augmented.
+        probability: That an utterance is augmented.
     """
 
     def __init__(
@@ -46,17 +46,17 @@ class SpecAugment(Layer):
         time_ratio: float = 0.2,
         time_warp: int = 0,
         fill: Literal["zero", "mean"] = "zero",
-        p: float = 1.0,
+        probability: float = 1.0,
     ) -> None:
         super().__init__()
         inputs.check_range(self, 0, math.inf, freq_masks=freq_masks, freq_width=freq_width)
         inputs.check_range(self, 0, math.inf, time_masks=time_masks, time_width=time_width)
         inputs.check_range(self, 0, math.inf, time_warp=time_warp)
-        inputs.check_range(self, 0, 1, time_ratio=time_ratio, p=p)
+        inputs.check_range(self, 0, 1, time_ratio=time_ratio, probability=probability)
         inputs.check_choice(self, "fill", fill, ("zero", "mean"))
         self.freq_masks, self.freq_width = freq_masks, freq_width
         self.time_masks, self.time_width, self.time_ratio = time_masks, time_width, time_ratio
-        self.time_warp, self.fill, self.p = time_warp, fill, p
+        self.time_warp, self.fill, self.probability = time_warp, fill, probability
 
     def forward(self, features: PaddedData) -> PaddedData:
         features = inputs.any_layout(self, features)
@@ -64,7 +64,7 @@ class SpecAugment(Layer):
         if not self.training:
             return features
         x, counts = padded.cleared().data, padded.host_counts[:, None]
-        chosen = _uniform(counts.shape) < self.p
+        chosen = _uniform(counts.shape) < self.probability
         if self.time_warp and padded.width:
             x = self._warp(x, counts, chosen)
         bins = torch.full_like(counts, x.shape[2])
@@ -99,7 +99,8 @@ class SpecAugment(Layer):
     def extra_repr(self) -> str:
         return (
             f"freq_masks={self.freq_masks}, freq_width={self.freq_width}, "
-            f"time_masks={self.time_masks}, time_width={self.time_width}, p={self.p}"
+            f"time_masks={self.time_masks}, time_width={self.time_width}, "
+            f"probability={self.probability}"
         )
 
 
@@ -110,24 +111,26 @@ class SpeedPerturb(Layer):
     that one input shape gives one output shape.
 
     Args:
-        speeds: Factors to choose from with equal odds; 1.1 is faster and shorter.
-        p: Probability that a speed is chosen for an utterance, which otherwise stays as it is.
+        factors: Speeds to choose from with equal odds; 1.1 is faster and shorter.
+        probability: That a speed is chosen for an utterance, which otherwise stays as it is.
     """
 
-    def __init__(self, speeds: Sequence[float] = (0.9, 1.0, 1.1), *, p: float = 1.0) -> None:
+    def __init__(
+        self, factors: Sequence[float] = (0.9, 1.0, 1.1), *, probability: float = 1.0
+    ) -> None:
         super().__init__()
-        inputs.check_range(self, 0, 1, p=p)
+        inputs.check_range(self, 0, 1, probability=probability)
         if (
-            not isinstance(speeds, Sequence)
-            or not speeds
-            or not all(_SLOWEST <= speed <= _FASTEST for speed in speeds)
+            not isinstance(factors, Sequence)
+            or not factors
+            or not all(_SLOWEST <= speed <= _FASTEST for speed in factors)
         ):
             raise ConfigError(
                 f"SpeedPerturb takes a list of factors from {_SLOWEST} to {_FASTEST}, such as "
-                f"[0.9, 1.0, 1.1], not percentages or a sample rate, but got {speeds!r}."
+                f"[0.9, 1.0, 1.1], not percentages or a sample rate, but got {factors!r}."
             )
-        self.speeds, self.p = tuple(speeds), p
-        ratios = [Fraction(speed).limit_denominator(200) for speed in speeds]
+        self.factors, self.probability = tuple(factors), probability
+        ratios = [Fraction(speed).limit_denominator(200) for speed in factors]
         self.resamplers = nn.ModuleList(Resample(*ratio.as_integer_ratio()) for ratio in ratios)
 
     def forward(self, wav: PaddedData) -> PaddedData:
@@ -135,19 +138,19 @@ class SpeedPerturb(Layer):
         if not self.training:
             return wav
         x, counts, dim = wav.cleared().data, wav.host_counts, wav.time_dim
-        picks = (_uniform(counts.shape) * len(self.speeds)).long()
-        picks = torch.where(_uniform(counts.shape) < self.p, picks, -1)
+        picks = (_uniform(counts.shape) * len(self.factors)).long()
+        picks = torch.where(_uniform(counts.shape) < self.probability, picks, -1)
         resamplers: list[Resample] = list(self.resamplers)  # type: ignore[arg-type]
-        width = max([wav.width, *[each.resampled(wav.width) for each in resamplers]])
+        width = max([wav.width, *[each._resampled(wav.width) for each in resamplers]])
         out = inputs.resized(x, width, dim)
         for pick, resampler in enumerate(resamplers):
             if resampler.down != resampler.up:
                 out = _resample_rows(out, x, picks == pick, resampler, dim)
-                counts = torch.where(picks == pick, resampler.resampled(wav.host_counts), counts)
+                counts = torch.where(picks == pick, resampler._resampled(wav.host_counts), counts)
         return wav.with_data(out, counts=counts).cleared()
 
     def extra_repr(self) -> str:
-        return f"speeds={self.speeds}, p={self.p}"
+        return f"factors={self.factors}, probability={self.probability}"
 
 
 def _resample_rows(out: Tensor, x: Tensor, picked: Tensor, resampler: Resample, dim: int) -> Tensor:
@@ -156,12 +159,12 @@ def _resample_rows(out: Tensor, x: Tensor, picked: Tensor, resampler: Resample, 
         # A graph cannot depend on how many rows were picked, so it resamples them all.
         rows = spread(picked.to(x.device)[:, None], out, dim)
         return torch.where(
-            rows, inputs.resized(resampler.convolve(x, dim), out.shape[dim], dim), out
+            rows, inputs.resized(resampler._convolve(x, dim), out.shape[dim], dim), out
         )
     rows = picked.nonzero().flatten().to(x.device, non_blocking=True)
     if len(rows) == 0:
         return out
-    changed = resampler.convolve(x.index_select(0, rows), dim)
+    changed = resampler._convolve(x.index_select(0, rows), dim)
     return out.index_copy(0, rows, inputs.resized(changed, out.shape[dim], dim))
 
 

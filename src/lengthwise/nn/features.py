@@ -77,17 +77,17 @@ class Fbank(Framing):
         self.n_mels, self.output_size, self.top_db = n_mels, n_mels, top_db
         with building_tables():
             bank = _mel_filters(filters, self.n_bins, f_min, f_max, n_mels, sample_rate)
-        self.register_constant("filters", bank)
+        self._register_constant("filters", bank)
 
     def forward(self, wav: PaddedData) -> PaddedData:
         wav = inputs.waveforms(self, wav)
-        counts = self.frame_counts(wav.host_counts)
+        counts = self._frame_counts(wav.host_counts)
         with without_autocast(wav.data):
             features = self._features(wav, counts)
         return wav.with_data(clear_(features.to(wav.data.dtype), counts, 1), counts=counts)
 
     def _features(self, wav: PaddedData, counts: Tensor) -> Tensor:
-        power = in_blocks(self._mel_power, self.cut(wav))
+        power = in_blocks(self._mel_power, self._cut(wav))
         floor: Any = _LEAST_POWER
         if self.top_db is not None:
             peak = clear_(power, counts, 1).amax((1, 2), keepdim=True)
@@ -118,7 +118,7 @@ class MFCC(Fbank):
         inputs.check_range(self, 1, self.n_mels, n_mfcc=n_mfcc)
         self.output_size = n_mfcc
         with building_tables():
-            self.register_constant("dct", create_dct(n_mfcc, self.n_mels, "ortho"))
+            self._register_constant("dct", create_dct(n_mfcc, self.n_mels, "ortho"))
 
     def _features(self, wav: PaddedData, counts: Tensor) -> Tensor:
         decibels = super()._features(wav, counts)

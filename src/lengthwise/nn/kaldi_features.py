@@ -83,7 +83,7 @@ class KaldiFbank(Layer):
         self.preemphasis, self.dither, self.use_energy = preemphasis, dither, use_energy
         self.n_mels, self.output_size = n_mels, n_mels + use_energy
         with building_tables():
-            self.register_constant("window", _WINDOWS[window](self.size))  # type: ignore[operator]
+            self._register_constant("window", _WINDOWS[window](self.size))  # type: ignore[operator]
             bank, _ = get_mel_banks(n_mels, self.n_fft, sample_rate, f_min, f_max, 0, 0, 1.0)
         if not bank.any(1).all():
             raise ConfigError(
@@ -91,7 +91,7 @@ class KaldiFbank(Layer):
                 "transform, which Kaldi refuses too. Use fewer filters or a longer window."
             )
         # Kaldi leaves out the bin at half the sample rate.
-        self.register_constant("filters", inputs.resized(bank.T, self.n_fft // 2 + 1, 0))
+        self._register_constant("filters", inputs.resized(bank.T, self.n_fft // 2 + 1, 0))
 
     def forward(self, wav: PaddedData) -> PaddedData:
         wav = inputs.waveforms(self, wav)
@@ -164,7 +164,7 @@ class KaldiMFCC(KaldiFbank):
             dct = create_dct(n_mfcc, self.n_mels, "ortho")
             if lifter:
                 dct = dct * (1 + lifter / 2 * (torch.arange(n_mfcc) * math.pi / lifter).sin())
-        self.register_constant("dct", dct)
+        self._register_constant("dct", dct)
 
     def _features(self, log_mel: Tensor, energy: Tensor | None) -> Tensor:
         cepstra = log_mel @ self.dct.to(log_mel.dtype)

@@ -15,7 +15,7 @@ class Layer(nn.Module):
 
     ignores_padding = True
 
-    def register_constant(self, name: str, value: Tensor) -> None:
+    def _register_constant(self, name: str, value: Tensor) -> None:
         """Keep a table that follows from the options, and so stays out of checkpoints."""
         device = torch.get_default_device()
         # No checkpoint would fill in a table that was left on the meta device.

@@ -53,20 +53,20 @@ class Resample(Layer):
                     self.down, self.up, lowpass_filter_width=lowpass_filter_width, rolloff=rolloff
                 )
             self.reach = design.width
-            self.register_constant("kernel", _side_by_side(design.kernel[:, 0].T, self.down))
+            self._register_constant("kernel", _side_by_side(design.kernel[:, 0].T, self.down))
 
     def forward(self, wav: PaddedData) -> PaddedData:
         wav = inputs.any_layout(self, wav).cleared()
         if self.down == self.up:
             return wav
-        samples = self.convolve(wav.data, wav.time_dim)
-        return wav.with_data(samples, counts=self.resampled(wav.host_counts)).cleared()
+        samples = self._convolve(wav.data, wav.time_dim)
+        return wav.with_data(samples, counts=self._resampled(wav.host_counts)).cleared()
 
-    def resampled(self, counts: inputs.Count) -> inputs.Count:
+    def _resampled(self, counts: inputs.Count) -> inputs.Count:
         """Counts after resampling for these counts before it."""
         return (counts * self.up + self.down - 1) // self.down
 
-    def convolve(self, x: Tensor, dim: int) -> Tensor:
+    def _convolve(self, x: Tensor, dim: int) -> Tensor:
         """Resample a tensor whose padding is zero."""
         samples = at_least_float32(x).movedim(dim, -1)
         span = self.kernel.shape[0]
@@ -76,7 +76,7 @@ class Resample(Layer):
         # for small inputs: a logarithm in an empty band would magnify that.
         with without_autocast(x):
             blocks = samples.unfold(-1, span, hop).contiguous() @ self.kernel.to(samples.dtype)
-        return blocks.flatten(-2)[..., : self.resampled(x.shape[dim])].movedim(-1, dim).to(x.dtype)
+        return blocks.flatten(-2)[..., : self._resampled(x.shape[dim])].movedim(-1, dim).to(x.dtype)
 
     def extra_repr(self) -> str:
         return f"{self.orig_rate}, {self.new_rate}"

@@ -59,13 +59,13 @@ class Framing(Layer):
         with building_tables():
             taper = _WINDOWS[window](size)  # type: ignore[operator]
         sides = (spare // 2, spare - spare // 2)
-        self.register_constant("window", torch.nn.functional.pad(taper, sides))
+        self._register_constant("window", torch.nn.functional.pad(taper, sides))
 
-    def frame_counts(self, counts: Tensor) -> Tensor:
+    def _frame_counts(self, counts: Tensor) -> Tensor:
         """Counts of frames for these counts of samples."""
         return (counts + 2 * self.margin - self.n_fft) // self.hop + 1
 
-    def cut(self, wav: PaddedData) -> Tensor:
+    def _cut(self, wav: PaddedData) -> Tensor:
         """A view of the frames, batch × … × frames × n_fft, of audio that has time last."""
         inputs.require_steps(self, wav, max(self.n_fft - 2 * self.margin, 1), "sample")
         samples = at_least_float32(wav.data)
@@ -95,9 +95,9 @@ class STFT(Framing):
 
     def forward(self, wav: PaddedData) -> PaddedData:
         wav = inputs.any_layout(self, wav)
-        frames = self.cut(inputs.time_at(wav, wav.data.ndim - 1))
+        frames = self._cut(inputs.time_at(wav, wav.data.ndim - 1))
         spectra = torch.fft.rfft(frames * self.window.to(frames.dtype)).movedim(-2, 1)
-        counts = self.frame_counts(wav.host_counts)
+        counts = self._frame_counts(wav.host_counts)
         return wav.with_data(spectra, counts=counts, time_dim=1).cleared()
 
 
@@ -140,7 +140,7 @@ class ISTFT(Framing):
         like = require_padded(like, "ISTFT's like=")
         if torch.compiler.is_compiling():
             return like
-        expected, found = self.frame_counts(like.host_counts), spectra.host_counts
+        expected, found = self._frame_counts(like.host_counts), spectra.host_counts
         if len(expected) != len(found):
             problem = f"it holds {len(expected)} utterances and the spectra {len(found)}"
         elif wrong := (expected != found).nonzero().flatten().tolist():
