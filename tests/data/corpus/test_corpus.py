@@ -265,3 +265,7 @@ def test_the_fingerprint_follows_the_content_and_not_the_place(tmp_path):
     changed = Corpus.read(write(path, path.read_bytes().replace(b"null", b"nil")))
     others = [changed, corpus.select([1, 0, 2]), corpus.select([0, 1]), corpus]
     assert len({other.fingerprint for other in others}) == 4
+
+
+def test_the_text_answers_to_its_name_in_the_manifest(tmp_path):
+    assert Corpus.read(make("csv", tmp_path)).distinct("wrd") == sorted(samples.TEXTS.values())

@@ -177,7 +177,7 @@ class Corpus:
         return self.take(indices).sources[field]
 
     def column_named(self, name: str) -> str:
-        """The column that `name` means: itself or, for `speaker`, also `spk_id` and the like."""
+        """The column that `name` means: `speaker` also finds `spk_id`, and `wrd` the text."""
         present = ["id", *(["text"] if self.has_text else []), *self.columns]
         if name in present:
             return name
@@ -185,6 +185,8 @@ class Corpus:
         for wanted in (names.canonical(name), *(names.SPEAKER if name == "speaker" else ())):
             if wanted in known:
                 return known[wanted]
+        if self.has_text and names.canonical(name) in names.TEXT:
+            return "text"
         raise CorpusError(f"{self.name} has no column {name!r}. Choose from {', '.join(present)}.")
 
     def values(self, column: str) -> Iterator[Any]:
