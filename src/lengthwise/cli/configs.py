@@ -45,16 +45,22 @@ def read_config(path: str) -> str:
         document = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ConfigError(
-            f"{path}{line}: not valid YAML ({error.problem}). Indent with spaces, not tabs, and "
-            "put a Windows path or a value that holds ': ' in single quotes."
-        ) from None
+        problem = f"{path}{line}: not valid YAML ({error.problem})."
+        raise ConfigError(f"{problem} {_remedy(text)}") from None
     except yaml.YAMLError as error:
         raise ConfigError(f"{path} is not YAML text: {str(error).splitlines()[0]}.") from None
     if not isinstance(document, yaml.MappingNode):
         raise ConfigError(f"{path} holds no settings. A config has keys such as model and data.")
     _refuse_repeats(document, path, set())
     return text
+
+
+def _remedy(text: str) -> str:
+    if "\N{NO-BREAK SPACE}" in text:
+        return "The file holds no-break spaces, as text copied from a page does: use plain ones."
+    if "```" in text:
+        return "Remove the lines of backticks."
+    return "Indent with spaces, not tabs, and put a Windows path or a ': ' in single quotes."
 
 
 def _refuse_repeats(node: yaml.Node, path: str, visited: set[int]) -> None:

@@ -6,6 +6,7 @@ import os
 import pkgutil
 import re
 import sys
+import textwrap
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,7 +15,9 @@ from lightning.pytorch.cli import LightningArgumentParser
 
 from lengthwise.cli.configs import read_config
 
-_MOST_LINES = 6
+_MOST_CHARACTERS = 400
+# What jsonargparse says of each member of a union, around the one line that matters.
+_NOISE = re.compile(r"Does not validate against|Subtypes:|Errors:|Given value|.*'NoneType'>|$")
 _UNKNOWN_KEY = re.compile(
     r"(?:accept (?:nested key|option)|[Uu]nrecognized arguments:|[Kk]ey|Option) '?-*([\w.]+)'?"
     r"(?: is not (?:expected|accepted))?"
@@ -44,8 +47,11 @@ class Parser(LightningArgumentParser):
 
 def explain(message: str, known: Iterable[str]) -> str:
     """jsonargparse's message, cut to its point, with the nearest of the `known` options."""
-    lines = [line.strip() for line in message.splitlines() if line.strip()]
-    short = " ".join(lines[:_MOST_LINES])
+    if re.search(r"required: \w+\.model$", message):
+        return "There is no model. Pass --config with a YAML file or a packaged name, such as ctc."
+    lines = dict.fromkeys(line.strip(" -") for line in message.splitlines())
+    short = " ".join(line for line in lines if not _NOISE.match(line)) or message
+    short = textwrap.shorten(short, _MOST_CHARACTERS)
     names = set(known)
     for key in reversed(_UNKNOWN_KEY.findall(message)):
         for word in [word for word in key.split(".") if word not in names]:
