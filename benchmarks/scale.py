@@ -27,6 +27,7 @@ WORDS = "the quick brown fox jumps over a lazy dog while seven wizards quietly v
 ROWS = {
     "first_start": "first start, to the first batch (s)",
     "second_start": "second start, to the first batch (s)",
+    "second_cpu": "  the main process's CPU time in that (s)",
     "imports": "  of which importing (s)",
     "sorting": "sorting into buckets, once (s)",
     "plan": "an epoch's plan (s)",
@@ -89,6 +90,7 @@ def start(folder, began, is_second):
     next(batches)
     name = "second" if is_second else "first"
     figures[f"{name}_start"] = time.time() - began
+    figures[f"{name}_cpu"] = time.process_time()
     figures[f"{name}_peak"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     if not is_second:
         return figures

@@ -16,7 +16,8 @@ from pathlib import Path
 import lightning as L
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lengthwise import SpeechDataModule
+from lengthwise import Corpus, SpeechDataModule
+from lengthwise.data import pack
 from tests.datamodule.kit import Witness, jitter, trainer, write_corpus
 
 FOLDER = Path(sys.argv[1])
@@ -109,6 +110,8 @@ def scenarios():
     broken = {"train": BROKEN, "val": BROKEN, "batch_size": 1, "epochs": 1}
     launch("skip", 2, **broken, on_error="skip", evaluate=True)
     launch("raise", 2, **broken)
+    pack(Corpus.read(TRAIN), FOLDER / "packed")
+    launch("shards", 3, train=FOLDER / "packed")
     launch("killed", 2, kill_at=(1, 3), num_workers=2)
     launch("resumed", 2, resume="killed", num_workers=2)
     launch("to-three", 3, resume="killed", kill_at=(1, 5))

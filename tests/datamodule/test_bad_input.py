@@ -114,3 +114,14 @@ def test_a_corpus_without_text_among_others_is_not_taken_as_silence(train, tmp_p
 def test_a_label_column_that_is_missing(train):
     with pytest.raises(ValueError, match="emotion"):
         SpeechDataModule(train, label="emotion").train_dataloader()
+
+
+@pytest.mark.filterwarnings("ignore:Skipping")
+def test_rows_skipped_while_reading_do_not_count_against_a_held_out_share(tmp_path):
+    write_corpus(tmp_path, 20)
+    (tmp_path / "all.csv").write_text("wav\n" + "".join(f"train{n}.wav\n" for n in range(21)))
+    data = SpeechDataModule(
+        tmp_path / "all.csv", val_fraction=0.1, on_error="skip", max_skipped=0.1
+    )
+    data.setup("fit")
+    assert [(each.split, each.id) for each in data.skipped] == [("train", "train20")]

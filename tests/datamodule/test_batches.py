@@ -90,13 +90,16 @@ def test_channel_choice(tmp_path):
         assert batch.wav.data.unique().tolist() == [value]
 
 
-@pytest.mark.parametrize("decimals", [2, 3])
+@pytest.mark.parametrize("decimals", [1, 2, 3])
+@pytest.mark.filterwarnings("error:Some batches")
 def test_durations_cut_to_a_few_decimals_do_not_break_the_budget(tmp_path, decimals):
     def truncated(row):
         return int(row["duration"] * 10**decimals) / 10**decimals
 
-    corpus = Corpus.read(write_corpus(tmp_path, 150, seconds=(0.02, 0.2), duration=truncated))
-    for seconds in (0.6, 0.9, 1.2, 2.4):
+    scale = 10 if decimals == 1 else 1
+    span = (0.02 * scale, 0.2 * scale)
+    corpus = Corpus.read(write_corpus(tmp_path, 150, seconds=span, duration=truncated))
+    for seconds in (0.6 * scale, 0.9 * scale, 1.2 * scale, 2.4 * scale):
         loader = SpeechDataModule(corpus, batch_seconds=seconds).train_dataloader()
         assert max(batch.wav.data.numel() for batch in loader) <= seconds * 16000
 
@@ -320,3 +323,50 @@ def test_kaldi_features_are_bucketed_by_frames(tmp_path, shapes):
     for field, table in {"feats": feats, "alignments": alignments}.items():
         found = by_id(batches, field)
         assert all(np.array_equal(found[key], table[key]) for key in table)
+
+
+def test_the_transcript_can_be_the_label_and_a_missing_value_is_no_class():
+    corpus = in_memory([3, 2, 1], text=["yes", "no", "yes"], mood=["None", None, "calm"])
+    for label, expected in {"text": [1, 0, 1], "mood": [0, -1, 1]}.items():
+        (batch,) = SpeechDataModule(corpus, corpus, label=label).val_dataloader()
+        assert batch.label.tolist() == expected
+
+
+def test_fixed_shapes_bound_recompiling(train):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    step = torch.compile(lambda x, y: x.sum() + y.sum(), backend=backend, dynamic=False)
+    loader = SpeechDataModule(train, batch_seconds=1.5, shapes=2).train_dataloader()
+    for batch in [*loader, *loader]:
+        step(batch.wav.data, batch.tokens.data)
+    assert 2 <= len(graphs) <= 3 < len(loader)
+
+
+def test_understated_durations_that_overfill_a_batch_are_reported(tmp_path):
+    manifest = write_corpus(tmp_path, 4, seconds=(1.1, 1.2), duration=lambda row: 1)
+    with pytest.warns(UserWarning, match="train.csv are a little over batch_seconds"):
+        list(SpeechDataModule(manifest, batch_seconds=4, num_workers=1).train_dataloader())
+
+
+def test_workers_do_without_shared_memory(train, monkeypatch):
+    def refuse(size):
+        raise RuntimeError("No space left on device")
+
+    monkeypatch.setattr(torch.UntypedStorage, "_new_shared", refuse)
+    found = by_id(SpeechDataModule(train, num_workers=1).train_dataloader())
+    assert len(found) == 41 and all(torch.equal(x, on_disk(train, i)) for i, x in found.items())
+
+
+@pytest.mark.parametrize("layout", ["padded", "fairseq"])
+def test_pinning_reaches_audio_and_tokens(train, monkeypatch, layout):
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self, *device: torch.full_like(self, 1))
+    parcel = SpeechDataModule(train, layout=layout).train_dataloader().dataset[[0, 1]]
+    batch = torch.utils.data._utils.pin_memory.pin_memory(parcel).batch
+    if layout == "padded":
+        assert (batch.wav.data == 1).all() and (batch.tokens.data == 1).all()
+    else:
+        assert (batch["net_input"]["src_tokens"] == 1).all() and (batch["target"] == 1).all()

@@ -167,3 +167,15 @@ def test_vocabulary_from_something_else(tmp_path):
     for name, message in [("gone", "does not exist"), ("other", "holds no"), ("text", "is not a")]:
         with pytest.raises((ConfigError, CorpusError), match=f"{name}.ckpt {message}"):
             _ = SpeechDataModule(vocabulary_from=tmp_path / f"{name}.ckpt").vocab_size
+
+
+@pytest.mark.parametrize("limit", [STEPS, 4])
+@pytest.mark.parametrize("validates", [False, True])
+def test_runs_that_count_steps_resume_to_the_batch(train, val, tmp_path, limit, validates):
+    flags = {"max_epochs": None, "max_steps": 15, "limit_train_batches": limit}
+    val = val if validates else None
+    whole = fit(tmp_path, make_data(train, val), callbacks=[SaveEverywhere(tmp_path)], **flags)
+    places = {"batch-1-1": limit + 2, f"batch-0-{limit - 1}": limit, "epoch-1": 2 * limit}
+    for name, taken in (places | {"val-0": limit} if validates else places).items():
+        resumed = fit(tmp_path, make_data(train, val), tmp_path / f"{name}.ckpt", **flags)
+        assert resumed.of("train") == whole.of("train")[taken:], name

@@ -53,7 +53,9 @@ def runs(tmp_path_factory):
     return Runs(folder)
 
 
-@pytest.mark.parametrize(("name", "world_size"), [("two", 2), ("three", 3), ("launched", 2)])
+@pytest.mark.parametrize(
+    ("name", "world_size"), [("two", 2), ("three", 3), ("launched", 2), ("shards", 3)]
+)
 def test_ranks_share_each_epoch_in_equal_steps(runs, name, world_size):
     length = runs.result(name)["estimated"] // 2
     assert runs.result(name)["global_step"] == 2 * length

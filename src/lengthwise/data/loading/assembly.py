@@ -1,5 +1,6 @@
 """From corpus rows to the fields of a batch. This is what a worker runs."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -43,6 +44,8 @@ class BatchMaker:
         self._crop = options.crop(split == "train")
         self._transforms = options.pipeline(split == "train")
         self._tokenizer = tokenizer
+        seconds = options.limits(split == "train")[0] or math.inf
+        self._most_samples = seconds * options.sample_rate + 0.5
         # By text, as one manifest's speaker 19 is another's "19".
         self._class_ids = {str(value): index for index, value in enumerate(classes or ())}
         self._label_column = _label_column(corpus, options.label, split)
@@ -56,6 +59,10 @@ class BatchMaker:
         except LengthwiseError as error:
             return Parcel(error=error)
         parcel.skipped = skipped
+        parcel.is_over_budget = len(parcel.rows) > 1 and any(
+            math.prod(np.asarray(parcel.fields[name].data).shape[:2]) > self._most_samples
+            for name in parcel.fields.keys() & self.corpus.audio_fields
+        )
         if self._options.layout == "fairseq":
             ids: Any = self._tokenizer or Tokenizer
             parcel.fairseq_ids = {"pad_index": ids.pad_id, "eos_index": ids.eos_id}
@@ -119,8 +126,9 @@ class BatchMaker:
         if self._tokenizer is not None and "text" in fields:
             fields |= self._tokenize(self._tokenizer, rows, fields["text"], token_width)
         if self._label_column is not None:
-            values = rows.columns[self._label_column]
-            ids = [self._class_ids.get(str(value), _UNSEEN_CLASS) for value in values]
+            values = (lists | rows.columns)[self._label_column]
+            known = self._class_ids.get
+            ids = [_UNSEEN_CLASS if x is None else known(str(x), _UNSEEN_CLASS) for x in values]
             fields["label"] = np.array(ids, np.int64)
         return Parcel(fields, resized=resized if self._crop is None else range(len(copies)))
 

@@ -1,5 +1,6 @@
 """The `DataLoader` that the data module returns."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -69,6 +70,13 @@ class BatchLoader(DataLoader):
             schedule.epoch += 1
 
     def _check(self, parcel: Parcel, world_size: int) -> None:
+        if parcel.is_over_budget:
+            warnings.warn(
+                f"Some batches of {self.dataset.maker.corpus.name} are a little over "
+                "batch_seconds, as their audio is longer than its stated durations. Correct those, "
+                "or leave them out to have them scanned.",
+                stacklevel=2,
+            )
         try:
             if parcel.error is not None:
                 raise parcel.error

@@ -36,6 +36,7 @@ class Parcel:
     resized: Collection[int] = ()
     skipped: list[tuple[str, str]] = field(default_factory=list)
     is_filler: bool = False
+    is_over_budget: bool = False
     fairseq_ids: dict[str, int] | None = None
     error: LengthwiseError | None = None
 
@@ -91,4 +92,6 @@ def stack_numbers(values: list[Any]) -> Any:
     if array.dtype.kind not in "bif":
         return values
     # Apple's GPUs refuse float64, and a batch is moved to the device whole.
-    return array.astype(np.float32) if array.dtype == np.float64 else array
+    if array.dtype == np.float64 and torch.backends.mps.is_built():
+        return array.astype(np.float32)
+    return array

@@ -48,14 +48,15 @@ class Pipeline:
     def read(self, split: str, driver: Driver, skip_file: Path | None = None) -> None:
         """Read a split, and hold what failed in it against the limit."""
         for name, corpus in self.corpora(split).items():
+            unread = [] if self.splits.is_held_out(split) else corpus.skipped
             if (split, name) not in self.records:
-                total = len(corpus) + len(corpus.skipped)
+                total = len(corpus) + len(unread)
                 self.records[split, name] = SkipRecord(split, total, self.options.max_skipped)
             record = self.records[split, name]
             record.file = skip_file or record.file
             # A corpus that was read with an on_error of its own has had its own limit.
             if self.options.on_error == "skip":
-                record.add(corpus.skipped, reports=driver.ranks()[0] == 0)
+                record.add(unread, reports=driver.ranks()[0] == 0)
 
     def cache_audio(self, split: str) -> None:
         """Decode a split into the cache, if there is one. Safe beside other processes."""

@@ -42,7 +42,11 @@ class TrainerDriver(Driver):
             return None
         if self._progress.epoch != trainer.current_epoch or not self._progress.earlier:
             self._progress = Progress(trainer.current_epoch, self.ranks()[1])
-        taken = trainer.fit_loop.epoch_loop.batch_progress.current.ready
+        loop = trainer.fit_loop.epoch_loop
+        taken = loop.batch_progress.current.ready
+        # With `max_steps`, Lightning resumes inside an epoch that is over and asks for a batch.
+        if loop.restarting and taken >= trainer.num_training_batches:
+            return self._progress, len(schedule)
         # Beside a longer loader, Lightning starts this one again within the epoch.
         return self._progress, taken % len(schedule)
 

@@ -14,6 +14,7 @@ from lengthwise.errors import ConfigError
 
 _ROWS_SAMPLED = 1000
 _MOST_NAMED = 3
+_FEW_LENGTHS = 12
 
 
 def make_planner(
@@ -74,16 +75,16 @@ def _sizes(selection: Selection, training: bool, options: Options, budget: Budge
 
 
 def _rounding_of(durations: np.ndarray) -> float:
-    """By how much the audio may be longer, if these were written with two to four decimals."""
+    """By how much the audio may be longer, if these were written with one to four decimals."""
     sample = durations[:: len(durations) // _ROWS_SAMPLED + 1]
 
     def are_multiples(unit: float) -> bool:
         return bool(np.allclose(sample, np.rint(sample / unit) * unit, rtol=2e-7, atol=0))
 
-    # Lengths such as 0.25 or 3 s were chosen, not rounded.
-    if are_multiples(0.05):
+    # A few lengths such as 0.25 or 3 s were chosen, not rounded.
+    if are_multiples(0.05) and len(np.unique(sample)) <= _FEW_LENGTHS:
         return 0
-    return next((unit for unit in (0.01, 0.001, 0.0001) if are_multiples(unit)), 0)
+    return next((unit for unit in (0.1, 0.01, 0.001, 0.0001) if are_multiples(unit)), 0)
 
 
 def _token_counts(corpus: Corpus, tokenizer: Tokenizer) -> np.ndarray:

@@ -49,15 +49,18 @@ class Splits:
     def has(self, split: str) -> bool:
         if split not in SPLITS:
             raise ConfigError(f"There is no split {split!r}; choose from {', '.join(SPLITS)}.")
-        is_held_out = split == "val" and self._options.val_fraction is not None
-        return bool(self._entries["train" if is_held_out else split])
+        return bool(self._entries["train" if self.is_held_out(split) else split])
+
+    def is_held_out(self, split: str) -> bool:
+        """Whether the split is drawn from the training corpora."""
+        return split == "val" and self._options.val_fraction is not None
 
     def get(self, split: str) -> dict[str, Selection]:
         """The sets of a split by name: none if it was not given, and one for training."""
         if not self.has(split):
             return {}
         if split not in self._read:
-            if split == "train" or not self._entries[split]:
+            if split == "train" or self.is_held_out(split):
                 self._read_training()
             else:
                 self._read[split] = self._read_sets(self._entries[split])

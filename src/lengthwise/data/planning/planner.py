@@ -72,7 +72,10 @@ class Planner:
         fits = ~budget.exceeded_by(loads)
         self.over_budget = np.flatnonzero(~fits)
         if shuffle and not fits.any():
-            raise ConfigError("Every utterance is over the batch budget, even alone; raise it.")
+            raise ConfigError(
+                "Every utterance is over the batch budget, even alone. Raise batch_seconds or "
+                "batch_tokens, and check that the durations are in seconds."
+            )
         if shapes is not None:
             sizes = np.ceil(sizes)
             if fits.any():
