@@ -1,16 +1,19 @@
 """Audio seconds per second of lengthwise, SpeechBrain, Lhotse and a bare decoding loop.
 
-    python benchmarks/loader.py [--workloads flac segments] [--workers 0] [--repeats 5]
+    python benchmarks/loader.py [--workloads flac segments] [--workers 0] [--repeats 5] [--cpu]
 
 All get the same files (synthetic, in the page cache), 200 s a batch, the same number of
 persistent workers and one thread a process. The peers use their bucketing samplers with 30
 buckets, and only lengthwise also tokenizes. The bare loop decodes with soundfile and resamples
 with soxr, and neither batches nor sends anything back. After an epoch to warm up, the contenders
-take turns, and each one's fastest epoch counts.
+take turns, and each one's fastest epoch counts. With --cpu (Linux), time is the CPU time of all
+processes together, which a busy machine disturbs far less than the clock.
 """
 
 import argparse
 import csv
+import gc
+import importlib.util
 import logging
 import multiprocessing
 import os
@@ -185,15 +188,22 @@ def bare_loop(utterances: list[Utterance], pool: "multiprocessing.pool.Pool | No
     return lambda: sum(pool.imap_unordered(decode_only, shares))
 
 
-def race(epochs: dict[str, Epoch], seconds: float, repeats: int) -> dict[str, float]:
+def cpu_time() -> float:
+    workers = (Path(f"/proc/{child.pid}/task") for child in multiprocessing.active_children())
+    threads = (path for worker in workers for path in worker.glob("*/schedstat"))
+    return time.process_time() + sum(int(path.read_text().split()[0]) for path in threads) / 1e9
+
+
+def race(epochs: dict[str, Epoch], seconds: float, options: argparse.Namespace) -> dict[str, float]:
     """Each contender's audio seconds per second."""
     fastest = dict.fromkeys(epochs, np.inf)
-    for turn in range(repeats + 1):
+    clock = cpu_time if options.cpu else time.perf_counter
+    for turn in range(options.repeats + 1):
         for name, epoch in epochs.items():
-            started = time.perf_counter()
+            started = clock()
             delivered = epoch() / RATE
             if turn:
-                fastest[name] = min(fastest[name], time.perf_counter() - started)
+                fastest[name] = min(fastest[name], clock() - started)
             if abs(delivered - seconds) > 1e-3 * seconds:
                 raise RuntimeError(f"{name} delivered {delivered:.1f} s of {seconds:.1f} s")
     return {name: seconds / taken for name, taken in fastest.items()}
@@ -219,13 +229,13 @@ def describe_cache(manifest: Path, cache: Path, seconds: float) -> str:
     )
 
 
-def measure(name: str, folder: Path, worker_counts: list[int], repeats: int) -> list[str]:
+def measure(name: str, folder: Path, options: argparse.Namespace) -> list[str]:
     workload, manifest, cache = WORKLOADS[name], folder / "train.csv", folder / "decoded"
     utterances = write_audio(folder, workload)
     write_manifest(manifest, utterances, workload)
     seconds = sum(each.stop - each.start for each in utterances) / workload.rate
     notes = [describe_cache(manifest, cache, seconds)] if name == "flac" else []
-    for workers in worker_counts:
+    for workers in options.workers:
         pool = multiprocessing.Pool(workers) if workers else None
         epochs = {
             "lengthwise": ours(manifest, workers),
@@ -235,12 +245,15 @@ def measure(name: str, folder: Path, worker_counts: list[int], repeats: int) -> 
         }
         if name == "flac":
             epochs["cached"] = ours(manifest, workers, cache)
-        speeds = race(epochs, seconds, repeats)
+        speeds = race(epochs, seconds, options)
         show(name, workers, speeds["lengthwise"], speeds)
         if name == "flac":
             show("flac, cached", workers, speeds["cached"], speeds)
         if pool is not None:
             pool.terminate()
+        # Their workers must be gone before the next race starts.
+        epochs.clear()
+        gc.collect()
     return notes
 
 
@@ -249,6 +262,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--workers", nargs="+", type=int, default=[0, 2])
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--cpu", action="store_true", help="count CPU time, not the clock")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
@@ -256,11 +270,12 @@ def main() -> None:
     multiprocessing.set_start_method("fork")
     titles = ("lengthwise", "SpeechBrain", "Lhotse", "bare loop", "/ best peer", "/ bare loop")
     print(f"{'audio s per s':<14}{'workers':>7}" + "".join(f"{title:>12}" for title in titles))
-    notes = []
+    decoder = "PyAV" if importlib.util.find_spec("av") else "soundfile, as PyAV is not installed"
+    notes = [f"lengthwise decoded FLAC with {decoder}."]
     for name in arguments.workloads:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["LENGTHWISE_CACHE"] = f"{folder}/index"
-            notes += measure(name, Path(folder), arguments.workers, arguments.repeats)
+            notes += measure(name, Path(folder), arguments)
     print(*notes, sep="\n")
 
 

@@ -18,6 +18,8 @@ from lengthwise.data.audio.storage import Blob, open_blob, require_small
 Row = tuple[np.ndarray, float]
 
 INT16_SCALE = 2.0**-15
+# As float32, this many fit in the processor's cache.
+BLOCK_SAMPLES = 1 << 16
 # More than the resampling filter reaches, so that a crop equals that part of the whole.
 _FILTER_REACH = 256
 
@@ -130,11 +132,12 @@ class Clip:
 def fill_row(out: np.ndarray, row: Row) -> None:
     """Write scaled samples into a float32 row, and clear the rest of it."""
     samples, scale = row
-    wanted = out[: len(samples)]
-    if samples.dtype == np.int16:  # NumPy is faster in two steps than casting as it multiplies.
-        wanted[:] = samples
-        samples = wanted
-    np.multiply(samples, np.float32(scale), out=wanted)
+    wanted, factor = out[: len(samples)], np.float32(scale)
+    # NumPy is faster in two steps, on blocks that stay in cache, than casting as it multiplies.
+    for start in range(0, len(samples), BLOCK_SAMPLES):
+        block = wanted[start : start + BLOCK_SAMPLES]
+        block[:] = samples[start : start + BLOCK_SAMPLES]
+        block *= factor
     out[len(samples) :] = 0
 
 

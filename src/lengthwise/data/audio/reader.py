@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lengthwise.data.audio.cache import DecodedCache
-from lengthwise.data.audio.decoding import INT16_SCALE, Clip, Row, fill_row
+from lengthwise.data.audio.decoding import BLOCK_SAMPLES, INT16_SCALE, Clip, Row, fill_row
 from lengthwise.data.audio.direct import PlainWavs, read_plain_wavs
 from lengthwise.data.audio.prefetch import prefetch
 from lengthwise.data.audio.source import AudioError, Crop, Source, check_rate
@@ -19,8 +19,6 @@ from lengthwise.errors import ConfigError
 _THREADED_SECONDS = 1.5
 # Each takes up to two file descriptors, and some systems allow a process only 256.
 _MOST_OPEN = 64
-# As float32, this many fit in the processor's cache.
-_BLOCK_SAMPLES = 1 << 16
 
 Allocator = Callable[[int, int], np.ndarray]
 
@@ -168,7 +166,7 @@ def _mapper(threads: int) -> Iterator[Callable]:
 def _widen(plain: PlainWavs, allocate: Allocator) -> DecodedBatch:
     longest = int(plain.counts.max())
     out = allocate(len(plain.counts), longest)
-    together = max(_BLOCK_SAMPLES // longest, 1)
+    together = max(BLOCK_SAMPLES // longest, 1)
     for start in range(0, len(out), together):
         block = out[start : start + together]
         block[:, :longest] = plain.samples[start : start + together, :longest]
@@ -180,7 +178,7 @@ def _widen(plain: PlainWavs, allocate: Allocator) -> DecodedBatch:
 def _collate(rows: list, allocate: Allocator) -> DecodedBatch:
     counts = [len(samples) for samples, _ in rows]
     out = allocate(len(rows), max(counts, default=0))
-    together = _BLOCK_SAMPLES // max(out.shape[1], 1)
+    together = BLOCK_SAMPLES // max(out.shape[1], 1)
     if together > 2:
         for start in range(0, len(rows), together):
             _fill_block(out[start : start + together], rows[start : start + together])

@@ -5,22 +5,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lengthwise.data.augment.pool import CorpusSpec, Pool
-from lengthwise.data.augment.transform import (
-    Example,
-    Transform,
-    as_fields,
-    check_probability,
-    fields_to_degrade,
-    power,
-)
+from lengthwise.data.augment.degradation import Degradation
+from lengthwise.data.augment.pool import CorpusSpec
+from lengthwise.data.augment.transform import Example, power
 from lengthwise.errors import ConfigError, CorpusError
 
 # Noise corpora hold stretches of digital silence, which no gain can bring to an SNR.
 _DRAWS = 50
 
 
-class AddNoise(Transform):
+class AddNoise(Degradation):
     """Add a random stretch of a random recording, at a random signal-to-noise ratio.
 
     The ratio is that of the mean squares over the whole utterance. Noise is resampled to the
@@ -49,30 +43,24 @@ class AddNoise(Transform):
                 f"AddNoise's snr_db must be [lowest, highest] in decibels, not {snr_db}."
             )
         self.snr_db = bounds
-        self.probability = check_probability(self, probability)
-        self.fields = as_fields(fields)
-        self._noises = Pool(corpus, "AddNoise")
+        super().__init__(corpus, probability=probability, fields=fields)
 
-    def setup(self) -> None:
-        self._noises.load()
-
-    def __call__(self, example: Example, rng: np.random.Generator) -> Example:
-        fields = fields_to_degrade(self, example, self.fields)
-        if rng.random() >= self.probability:
-            return example
+    def _degrade(
+        self, example: Example, fields: Sequence[str], rng: np.random.Generator
+    ) -> Example:
         noise = self._audible_noise(example, rng, max(len(example[name]) for name in fields))
         ratio = 10 ** (rng.uniform(*self.snr_db) / 10)
-        return example | {name: _mix(example[name], noise, ratio) for name in fields}
+        return {name: _mix(example[name], noise, ratio) for name in fields}
 
     def _audible_noise(self, example: Example, rng: np.random.Generator, count: int) -> np.ndarray:
         for _ in range(_DRAWS):
-            noise = self._noises.draw(example, rng, count=count)
+            noise = self._pool.draw(example, rng, count=count)
             if len(noise) < count:
                 noise = np.resize(np.roll(noise, rng.integers(len(noise))), count)
             if power(noise) > 0:
                 return noise
         raise CorpusError(
-            f"AddNoise drew {_DRAWS} stretches of {self._noises.load().name} in a row that are all "
+            f"AddNoise drew {_DRAWS} stretches of {self._pool.load().name} in a row that are all "
             "silence. Remove the silent recordings from that corpus."
         )
 

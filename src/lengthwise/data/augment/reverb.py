@@ -5,19 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lengthwise.data.augment.pool import CorpusSpec, Pool
-from lengthwise.data.augment.transform import (
-    Example,
-    Transform,
-    as_fields,
-    check_probability,
-    fields_to_degrade,
-    power,
-)
+from lengthwise.data.augment.degradation import Degradation
+from lengthwise.data.augment.transform import Example, power
 from lengthwise.errors import CorpusError
 
 
-class Reverberate(Transform):
+class Reverberate(Degradation):
     """Convolve with a random impulse response, keeping the audio's length, timing and power.
 
     The response is resampled to the example's rate. Its strongest tap is taken as the direct
@@ -32,27 +25,16 @@ class Reverberate(Transform):
             or else `wav`.
     """
 
-    def __init__(
-        self, corpus: CorpusSpec, *, probability: float = 1.0, fields: Sequence[str] | None = None
-    ) -> None:
-        self.probability = check_probability(self, probability)
-        self.fields = as_fields(fields)
-        self._responses = Pool(corpus, "Reverberate")
-
-    def setup(self) -> None:
-        self._responses.load()
-
-    def __call__(self, example: Example, rng: np.random.Generator) -> Example:
-        fields = fields_to_degrade(self, example, self.fields)
-        if rng.random() >= self.probability:
-            return example
-        response = self._responses.draw(example, rng, channel=0)
+    def _degrade(
+        self, example: Example, fields: Sequence[str], rng: np.random.Generator
+    ) -> Example:
+        response = self._pool.draw(example, rng, channel=0)
         if not response.any():
             raise CorpusError(
-                f"Reverberate drew a silent impulse response from {self._responses.load().name}, "
+                f"Reverberate drew a silent impulse response from {self._pool.load().name}, "
                 "which would erase the speech. Remove the silent recordings from that corpus."
             )
-        return example | {name: _convolve(example[name], response) for name in fields}
+        return {name: _convolve(example[name], response) for name in fields}
 
 
 def _convolve(speech: np.ndarray, response: np.ndarray) -> np.ndarray:

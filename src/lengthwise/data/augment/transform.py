@@ -35,22 +35,6 @@ def audio_fields(example: Example) -> Sequence[str]:
     return example.get("audio_fields", ("wav",))
 
 
-def fields_to_degrade(owner: Transform, example: Example, chosen: Sequence[str]) -> Sequence[str]:
-    """Of a pair such as noisy and clean, only the user knows which is the model's input."""
-    present = audio_fields(example)
-    wanted = chosen or (present if len(present) == 1 else ("wav",))
-    if not set(wanted) <= set(present):
-        raise ConfigError(
-            f"{type(owner).__name__} would change {', '.join(wanted)}, but the audio fields are "
-            f"{', '.join(present) or 'none'}. Set its `fields` to those that it should change."
-        )
-    return wanted
-
-
-def as_fields(fields: str | Sequence[str] | None) -> tuple[str, ...]:
-    return (fields,) if isinstance(fields, str) else tuple(fields or ())
-
-
 def check_probability(owner: Transform, probability: float) -> float:
     if not 0 <= probability <= 1:
         raise ConfigError(
