@@ -10,6 +10,7 @@ import argparse
 import logging
 import time
 import warnings
+from statistics import median
 
 import lightning as L
 import torch
@@ -24,7 +25,7 @@ RATE = 8000
 
 
 class Ordinary(L.LightningModule):
-    """Written without lengthwise, with four leaks and a drift: the checks' expensive case."""
+    """Written without lengthwise, with leaks and a drift: the checks' expensive case."""
 
     def __init__(self, vocab_size):
         super().__init__()
@@ -102,10 +103,11 @@ def main():
     for name, make_model in models.items():
         checks = [LengthCheck(), LeakCheck()]
         watch = train(make_model, arguments.steps, checks, clock)
-        # A checked step's forward holds the copying of arguments, so all of it counts as added.
+        # A checked step's forward also copies arguments. The first is slow with or without the
+        # checks, so it is charged what the last checked step lost.
         checked = range(0, arguments.steps, checks[0].every_n_steps)
-        usual = sorted(watch.extra)[len(watch.extra) // 2]
-        costs = [watch.extra[step] - usual + watch.forwards[step] * (step > 0) for step in checked]
+        copying = max(watch.forwards[checked[-1]] - median(watch.forwards), 0) * (checked[-1] > 0)
+        costs = [watch.extra[step] - median(watch.extra) + copying for step in checked]
         share = sum(costs) / (watch.total - sum(costs))
         each = " + ".join(f"{cost * 1000:.0f}" for cost in costs)
         findings = sum(len(check.findings) for check in checks)

@@ -177,6 +177,10 @@ def one_by_one(self, x, counts):
     return nn.utils.rnn.pad_sequence(rows, batch_first=True)
 
 
+def stale(speed):
+    return counted(lambda m, x, n: m.pool(m.speed(x), n), speed=speed, pool=Counted(masked_mean))
+
+
 def leak(*stages, source="padding"):
     return [("leak", stage, source) for stage in stages]
 
@@ -325,19 +329,11 @@ FAULTY = {
         drift("conv"),
     ),
     "counts stale after slowing down": (
-        lambda: counted(
-            lambda m, x, n: m.pool(m.speed(x), n),
-            speed=op(lambda x: stretch(x, 0.8)),
-            pool=Counted(masked_mean),
-        ),
+        lambda: stale(op(lambda x: stretch(x, 0.8))),
         drift("speed"),
     ),
     "counts stale after speeding up": (
-        lambda: counted(
-            lambda m, x, n: m.pool(m.speed(x), n),
-            speed=op(lambda x: stretch(x, 1.25)),
-            pool=Counted(masked_mean),
-        ),
+        lambda: stale(op(lambda x: stretch(x, 1.25))),
         drift("speed"),
     ),
     "stale PaddedData": (
@@ -377,14 +373,7 @@ FAULTY = {
         ),
         leak("norm"),
     ),
-    "random speed in training": (
-        lambda: counted(
-            lambda m, x, n: m.pool(m.speed(x), n),
-            speed=Net(random_speed),
-            pool=Counted(masked_mean),
-        ),
-        drift("speed"),
-    ),
+    "random speed in training": (lambda: stale(Net(random_speed)), drift("speed")),
 }
 
 SOUND = {

@@ -82,8 +82,7 @@ def test_checks_run_on_the_first_batch_and_every_n_steps():
 
 def test_named_stages_are_the_only_ones_checked():
     wanted, other = LeakCheck(stages=["front", "middle.layer"]), LeakCheck(stages="front")
-    fit(leaky(), [wanted])
-    assert fit(leaky(), [other]) == []
+    assert len(fit(leaky(), [wanted, other])) == 1
     assert (found(wanted), found(other)) == ([("leak", "middle.layer")], [])
 
 
@@ -364,3 +363,34 @@ def test_rounding_after_a_random_speed_is_drift(seed):
     check = LengthCheck()
     fit(model, [check], max_steps=1)
     assert [each.kind for each in check.findings] == ["drift"]
+
+
+def test_they_are_added_in_yaml_under_lightnings_own_cli(tmp_path):
+    from lightning.pytorch.cli import LightningCLI
+
+    (tmp_path / "checks.yaml").write_text(
+        """
+        trainer:
+          accelerator: cpu
+          logger: false
+          enable_checkpointing: false
+          max_steps: 1
+          callbacks:
+            - class_path: lengthwise.callbacks.LeakCheck
+              init_args: {inputs: 0, lengths: 1, ids: 4, stages: [rnn], ignore: "head*"}
+            - class_path: lengthwise.callbacks.LengthCheck
+            - class_path: lengthwise.callbacks.PaddingMonitor
+              init_args: {sample_rate: 16000}
+        """
+    )
+
+    class Recurrent(Scripted):
+        def __init__(self):
+            rnn = nn.GRU(1, 4, batch_first=True, bidirectional=True)
+            super().__init__(lambda m, wav, n: m.rnn(wav[:, ::20, None])[0], rnn=rnn)
+
+    options = {"run": False, "save_config_callback": None, "seed_everything_default": False}
+    cli = LightningCLI(Recurrent, args=["--config", str(tmp_path / "checks.yaml")], **options)
+    (warned,) = foreign.said(lambda: cli.trainer.fit(cli.model, foreign.loader()))
+    assert "leak in rnn (GRU)" in warned
+    assert "'utt3'" in warned

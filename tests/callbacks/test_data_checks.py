@@ -27,9 +27,10 @@ def model(module, kind=CTCModel, **options):
     return kind(module.vocab_size, sample_rate=8000, **options)
 
 
-def test_the_reference_model_on_mixed_rates_draws_no_warning(tmp_path):
+@pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
+def test_the_reference_model_on_mixed_rates_draws_no_warning(tmp_path, precision):
     module, checks = data(tmp_path), [LengthCheck("raise"), LeakCheck("raise")]
-    assert foreign.fit(model(module), checks, module) == []
+    assert foreign.fit(model(module), checks, module, precision=precision) == []
     assert checks[0].report.utterances == 4
 
 

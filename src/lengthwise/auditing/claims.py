@@ -45,7 +45,7 @@ def is_mask(path: str, tensor: Tensor) -> bool:
 def read_claim(path: str, tensor: Tensor, rows: int) -> Claim | None:
     """The lengths of audio that a tensor may hold, in a batch of `rows` utterances."""
     name = path.rpartition(".")[2]
-    if len(tensor) != rows or tensor.is_complex() or not tensor.numel():
+    if tensor.shape[0] != rows or tensor.is_complex() or not tensor.numel():
         return None
     if tensor.ndim > 1:
         return _read_mask(tensor) if is_mask(name, tensor) and not _NOT_AUDIO.search(path) else None

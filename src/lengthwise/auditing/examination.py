@@ -201,7 +201,7 @@ class Examination:
             return
         by_length = sorted(first.alone, key=self.subject.counts.__getitem__)
         if _changes_time(survey, first):
-            most = self.most_traced if _returns_lengths(survey) else None
+            most = 1 if self.most_traced and _returns_lengths(survey) else None
             survey.add_alone([*by_length[:-1][:most], by_length[-1]])
             self.survey = survey
             self._examine(survey, self.leaks and not self._ignores_width(survey, survey))

@@ -99,14 +99,17 @@ class Finding:
         word = "after" if self.kind == "rounding" else "in"
         return f"{self.kind} {word} {place}{', in training mode' if self.training else ''}"
 
-    def rows(self) -> dict[str, str]:
+    def _rows(self) -> dict[str, str]:
         """The lines under the title, by label, for any kind of display."""
         ids: Any = self.ids and dict(zip(self.items, self.ids, strict=True))
-        pairs = [f"{item}: {assumed} for {true}" for item, (assumed, true) in self.counts.items()]
+        pairs = [
+            f"{item}: assumed {assumed}, true {true}"
+            for item, (assumed, true) in self.counts.items()
+        ]
         rows = {
             "problem": self.problem,
             "affects": name_utterances(self.items, ids),
-            "counts": ", ".join([*pairs[:5], "..."] if len(pairs) > 5 else pairs),
+            "counts": "; ".join([*pairs[:5], "..."] if len(pairs) > 5 else pairs),
             "frames": self.frames,
             "size": f"up to {self.error:.2g} times the values' scale" if self.error else "",
             "remedy": self.remedy,
@@ -124,7 +127,7 @@ class Finding:
 
     def __str__(self) -> str:
         return "\n".join(
-            [self.title, *(f"  {name:8} {text}" for name, text in self.rows().items())]
+            [self.title, *(f"  {name:8} {text}" for name, text in self._rows().items())]
         )
 
 

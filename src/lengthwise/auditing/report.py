@@ -88,7 +88,7 @@ class Report:
         blocks = [self.summary]
         advised: dict[str, int] = {}
         for number, finding in enumerate(self.findings, 1):
-            lines = finding.rows()
+            lines = finding._rows()
             if (first := advised.setdefault(finding.remedy, number)) < number:
                 lines["remedy"] = f"As for {first}."
             rows = [_hanging(f"   {name:8} ", text) for name, text in lines.items()]
@@ -118,7 +118,7 @@ def _html(finding: Finding) -> str:
     cell = 'style="text-align:left;vertical-align:top;padding:1px 8px"'
     rows = "".join(
         f"<tr><th {cell}>{name}</th><td {cell}>{html.escape(text)}</td></tr>"
-        for name, text in finding.rows().items()
+        for name, text in finding._rows().items()
     )
     style = f"border-left:4px solid {_COLOURS[finding.kind]};padding-left:8px;margin:8px 0"
     return f'<div style="{style}"><b>{html.escape(finding.title)}</b><table>{rows}</table></div>'

@@ -31,6 +31,7 @@ _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 _DROPOUT_POSITION = {"scaled_dot_product_attention": 4, "multi_head_attention_forward": 10}
 _TAKES_COUNTS = {"sort", "_pack_padded_sequence", "ctc_loss"}
 _SPECIAL = {*_DROPOUTS, *_DRAWS, *_RECURRENT, *_DROPOUT_POSITION, *_TAKES_COUNTS}
+_LOOKS = {"__get__", "size", "dim", "__len__", "tolist"}
 _HALVES = (torch.bfloat16, torch.float16)
 
 
@@ -62,10 +63,11 @@ class Steady(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if _nesting.depth != self._depth:  # a Chain is probing a stage, and will keep what it finds
-            return func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
-        if self.unused and name not in ("__get__", "size", "dim", "__len__"):
+        # At another depth a Chain is probing a stage, and will keep what it finds.
+        if name in _LOOKS or _nesting.depth != self._depth:
+            return func(*args, **(kwargs or {}))
+        if self.unused:
             for value in (*args, *(kwargs or {}).values()):
                 for each in value if isinstance(value, tuple | list) else (value,):
                     self.unused.pop(id(each), None)

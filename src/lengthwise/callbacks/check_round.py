@@ -1,7 +1,7 @@
 """One checked step: watching it, auditing what it called, and agreeing with the other ranks."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import lightning as L
@@ -30,38 +30,52 @@ def tensorboards(trainer: L.Trainer) -> list[TensorBoardLogger]:
     return [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
 
 
+def run_checked(
+    rounds: list["Round"], step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Run the step under watch, and audit what it called before any backward pass."""
+    watches = [each.prepare(step, args, kwargs) for each in rounds]
+    try:
+        with ExitStack() as stack:
+            for watch in watches:
+                stack.enter_context(watch)
+            output = step(*args, **kwargs)
+    except (RuntimeError, ValueError, IndexError):
+        for each in rounds:  # wrong lengths may be why the step failed
+            each.audit()
+            each.warn(*map(str, each.fatal))
+        raise
+    for each in rounds:
+        each.audit()
+    for each in rounds:
+        each.conclude()
+    return output
+
+
 class Round:
-    """One step under watch, and the audit that follows it, before any backward pass."""
+    """One step's work for a team of checks that have the same scope."""
 
     def __init__(
         self, trainer: L.Trainer, model: L.LightningModule, batch: Any, team: list["Check"]
     ) -> None:
         self.trainer, self.model, self.batch, self.team = trainer, model, batch, team
+        self.check: StepCheck | None = None
         self.fatal: list[Finding] = []
         self.is_telling = True
 
-    def run(self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        check = self._prepare(step)
-        with ExitStack() as watch:
-            if check and check.is_hidden(step):
-                check.rehearse(step, *args, **kwargs)
-            elif check:
-                watch.enter_context(check.capture.watching(self.model))
-            try:
-                output = step(*args, **kwargs)
-            except (RuntimeError, ValueError, IndexError):
-                watch.close()
-                if check:  # wrong lengths may be why the step failed
-                    self._audit(check)
-                    self._warn(*map(str, self.fatal))
-                raise
-        if check:
-            self._audit(check)
-        self._conclude()
-        return output
+    def prepare(
+        self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> AbstractContextManager[None]:
+        """What to run the real step in. A compiled step is rehearsed now instead."""
+        check = self.check = self._find_inputs(step)
+        if check and check.is_hidden(step):
+            check.rehearse(step, *args, **kwargs)
+        elif check:
+            return check.capture.watching(self.model)
+        return nullcontext()
 
-    def _prepare(self, step: Callable[..., Any]) -> StepCheck | None:
-        scope = self.team[0].scope
+    def _find_inputs(self, step: Callable[..., Any]) -> StepCheck | None:
+        scope = self.team[0]._scope
         if isinstance(self.trainer.strategy, _SHARDING):
             return self._skip("The weights are sharded. Run `lengthwise audit` on one device.")
         try:
@@ -81,24 +95,27 @@ class Round:
         return check
 
     def _skip(self, reason: str) -> StepCheck | None:
-        self._warn(f"Nothing was checked. {reason}")
+        self.warn(f"Nothing was checked. {reason}")
         return None
 
-    def _warn(self, *messages: str) -> None:
+    def warn(self, *messages: str) -> None:
         for message in messages:
             for check in self.team:
                 check._say_once(message)
 
-    def _audit(self, check: StepCheck) -> None:
+    def audit(self) -> None:
+        """Audit the calls that were seen, and let each check warn of its findings."""
+        if (check := self.check) is None:
+            return
         trainer, data = self.trainer, self.trainer.datamodule  # type: ignore[attr-defined]
         known = {finding.kind for each in self.team for finding in each.findings}
         report = check.report(
-            leaks=any("leak" in each.kinds for each in self.team),
+            leaks=any("leak" in each._kinds for each in self.team),
             pictures=trainer.is_global_zero and bool(tensorboards(trainer)),
             most_traced=1 if "leak" in known else _MOST_TRACED,
         )
         for each in self.team:
-            if "drift" in each.kinds:
+            if "drift" in each._kinds:
                 check.check_loader(self.batch, getattr(data, "sample_rate", None), report)
                 is_first = trainer.training and each.report is None
                 if is_first and (warning := check.ctc_warning(data)):
@@ -110,7 +127,7 @@ class Round:
             for note in report.notes:
                 self.team[0]._say_once(note)
 
-    def _conclude(self) -> None:
+    def conclude(self) -> None:
         """Raise or try again; under DDP on every rank, since one that leaves hangs the others."""
         verdicts = [("\n".join(map(str, self.fatal)), self.is_telling)]
         may_raise = any(each.on_fault == "raise" for each in self.team)

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, ClassVar, Literal
@@ -13,7 +14,7 @@ from lengthwise.auditing.findings import without_ignored
 from lengthwise.auditing.steps.batches import Fields
 from lengthwise.auditing.steps.capture import replaced
 from lengthwise.auditing.steps.check import Scope
-from lengthwise.callbacks.check_round import Round, tensorboards
+from lengthwise.callbacks.check_round import Round, run_checked, tensorboards
 from lengthwise.errors import ConfigError, MissingExtraError
 
 # A batch with no padding shows little, so the next is tried, up to this many times in a run.
@@ -44,7 +45,7 @@ class Check(L.Callback):
         report: The report of the latest check, or None.
     """
 
-    kinds: ClassVar[tuple[str, ...]]
+    _kinds: ClassVar[tuple[str, ...]]
 
     def __init__(
         self,
@@ -69,7 +70,7 @@ class Check(L.Callback):
         self.on_fault, self.every_n_steps, self.ignore = on_fault, every_n_steps, ignore
         names = (stages,) if isinstance(stages, str) else stages
         fields = Fields.of(inputs, lengths, ids, time_dim)
-        self.scope = Scope(None if names is None else tuple(names), fields, max_utterances)
+        self._scope = Scope(None if names is None else tuple(names), fields, max_utterances)
         self.findings: list[Finding] = []
         self.report: Report | None = None
         self._said: set[str] = set()
@@ -106,7 +107,7 @@ class Check(L.Callback):
         self._disarm()
 
     def _start(self, model: L.LightningModule) -> None:
-        self.scope.validate(model)
+        self._scope.validate(model)
         self._checked_at, self._retries_left = None, _MOST_RETRIES
 
     def _is_due(self, trainer: L.Trainer) -> bool:
@@ -114,22 +115,22 @@ class Check(L.Callback):
         return last is None or trainer.global_step - last >= self.every_n_steps
 
     def _arm(self, trainer: L.Trainer, model: L.LightningModule, batch: Any) -> None:
-        """Wrap the step for one call. Checks of the same scope that are due share the work."""
-        team = [
-            each
-            for each in checks_of(trainer)
-            if each.scope == self.scope and each._is_due(trainer)
-        ]
-        for check in team:
-            check._checked_at = trainer.global_step
+        """Wrap the step for one call, for all checks that are due. Equal scopes share the work."""
+        teams: dict[Scope, list[Check]] = defaultdict(list)
+        for check in checks_of(trainer):
+            if check._is_due(trainer):
+                teams[check._scope].append(check)
+                check._checked_at = trainer.global_step
+        rounds = [Round(trainer, model, batch, team) for team in teams.values()]
         name = "training_step" if trainer.training else _STEPS[str(trainer.state.fn.value)]  # type: ignore[union-attr]
         step = getattr(model, name)
 
-        @functools.wraps(step)
         def checked_step(*args: Any, **kwargs: Any) -> Any:
             self._disarm()
-            return Round(trainer, model, batch, team).run(step, args, kwargs)
+            return run_checked(rounds, step, args, kwargs)
 
+        # Lightning reads the step's signature through exactly one level of wrapping.
+        functools.update_wrapper(checked_step, getattr(step, "__wrapped__", step))
         stack = ExitStack()
         stack.enter_context(replaced(vars(model), name, checked_step))
         self._undo = stack.close
@@ -150,7 +151,7 @@ class Check(L.Callback):
 
     def _receive(self, report: Report, trainer: L.Trainer) -> list[Finding]:
         """Warn of what is new and of this check's kinds; return the faults to raise."""
-        mine = [each for each in report.findings if each.kind in self.kinds]
+        mine = [each for each in report.findings if each.kind in self._kinds]
         self.report = report.with_findings(without_ignored(mine, self.ignore))
         known = {(each.kind, each.stage) for each in self.findings}
         new = [each for each in self.report.findings if (each.kind, each.stage) not in known]
@@ -180,19 +181,19 @@ class LengthCheck(Check):
 
     It advises against reusing relative lengths where they would round wrongly. With a
     `SpeechDataModule` it also checks resampling and stated durations, and warns before the first
-    update if the encoder leaves too few frames for CTC. See `Check` for the arguments.
+    update if the encoder leaves too few frames for CTC. The arguments are those of its base class.
     """
 
-    kinds = ("drift", "rounding")
+    _kinds = ("drift", "rounding")
 
 
 class LeakCheck(Check):
     """Finds leaks: padding or other utterances that change real frames, and NaN born in padding.
 
-    See `Check` for the arguments.
+    The arguments are those of its base class.
     """
 
-    kinds = ("leak",)
+    _kinds = ("leak",)
 
 
 def checks_of(trainer: L.Trainer) -> list[Check]:

@@ -64,14 +64,7 @@ class PaddingMonitor(L.Callback):
             stated = getattr(getattr(trainer, "datamodule", None), "sample_rate", None)
             self._rate = self.sample_rate or (stated if is_waveform else None)
 
-    def on_train_batch_end(
-        self,
-        trainer: L.Trainer,
-        pl_module: L.LightningModule,
-        outputs: Any,
-        batch: Any,
-        batch_idx: int,
-    ) -> None:
+    def on_train_batch_end(self, trainer: L.Trainer, pl_module: L.LightningModule, *_: Any) -> None:
         self._add(seconds=time.perf_counter() - self._idle_since)
         sums = self._sums
         figures = {"data_wait_seconds": sums["wait"] / sums["batches"]}

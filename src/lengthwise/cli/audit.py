@@ -51,7 +51,7 @@ def _audit(
     trainer: L.Trainer, model: L.LightningModule, data: Any, split: str, batches: int
 ) -> Report:
     checks = checks_of(trainer)
-    scope = Scope(checks[0].scope.stages, checks[0].scope.fields) if checks else Scope()
+    scope = Scope(checks[0]._scope.stages, checks[0]._scope.fields) if checks else Scope()
     _prepare(trainer, model, data, split)
     scope.validate(model)
     step = getattr(model, _SPLITS[split][1])
@@ -102,7 +102,7 @@ def _combined(reports: list[Report], checks: list[Check]) -> Report:
     findings = without_repeats(findings)
     for check in checks:
         kept = without_ignored(findings, check.ignore)
-        findings = [each for each in findings if each in kept or each.kind not in check.kinds]
+        findings = [each for each in findings if each in kept or each.kind not in check._kinds]
     richest = max(reports, key=lambda report: len(report.findings), default=Report())
     total = richest.with_findings(findings)
     total.utterances = sum(report.utterances for report in reports)

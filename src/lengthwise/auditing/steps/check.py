@@ -2,8 +2,9 @@
 
 import copy
 import difflib
+import gc
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -80,7 +81,12 @@ class StepCheck:
 
     def report(self, **options: Any) -> Report:
         """Audit the calls that were seen, with the options of `Examination`."""
-        report = replay(self.capture.calls, self.timeline, **options)
+        with ExitStack() as stack:
+            # The many short-lived records would set off a full collection, dearer than the audit.
+            if gc.isenabled():
+                gc.disable()
+                stack.callback(gc.enable)
+            report = replay(self.capture.calls, self.timeline, **options)
         called = {call.name for call in self.capture.calls if call.module is not None}
         if missed := [stage for stage in self.scope.stages or () if stage not in called]:
             report.notes.append(f"The step did not call {', '.join(missed)} on the batch.")
