@@ -4,7 +4,6 @@ import inspect
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import fields
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -34,6 +33,19 @@ _SPLITS_OF_STAGE = {
     "test": ("test",),
     "predict": ("predict",),
 }
+
+
+def _no_split(split: str) -> ConfigError:
+    return ConfigError(f"There is no {split} split. Give the data module {split}=PATH.")
+
+
+class _NoValidation:
+    """A hook that Lightning takes for absent; it would warn of an empty list of loaders."""
+
+    __wrapped__ = staticmethod(LightningDataModule.val_dataloader)
+
+    def __call__(self) -> None:
+        raise _no_split("val")
 
 
 class SpeechDataModule(LightningDataModule):
@@ -129,20 +141,15 @@ class SpeechDataModule(LightningDataModule):
         options = Options(**{field.name: given[field.name] for field in fields(Options)})
         self._pipeline = Pipeline(given, options, tokenizer, vocabulary_from)
         self._driver: TrainerDriver | None = None
-        if not self._pipeline.splits.has("val"):
-            self._hide_val_dataloader()
+        is_inherited = type(self).val_dataloader is SpeechDataModule.val_dataloader
+        if is_inherited and not self._pipeline.splits.has("val"):
+            self.__dict__["val_dataloader"] = _NoValidation()
         # Anything but builtins would stop the checkpoint from loading with weights_only. Left to
         # find the frame itself, Lightning keeps the caller's variables alive in a cycle.
         objects = [name for name, value in given.items() if not is_plain(value)]
         self.save_hyperparameters(ignore=objects, logger=False, frame=inspect.currentframe())
         for name in [name for name, value in self.hparams.items() if not is_plain(value)]:
             del self.hparams[name]
-
-    def _hide_val_dataloader(self) -> None:
-        """Make Lightning see no such hook, as it warns of an empty list of loaders."""
-        if type(self).val_dataloader is SpeechDataModule.val_dataloader:
-            hook = self.__dict__["val_dataloader"] = partial(SpeechDataModule.val_dataloader, self)
-            hook.__dict__["__wrapped__"] = LightningDataModule.val_dataloader
 
     @property
     def sample_rate(self) -> int:
@@ -262,7 +269,7 @@ class SpeechDataModule(LightningDataModule):
 
     def _loaders(self, split: str) -> Loaders:
         if not self._pipeline.splits.has(split):
-            raise ConfigError(f"There is no {split} split. Give the data module {split}=PATH.")
+            raise _no_split(split)
         trainer, pin_memory = self._running, self._pipeline.options.pin_memory
         if pin_memory is None:
             on_cuda = trainer is None or trainer.strategy.root_device.type == "cuda"

@@ -1,5 +1,6 @@
 import pickle
 from collections import Counter
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import pytest
@@ -79,7 +80,11 @@ def test_a_plain_loop_moves_on_unless_the_epoch_is_set(train):
 
 @pytest.mark.filterwarnings("error:Total length")
 def test_fit_needs_no_validation_split(train, tmp_path):
-    model, data = Witness(), SpeechDataModule(train, batch_size=8)
+    # As the data module reaches the ranks of ddp_spawn.
+    model, data = (
+        Witness(),
+        pickle.loads(ForkingPickler.dumps(SpeechDataModule(train, batch_size=8))),
+    )
     runner = trainer(tmp_path, max_epochs=1, num_sanity_val_steps=2)
     runner.fit(model, data)
     assert len(model.seen) == len(list(data.train_dataloader())) == 6
