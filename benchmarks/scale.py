@@ -27,8 +27,8 @@ WORDS = "the quick brown fox jumps over a lazy dog while seven wizards quietly v
 ROWS = {
     "first_start": "first start, to the first batch (s)",
     "second_start": "second start, to the first batch (s)",
-    "second_cpu": "  the main process's CPU time in that (s)",
     "imports": "  of which importing (s)",
+    "second_cpu": "second start, the main process's CPU time (s)",
     "sorting": "sorting into buckets, once (s)",
     "plan": "an epoch's plan (s)",
     "plan_1024": "an epoch's plan for 1,024 ranks (s)",
