@@ -9,6 +9,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch import nn
 from torch.utils.data import DataLoader
 
+from lengthwise import PaddedData, seal
 from lengthwise.callbacks import LeakCheck, LengthCheck
 from lengthwise.errors import ConfigError, LengthError
 from tests.callbacks import foreign
@@ -84,6 +85,51 @@ def test_named_stages_are_the_only_ones_checked():
     wanted, other = LeakCheck(stages=["front", "middle.layer"]), LeakCheck(stages="front")
     assert len(fit(leaky(), [wanted, other])) == 1
     assert (found(wanted), found(other)) == ([("leak", "middle.layer")], [])
+
+
+@pytest.mark.parametrize("stage", ["middle.layer", "middle.layer.2"])
+def test_a_named_stage_gets_true_counts_from_the_unnamed_ones_before_it(stage):
+    # Noise in the padding, so that its end cannot be told from the values.
+    def noisy(rows):
+        wav, *rest = foreign.as_tuple(rows)
+        return wav + torch.rand_like(wav), *rest
+
+    layers = nn.Sequential(nn.InstanceNorm1d(8), nn.Tanh(), nn.Conv1d(8, 8, 3, padding=1))
+    check = LeakCheck(stages=stage)
+    fit(Model(OverTime(layers)), [check], foreign.loader(noisy))
+    assert all(each.stage.startswith(stage) for each in check.findings)
+    assert (check.findings[-1].stage, check.report.notes) == ("middle.layer.2", [])
+    assert check.findings[-1].frames == "[(1,10), (2,14), (3,7)]"
+
+
+def test_layers_run_through_a_seal_that_is_no_submodule_raise_nothing():
+    network = nn.Sequential(foreign.Frames(), OverTime(nn.GroupNorm(2, 8)))
+    sealed = seal(network)
+    model = Scripted(lambda m, wav, n: sealed(PaddedData.from_counts(wav, n)).data, net=network)
+    checks = both()
+    assert fit(model, checks) == []
+    assert checks[1].report.utterances == 4
+
+
+def test_a_leak_says_when_it_was_not_traced_in_every_utterance():
+    few, many = LeakCheck(), LeakCheck()
+    fit(leaky(), [few])
+    fit(leaky(), [many], DataLoader(foreign.examples(), 8, collate_fn=foreign.as_tuple))
+    assert ["Only the worst" in each.findings[0].problem for each in (few, many)] == [False, True]
+
+
+def test_speechbrains_containers_are_stages_and_their_unused_states_no_leak():
+    from speechbrain.nnet import RNN
+    from speechbrain.nnet.containers import Sequential
+
+    def run(model, wav, counts):
+        return model.enc(model.rnn(model.front(wav))[0])
+
+    enc = Sequential(norm=OverTime(nn.GroupNorm(2, 8)))
+    model = Scripted(run, rnn=RNN.LSTM(8, input_size=8), enc=enc)
+    checks = [LeakCheck(), LeakCheck(stages="enc")]
+    fit(model, checks, max_steps=1)
+    assert [found(each) for each in checks] == [[("leak", "enc.norm.layer")]] * 2
 
 
 def test_speechbrains_batch_needs_no_paths():

@@ -56,6 +56,7 @@ class Examination:
         self.rows = sorted(subject.counts)
         self.placed: list[tuple[int, Placed]] = []
         self.notes: list[str] = []
+        self._is_sampled = False
 
     def run(self) -> Report:
         with sandboxed(self.subject.stage, self.subject.device) as sandbox:
@@ -152,7 +153,9 @@ class Examination:
         size = min(max(_MOST_BYTES * len(survey.rows) // max(survey.batch.nbytes, 1), 2), most + 1)
         if size < len(survey.rows):
             longest = max(survey.alone, key=self.subject.counts.__getitem__)
-            suspects = [item for item in wrong_results(survey, items) if item != longest][:most]
+            suspects = [item for item in wrong_results(survey, items) if item != longest]
+            self._is_sampled |= len(suspects) > most
+            suspects = suspects[:most]
             for start in range(0, len(suspects), size - 1):
                 yield survey.part(sorted([longest, *suspects[start : start + size - 1]]))
         yield survey
@@ -254,6 +257,8 @@ class Examination:
     def _report(self, survey: Survey) -> Report:
         placed = [each for _, each in sorted(self.placed, key=lambda each: each[0])]
         findings = without_repeats([finding for _, finding in placed])
+        if self._is_sampled:
+            findings = [wording.of_a_sample(each) for each in findings]
         places = {(each.kind, each.stage): boundary for boundary, each in reversed(placed)}
         stages = len({self.runner.name(at.call) for at in survey.batch.sights if at.out})
         report = Report(findings, len(survey.alone), stages, self.notes)

@@ -19,7 +19,7 @@ Range = tuple[int, int, int]
 _SEAL = "lengthwise.seal(model)"
 # By a pattern for the class name; the first match wins.
 _PADDING_REMEDIES = {
-    "BatchNorm": "Use lengthwise.nn.BatchNorm, whose statistics leave the padding out.",
+    "BatchNorm": f"Leave the padding out of them: use lengthwise.nn.BatchNorm, or {_SEAL}.",
     "GroupNorm|InstanceNorm": (
         f"Use {_SEAL}, which needs no retraining, or lengthwise.nn.GroupNorm or InstanceNorm."
     ),

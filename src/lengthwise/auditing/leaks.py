@@ -91,7 +91,8 @@ class _Comparison:
                 self.differences.setdefault(boundary, found)
 
     def _is_recurrent(self, call: Call) -> bool:
-        return isinstance(self.survey.runner.module(call), nn.RNNBase)
+        module = self.survey.runner.module(call)
+        return isinstance(module, nn.RNNBase) or type(module).__module__ == "speechbrain.nnet.RNN"
 
     def _compare(self, boundary: Boundary, port: Port, path: str, layouts: list[Layout]) -> None:
         alone, batch = port.tensors[path], self.ports[boundary].tensors[path]

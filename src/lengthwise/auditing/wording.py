@@ -82,6 +82,13 @@ def describe_leak(survey: Survey, leak: Leak, source: Source, statistics: bool =
     )
 
 
+def of_a_sample(finding: Finding) -> Finding:
+    """The finding, saying so if it may affect utterances that were not traced."""
+    if finding.kind != "leak" or finding.source == "non-finite padding":
+        return finding
+    return replace(finding, problem=f"{finding.problem} Only the worst utterances were traced.")
+
+
 def describe_birth(survey: Survey, call: Call, frames: dict[int, Tensor | None]) -> Placed:
     """NaN or inf that a call makes out of padding."""
     return Boundary(call, True), _finding(

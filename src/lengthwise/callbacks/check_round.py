@@ -10,7 +10,7 @@ from lightning.pytorch import strategies
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from lengthwise.auditing import Finding
-from lengthwise.auditing.steps.check import NO_INPUTS, StepCheck
+from lengthwise.callbacks.steps.check import NO_INPUTS, StepCheck
 from lengthwise.errors import LengthError
 
 if TYPE_CHECKING:

@@ -11,10 +11,10 @@ import lightning as L
 
 from lengthwise.auditing import Finding, Report
 from lengthwise.auditing.findings import without_ignored
-from lengthwise.auditing.steps.batches import Fields
-from lengthwise.auditing.steps.capture import replaced
-from lengthwise.auditing.steps.check import Scope
 from lengthwise.callbacks.check_round import Round, run_checked, tensorboards
+from lengthwise.callbacks.steps.batches import Fields
+from lengthwise.callbacks.steps.capture import replaced
+from lengthwise.callbacks.steps.check import Scope
 from lengthwise.errors import ConfigError, MissingExtraError
 
 # A batch with no padding shows little, so the next is tried, up to this many times in a run.

@@ -7,8 +7,8 @@ from typing import Any
 
 import lightning as L
 
-from lengthwise.auditing.steps.batches import Fields
-from lengthwise.auditing.steps.check import NO_INPUTS
+from lengthwise.callbacks.steps.batches import Fields, is_filler
+from lengthwise.callbacks.steps.check import NO_INPUTS
 from lengthwise.errors import ConfigError, LengthError
 from lengthwise.padded import PaddedData
 
@@ -58,7 +58,7 @@ class PaddingMonitor(L.Callback):
     ) -> None:
         self._add(wait=time.perf_counter() - self._idle_since, batches=1)
         padded = self._read(batch)
-        if padded is not None and not getattr(batch, "is_filler", False):
+        if padded is not None and not is_filler(batch):
             self._add(real=int(padded.host_counts.sum()), steps=len(padded.data) * padded.width)
             is_waveform = padded.data.numel() <= 8 * len(padded.data) * padded.width
             stated = getattr(getattr(trainer, "datamodule", None), "sample_rate", None)

@@ -13,8 +13,8 @@ from lightning.pytorch.utilities import move_data_to_device
 
 from lengthwise.auditing import Report
 from lengthwise.auditing.findings import without_ignored, without_repeats
-from lengthwise.auditing.steps.check import NO_INPUTS, Scope, StepCheck
 from lengthwise.callbacks.checks import Check, checks_of
+from lengthwise.callbacks.steps.check import NO_INPUTS, Scope, StepCheck
 from lengthwise.cli.train import build
 from lengthwise.errors import ConfigError
 

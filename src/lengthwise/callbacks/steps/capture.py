@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +19,9 @@ from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 from lengthwise.auditing.claims import Claim, read_claim
 from lengthwise.auditing.layout import Shape
 from lengthwise.auditing.ports import Port, named_arguments
-from lengthwise.auditing.steps.arguments import Kept
 from lengthwise.auditing.subject import autocast_type, shown_name
+from lengthwise.callbacks.steps.arguments import Kept
+from lengthwise.sealing.sealed import Sealed
 
 # A decoder's cell is called once for each token; its first calls show all there is to see.
 _MOST_CALLS = 2
@@ -35,6 +37,7 @@ class StageCall:
         module: The submodule; None for a loss, which is not run again.
         positional: How many of the arguments were positional.
         autocast: The type that autocast was lowering to.
+        is_audited: False for a call that only leads to the named stages: just its time is followed.
         shapes: Those of the tensors that it returned, for the whole batch.
         claims: The lengths that it returned, for the whole batch.
     """
@@ -44,12 +47,13 @@ class StageCall:
     arguments: Kept
     positional: int = 0
     autocast: torch.dtype | None = None
+    is_audited: bool = True
     shapes: dict[str, Shape] = field(default_factory=dict)
     claims: dict[str, Claim] = field(default_factory=dict)
 
 
 class Capture:
-    """Collects the outermost calls that take a signal of the batch, or those of named stages.
+    """Collects the outermost calls that take a signal of the batch and hold no named stage.
 
     Args:
         size: The batch size.
@@ -74,14 +78,35 @@ class Capture:
         with ExitStack() as stack:
             for name, module in model.named_modules():
                 name = shown_name(name)
-                if id(module) in hidden or isinstance(module, nn.ModuleList | nn.ModuleDict):
+                if id(module) in hidden or _only_holds(module):
                     continue
-                if self.stages is None or name in self.stages or _is_loss(module):
+                if not self._holds_a_stage(name):
                     entry = "_compiled_call_impl" if module._compiled_call_impl else "forward"
                     wrapper = self._wrapper(name, module, getattr(module, entry))
                     stack.enter_context(replaced(vars(module), entry, wrapper))
             stack.enter_context(replaced(vars(torch), "ctc_loss", self._ctc(torch.ctc_loss)))
+            if not hidden:  # compiled code would be compiled again for the changed class
+                stack.enter_context(mock.patch.object(Sealed, "forward", self._sealed(model)))
             yield
+
+    def _holds_a_stage(self, name: str) -> bool:
+        stages = self.stages or ()
+        holds = any(not name or stage.startswith(f"{name}.") for stage in stages)
+        return holds and name not in stages
+
+    def _sealed(self, model: nn.Module) -> Callable[..., Any]:
+        """A seal need not be a submodule, and its layers are sound only when run through it."""
+        names = {id(module): shown_name(name) for name, module in model.named_modules()}
+        forward = Sealed.forward
+
+        @functools.wraps(forward)
+        def watched(sealed: Sealed, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or id(sealed) in names:
+                return forward(sealed, *args, **kwargs)
+            name = names.get(id(sealed.original), "")
+            return self._wrapper(name, sealed, forward.__get__(sealed))(*args, **kwargs)
+
+        return watched
 
     def _wrapper(self, name: str, module: nn.Module, forward: Callable[..., Any]) -> Any:
         @functools.wraps(forward)
@@ -102,6 +127,7 @@ class Capture:
                 self.calls.append(StageCall(name, None, kept))
                 return forward(*args, **kwargs)
             call = StageCall(name, module, kept, len(args), autocast_type(kept.signal.device))
+            call.is_audited = self.stages is None or name in self.stages
             self.calls.append(call)
             self._inside = True
             try:
@@ -171,6 +197,12 @@ def inside_compiled(model: nn.Module) -> set[int]:
         for inner in module.modules()
         if inner is not module
     }
+
+
+def _only_holds(module: nn.Module) -> bool:
+    """SpeechBrain's `Sequential` is a `ModuleDict` too, but has a `forward`."""
+    is_container = isinstance(module, nn.ModuleList | nn.ModuleDict)
+    return is_container and type(module).forward is nn.Module.forward
 
 
 def _is_loss(module: nn.Module) -> bool:

@@ -13,12 +13,12 @@ from torch import nn
 
 from lengthwise.auditing.report import Report
 from lengthwise.auditing.sandbox import sandboxed
-from lengthwise.auditing.steps import data_checks
-from lengthwise.auditing.steps.batches import Fields
-from lengthwise.auditing.steps.capture import Capture, inside_compiled
-from lengthwise.auditing.steps.replay import replay
-from lengthwise.auditing.steps.timeline import Timeline
 from lengthwise.auditing.subject import shown_name
+from lengthwise.callbacks.steps import data_checks
+from lengthwise.callbacks.steps.batches import Fields
+from lengthwise.callbacks.steps.capture import Capture, inside_compiled
+from lengthwise.callbacks.steps.replay import replay
+from lengthwise.callbacks.steps.timeline import Timeline
 from lengthwise.errors import ConfigError
 from lengthwise.padded import PaddedData
 

@@ -10,10 +10,10 @@ from torch import Tensor
 from lengthwise.auditing.claims import Claim
 from lengthwise.auditing.drift import Miscounts, reused
 from lengthwise.auditing.findings import Finding, Kind
-from lengthwise.auditing.steps.arguments import Kept, Time
-from lengthwise.auditing.steps.batches import ends_flat
-from lengthwise.auditing.steps.capture import StageCall
 from lengthwise.auditing.wording import miscount, misuse_problem, rounding_problem
+from lengthwise.callbacks.steps.arguments import Kept, Time
+from lengthwise.callbacks.steps.batches import ends_flat
+from lengthwise.callbacks.steps.capture import StageCall
 from lengthwise.padded import PaddedData
 
 # How far off a count may be that was only scaled, and not found by running the utterance alone.

@@ -7,8 +7,8 @@ import numpy as np
 
 from lengthwise.auditing.drift import Miscounts
 from lengthwise.auditing.findings import Finding
-from lengthwise.auditing.steps.timeline import Axis
 from lengthwise.auditing.wording import miscount
+from lengthwise.callbacks.steps.timeline import Axis
 from lengthwise.padded import PaddedData
 from lengthwise.padded.data import name_utterances
 

@@ -13,7 +13,8 @@ from lengthwise.errors import ConfigError
 from lengthwise.padded import PaddedBatch, PaddedData
 
 _INPUT_NAMES = ("wav", "sig", "audio", "feats", "features", "inputs", "input_values", "src_tokens")
-_ID_NAMES = ("id", "ids", "utt_id", "utt_ids", "uttid", "key", "keys", "cut")
+# Best first: beside an `utt_id`, fairseq's `id` holds row numbers.
+_ID_NAMES = ("utt_id", "utt_ids", "uttid", "id", "ids", "key", "keys", "cut")
 _DEEPEST = 3
 
 
@@ -83,15 +84,22 @@ class Fields:
             if _is_column(value) or (isinstance(value, Tensor) and value.ndim == 1)
         }
         listed = {path: values for path, values in listed.items() if len(values) == size}
-        for path, values in listed.items():
-            if path.rpartition(".")[2].lower() in _ID_NAMES:
-                return [getattr(value, "id", value) for value in values]
+        names = {path.rpartition(".")[2].lower(): path for path in reversed(listed)}
+        if name := next((name for name in _ID_NAMES if name in names), None):
+            return [getattr(value, "id", value) for value in listed[names[name]]]
         # In a tuple nothing has a name, but ids differ from each other and hold no spaces.
         for path, values in listed.items():
             words = {each for each in values if isinstance(each, str) and " " not in each}
             if path.isdigit() and len(words) == size:
                 return values
         return None
+
+
+def is_filler(batch: Any) -> bool:
+    """Whether the batch only keeps a rank in step with the others, in either layout."""
+    if isinstance(batch, Mapping):
+        return bool(batch.get("is_filler"))
+    return getattr(batch, "is_filler", False)
 
 
 def follow(batch: Any, path: str, option: str) -> Any:

@@ -14,20 +14,24 @@ from lengthwise.auditing.panels import MOST_PANELS, Panel
 from lengthwise.auditing.ports import Port
 from lengthwise.auditing.report import Report
 from lengthwise.auditing.sandbox import sandboxed
-from lengthwise.auditing.steps.arguments import Time, as_call
-from lengthwise.auditing.steps.capture import StageCall
-from lengthwise.auditing.steps.timeline import SLACK, Axis, Timeline, scaled
 from lengthwise.auditing.subject import Arguments, Subject
 from lengthwise.auditing.survey import RESULT
+from lengthwise.callbacks.steps.arguments import Time, as_call
+from lengthwise.callbacks.steps.capture import StageCall
+from lengthwise.callbacks.steps.timeline import SLACK, Axis, Timeline, scaled
 from lengthwise.tracking.calling import describe
 
 
 def replay(calls: list[StageCall], timeline: Timeline, **options: Any) -> Report:
     """One report for all the calls, examined with `options`. `timeline` gains their time axes."""
     total = Report()
-    for call in calls:
+    audited = [at for at, call in enumerate(calls) if call.module is not None and call.is_audited]
+    for at, call in enumerate(calls):
         try:
-            _replay_call(total, call, timeline, options)
+            if call.is_audited:
+                _replay_call(total, call, timeline, options)
+            elif at < max(audited, default=0):
+                _pass_through(call, timeline)
         except Exception as error:  # a check must not end a run that would have gone on
             cause = f"{type(error).__name__}: {error}"
             total.notes.append(f"{call.name or 'forward'} could not be run again. {cause}")
@@ -59,6 +63,17 @@ def _replay_call(
             )
         timeline.sizes |= sizes
         if axis and time and report.utterances:
+            _follow(timeline, axis, time, call, examination, report)
+
+
+def _pass_through(call: StageCall, timeline: Timeline) -> None:
+    """Follow time through a call that is not audited, so that later stages have true counts."""
+    if located := timeline.locate(call.arguments):
+        axis, time = located
+        sizes = {size for shape in call.shapes.values() for size in shape}
+        subject = _subject(call, time, timeline.ids)
+        examination = Examination(subject, leaks=False, pictures=False, sizes=sizes)
+        if (report := examination.run()).utterances:
             _follow(timeline, axis, time, call, examination, report)
 
 
