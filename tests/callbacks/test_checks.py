@@ -109,6 +109,15 @@ def test_layers_run_through_a_seal_that_is_no_submodule_raise_nothing():
     checks = both()
     assert fit(model, checks) == []
     assert checks[1].report.utterances == 4
+    with pytest.raises(ConfigError, match="Name 'net'"):
+        fit(Scripted(None, net=sealed), [LeakCheck(stages="net.1")])
+
+
+def test_batch_statistics_affect_every_utterance_though_few_are_traced():
+    check, data = LeakCheck(), DataLoader(foreign.examples(), 8, collate_fn=foreign.as_tuple)
+    fit(Model(OverTime(nn.Sequential(nn.InstanceNorm1d(8), nn.BatchNorm1d(8)))), [check], data)
+    assert (check.findings[1].training, check.findings[1].items) == (True, list(range(8)))
+    assert "Only the worst" not in check.findings[1].problem
 
 
 def test_a_leak_says_when_it_was_not_traced_in_every_utterance():

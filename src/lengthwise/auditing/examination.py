@@ -258,7 +258,7 @@ class Examination:
         placed = [each for _, each in sorted(self.placed, key=lambda each: each[0])]
         findings = without_repeats([finding for _, finding in placed])
         if self._is_sampled:
-            findings = [wording.of_a_sample(each) for each in findings]
+            findings = [wording.of_a_sample(each, len(self.rows)) for each in findings]
         places = {(each.kind, each.stage): boundary for boundary, each in reversed(placed)}
         stages = len({self.runner.name(at.call) for at in survey.batch.sights if at.out})
         report = Report(findings, len(survey.alone), stages, self.notes)

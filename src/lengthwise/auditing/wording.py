@@ -71,7 +71,7 @@ def describe_leak(survey: Survey, leak: Leak, source: Source, statistics: bool =
         survey,
         "leak",
         leak.call,
-        set(survey.rows) if statistics else seen,
+        survey.runner.subject.counts if statistics else seen,
         problem=problem,
         remedy=leak_remedy(
             "BatchNorm" if statistics else survey.runner.type_name(leak.call), source
@@ -82,9 +82,9 @@ def describe_leak(survey: Survey, leak: Leak, source: Source, statistics: bool =
     )
 
 
-def of_a_sample(finding: Finding) -> Finding:
+def of_a_sample(finding: Finding, utterances: int) -> Finding:
     """The finding, saying so if it may affect utterances that were not traced."""
-    if finding.kind != "leak" or finding.source == "non-finite padding":
+    if finding.source in (None, "non-finite padding") or len(finding.items) == utterances:
         return finding
     return replace(finding, problem=f"{finding.problem} Only the worst utterances were traced.")
 

@@ -21,6 +21,7 @@ from lengthwise.callbacks.steps.replay import replay
 from lengthwise.callbacks.steps.timeline import Timeline
 from lengthwise.errors import ConfigError
 from lengthwise.padded import PaddedData
+from lengthwise.sealing.sealed import Sealed
 
 NO_INPUTS = (
     "The batch has no padded input with lengths that could be recognised. Say where they are "
@@ -37,9 +38,15 @@ class Scope:
     max_utterances: int | None = None
 
     def validate(self, model: nn.Module) -> None:
-        """Refuse stages that the model does not have."""
-        names = [shown_name(name) for name, _ in model.named_modules()]
+        """Refuse stages that the model does not have, or that cannot be run by themselves."""
+        names = {shown_name(name): module for name, module in model.named_modules()}
+        seals = [name for name, module in names.items() if isinstance(module, Sealed)]
         for stage in self.stages or ():
+            if outer := next((name for name in seals if stage.startswith(f"{name}.")), None):
+                raise ConfigError(
+                    f"stages= names {stage!r}, which is repaired only while the sealed {outer!r} "
+                    f"runs it. Name {outer!r}."
+                )
             if stage not in names:
                 close = difflib.get_close_matches(stage, names) or dict(model.named_children())
                 raise ConfigError(
@@ -89,7 +96,7 @@ class StepCheck:
             report = replay(self.capture.calls, self.timeline, **options)
         called = {call.name for call in self.capture.calls if call.module is not None}
         if missed := [stage for stage in self.scope.stages or () if stage not in called]:
-            report.notes.append(f"The step did not call {', '.join(missed)} on the batch.")
+            report.notes.append(f"The step did not call {', '.join(missed)} on a padded tensor.")
         elif not called:
             report.notes.append("The step called no submodule on a tensor of the batch.")
         report.notes += self._notes
