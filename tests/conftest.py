@@ -47,8 +47,7 @@ def private_cache(tmp_path_factory):
     os.environ["LENGTHWISE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
-@pytest.fixture(autouse=True)
-def inert_speechbrain_redirects():
+def quieten_speechbrain_redirects():
     # Hypothesis reads `__file__` of every module, which makes SpeechBrain's lazy ones import.
     if "speechbrain" in sys.modules:
         for module in list(sys.modules.values()):
@@ -56,6 +55,12 @@ def inert_speechbrain_redirects():
                 vars(module).setdefault("__file__", None)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems():
+    quieten_speechbrain_redirects()
+
+
 @pytest.fixture(autouse=True)
 def seeded():
+    quieten_speechbrain_redirects()
     torch.manual_seed(0)
