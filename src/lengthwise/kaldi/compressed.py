@@ -24,7 +24,7 @@ _KNOTS = np.array([0, 64, 192, 255])
 _SPANS = np.diff(_KNOTS)
 _CODES_IN_PIECE = np.array([65, 128, 63])
 _WEIGHTS = np.r_[np.arange(65) / 64, np.arange(1, 129) / 128, np.arange(1, 64)].astype(np.float32)
-_PER_MARK = float(np.float32(1 / 65535))
+PER_MARK = float(np.float32(1 / 65535))
 _FEWEST_ROWS_FOR_CM = 9
 
 
@@ -118,7 +118,7 @@ def scan_compressed(scanner: Scanner, kind: bytes) -> CompressedMatrix:
 
 def _percentile_values(marks: NDArray[Any], minimum: float, span: float) -> NDArray[np.float32]:
     values = marks.astype(np.float32)
-    values *= span * _PER_MARK  # Exact in double, so rounding it gives the float32 product.
+    values *= span * PER_MARK  # Exact in double, so rounding it gives the float32 product.
     values += minimum
     return values
 

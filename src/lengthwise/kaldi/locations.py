@@ -38,24 +38,24 @@ class Location(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Location:
-        part = None
-        if text.endswith("]") and "[" in text:
-            text, _, part = text[:-1].rpartition("[")
-        source, colon, offset = text.rpartition(":")
-        if colon and offset.isdecimal() and len(offset) <= 20:
-            return cls(source, int(offset), part)
-        return cls(text, 0, part)
+        return cls(*_split(text))
 
     def __str__(self) -> str:
         return f"{self.source}:{self.offset}" + ("" if self.part is None else f"[{self.part}]")
 
 
-class Entry(NamedTuple):
-    """One line of an scp file."""
+def _split(text: str) -> tuple[str, int, str | None]:
+    part = None
+    if text[-1:] == "]" and "[" in text:
+        text, _, part = text[:-1].rpartition("[")
+    source, colon, offset = text.rpartition(":")
+    if colon and offset.isdecimal() and len(offset) <= 20:
+        return source, int(offset), part
+    return text, 0, part
 
-    key: str
-    location: Location
-    line: int
+
+# One line of an scp file: its key, its location and its number.
+Entry = tuple[str, Location, int]
 
 
 def keyed_lines(path: PathLike) -> Iterator[tuple[str, str, int]]:
@@ -100,10 +100,10 @@ def scp_entries(path: PathLike, root: PathLike | None, allow_commands: bool) -> 
         )
 
     for key, text, line in keyed_lines(path):
-        source, offset, part = Location.parse(text)
-        if not allow_commands and is_command(source):
+        source, offset, part = _split(text)
+        if not allow_commands and "|" in source and is_command(source):
             raise refuse_command(source, f"{path}, line {line}, key {key!r},")
-        yield Entry(key, Location(found(source), offset, part), line)
+        yield key, Location(found(source), offset, part), line
 
 
 class Archives:
@@ -142,7 +142,7 @@ class Archives:
                 scanner.seek(location.offset)
                 return scan(scanner, *args)
             finally:
-                if is_command(source):
+                if "|" in source and is_command(source):
                     self._open.pop(source)[1].close()
 
     def _opened(self, source: str, key: str | None) -> tuple[Scanner, ExitStack]:

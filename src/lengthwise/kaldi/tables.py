@@ -21,6 +21,7 @@ from lengthwise.kaldi.arrays import (
 from lengthwise.kaldi.compressed import CompressedMatrix
 from lengthwise.kaldi.files import File, PathLike, scanning, split_specifier, writing
 from lengthwise.kaldi.locations import Archives, Location, scp_entries
+from lengthwise.kaldi.runs import Runs
 from lengthwise.kaldi.scanner import Scanner, shown
 
 Value = TypeVar("Value")
@@ -45,8 +46,12 @@ def read_ark(
     if is_scp(source):
         raise ConfigError(f"{source} is a list of locations, not an archive: use read_scp.")
     with scanning(without_specifier(source), allow_commands) as scanner:
+        runs = Runs(scanner)
         while (key := scan_key(scanner)) is not None:
+            is_compressed = scanner.buffer.startswith(b"\0BCM ", scanner.at)
             yield key, scan_array(scanner, text_dtype)
+            while is_compressed and (run := runs.next()):
+                yield from run
 
 
 def read_scp(

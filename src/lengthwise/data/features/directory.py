@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from lengthwise.data.audio.remote import is_url
 from lengthwise.data.features.alignments import Alignment, find_alignments
 from lengthwise.data.features.cmvn import MODES
 from lengthwise.data.features.spill import spill
@@ -42,7 +43,7 @@ def feature_rows(
         on_bad: Given the id, the line and the reason for an utterance that is left out. By
             default that is an error.
     """
-    if "://" in folder:
+    if is_url(folder):
         raise ConfigError(f"Kaldi features are read from local files. Copy or mount {folder}.")
     directory = _Directory(Path(folder), root, allow_commands, cmvn)
     shift = _frame_shift(Path(folder), frame_shift)
@@ -79,9 +80,8 @@ class _Directory:
                 f"cmvn is set, but {folder} has no cmvn.scp. Make it with Kaldi's "
                 "steps/compute_cmvn_stats.sh, or normalise in the model."
             )
-        self._stats = {
-            e.key: e.location for e in _entries(folder / "cmvn.scp", root, allow_commands)
-        }
+        listed = _entries(folder / "cmvn.scp", root, allow_commands)
+        self._stats = {key: location for key, location, _ in listed}
         lines = keyed_lines(folder / "utt2spk") if (folder / "utt2spk").exists() else ()
         self._speakers = {key: speaker for key, speaker, _ in lines}
 
@@ -144,9 +144,9 @@ def _entries(path: Path, root: str | None, allow_commands: bool) -> list[Entry]:
     """The lines of an scp file, with the output of commands copied to a plain archive."""
     entries = list(scp_entries(path, root, allow_commands))
     archives = archives_for(path, root, allow_commands)
-    piped = (entry for entry in entries if is_command(entry.location.source))
-    copies = spill((key, archives.array(location, key)) for key, location, _ in piped)
-    return [e._replace(location=copies[e.key]) if e.key in copies else e for e in entries]
+    piped = ((key, place) for key, place, _ in entries if is_command(place.source))
+    copies = spill((key, archives.array(place, key)) for key, place in piped)
+    return [(key, copies.get(key, place), line) for key, place, line in entries]
 
 
 def _frame_counts(path: Path) -> dict[str, int]:
