@@ -61,7 +61,6 @@ def test_works_under_every_precision(case, precision):
 
 
 @pytest.mark.parametrize("case", ONE_OF_EACH.values(), ids=[each.__name__ for each in ONE_OF_EACH])
-@torch._dynamo.config.patch(allow_rnn=True)
 def test_compiles_whole_and_only_once_for_a_shape(case):
     torch.compiler.reset()
     layer, counter = case.build(), CompileCounter()
@@ -81,16 +80,19 @@ def test_compiles_whole_and_only_once_for_a_shape(case):
     assert counter.frame_count == 1
 
 
-def test_by_default_a_recurrent_layer_runs_between_graphs():
+@pytest.mark.parametrize("kind", [lw.nn.LSTM, lw.nn.GRU])
+def test_a_chain_with_a_recurrent_layer_compiles_whole_and_trains(kind):
     torch.compiler.reset()
-    case, counter = CASES["lstm"], CompileCounter()
-    layer, seen = case.build().eval(), []
-    compiled = torch.compile(layer, backend=counter)
-    for counts in ([9, 2], [5, 9], [9, 9]):
-        batch = case.batch(case.utterances(counts), fill=float("nan"))
-        assert_close(compiled(batch).data, layer(batch).data)
-        seen.append(counter.frame_count)
-    assert seen[0] == seen[-1]
+    chain = lw.Chain(torch.nn.Linear(3, 3), kind(3, 2))
+    batch = lw.PaddedData.from_counts(torch.randn(2, 400, 3), [400, 123])
+    expected = chain(batch).data
+    found = torch.compile(chain, backend="aot_eager", fullgraph=True)(batch).data
+    assert_close(found, expected)
+    sides = [
+        torch.autograd.grad(y.sin().sum(), list(chain.parameters())) for y in (found, expected)
+    ]
+    for mine, eager in zip(*sides, strict=True):
+        assert_close(mine, eager)
 
 
 def test_a_compiled_pad_to_still_refuses_to_cut_speech():

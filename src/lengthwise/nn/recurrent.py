@@ -1,5 +1,7 @@
 """Recurrent layers whose backward direction starts at each utterance's own end."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
@@ -7,6 +9,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from lengthwise.nn import inputs
 from lengthwise.nn.functional import reverse
 from lengthwise.nn.precision import Layer, without_autocast
+from lengthwise.nn.recurrence_op import one_way
 from lengthwise.padded.data import PaddedData
 
 
@@ -36,6 +39,9 @@ class _Recurrent(Layer):
             dropout=dropout if num_layers > 1 else 0.0,
             bidirectional=bidirectional,
         )
+        # The compiler breaks its graph on touching a torch.nn.LSTM, even to read an attribute.
+        self._weights: dict[str, Any] = self.rnn._parameters
+        self._num_layers, self._bidirectional, self._dropout = num_layers, bidirectional, dropout
 
     def forward(self, features: PaddedData) -> PaddedData:
         padded = inputs.frames(self, features, self.input_size)
@@ -43,7 +49,8 @@ class _Recurrent(Layer):
         short = inputs.trimmed(padded).cleared()
         # cuDNN is built for packed input. On a CPU, packing loses the fused kernel, and its
         # backward pass takes time that grows with the square of the length.
-        states = self._packed(short) if short.data.is_cuda else self._reversing(short)
+        packs = short.data.is_cuda and not torch.compiler.is_compiling()
+        states = self._packed(short) if packs else self._reversing(short)
         return padded.with_data(inputs.resized(states, padded.width)).cleared()
 
     def _packed(self, padded: PaddedData) -> Tensor:
@@ -51,29 +58,24 @@ class _Recurrent(Layer):
         return pad_packed_sequence(self.rnn(packed)[0], batch_first=True)[0]
 
     def _reversing(self, padded: PaddedData) -> Tensor:
-        x, counts, rnn = padded.data, padded.counts, self.rnn
-        for layer in range(rnn.num_layers):
+        x, counts = padded.data, padded.counts
+        for layer in range(self._num_layers):
             if layer:
-                x = nn.functional.dropout(x, rnn.dropout, self.training)
+                x = nn.functional.dropout(x, self._dropout, self.training)
             states = self._one_way(x, f"l{layer}")
-            if rnn.bidirectional:
+            if self._bidirectional:
                 backward = self._one_way(reverse(x, counts), f"l{layer}_reverse")
                 states = torch.cat([states, reverse(backward, counts)], -1)
             x = states
         return x
 
     def _one_way(self, x: Tensor, suffix: str) -> Tensor:
-        names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
-        weights = [getattr(self.rnn, f"{name}_{suffix}") for name in names]
-        x = x.to(weights[0].dtype)
-        start = x.new_zeros(1, x.shape[0], self.rnn.hidden_size)
-        # Biases, one layer, no dropout, the mode, one direction, batch first.
-        options = (True, 1, 0.0, self.training, False, True)
+        names = [f"{name}_{suffix}" for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")]
+        compiling = torch.compiler.is_compiling()
+        weights = [self._weights[name] if compiling else getattr(self.rnn, name) for name in names]
         # Under autocast, torch asks for half-precision kernels that many CPUs do not have.
         with without_autocast(x):
-            if self._torch_class is nn.LSTM:
-                return torch.lstm(x, (start, start), weights, *options)[0]
-            return torch.gru(x, start, weights, *options)[0]
+            return one_way(x.to(weights[0].dtype), weights, self.training)
 
 
 class LSTM(_Recurrent):
