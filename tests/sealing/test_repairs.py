@@ -57,6 +57,11 @@ def stacked(x):
     return x.reshape(len(x), -1, 3 * C)
 
 
+def padded_as_tensorflow(x, mode="constant"):
+    total = 3 + x.shape[2] % 2
+    return F.pad(x, (total // 2, total - total // 2), mode).unfold(2, 5, 2).sum(3)
+
+
 def causal(q, k, v):
     return F.scaled_dot_product_attention(q, k, v, is_causal=True)
 
@@ -71,6 +76,14 @@ ON_FEATURES = {
     "reflecting convolution": lambda: nn.Conv1d(C, C, 5, 2, 2, padding_mode="reflect"),
     "transposed convolution": lambda: nn.ConvTranspose1d(C, C, 5, 2, 1),
     "padding with a value": lambda: nn.ConstantPad1d((1, 2), 3.0),
+    "padding by parity": lambda: Apply(padded_as_tensorflow),
+    "reflection by parity": lambda: Apply(lambda x: padded_as_tensorflow(x, "reflect")),
+    "left padding to a multiple": lambda: Apply(lambda x: F.pad(x, (-x.shape[2] % 4, 0))),
+    "singular at zero": lambda: nn.Sequential(
+        nn.MaxPool1d(2),
+        Apply(lambda x: (x / x.norm(dim=1, keepdim=True)) + x.square().sum(1, True).log().mul(2)),
+        nn.Conv1d(C, C, 1),
+    ),
     "max pool": lambda: nn.MaxPool1d(3, 2, 1, ceil_mode=True),
     "average pool": lambda: nn.AvgPool1d(4, 3, 1, ceil_mode=True),
     "power pool": lambda: nn.LPPool1d(2, 3, ceil_mode=True),

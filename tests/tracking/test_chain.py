@@ -270,3 +270,13 @@ def test_it_never_reads_from_the_device():
     # Tensors on the meta device have no values, so any wait for one would raise.
     chain = Chain(lambda x: x[:, None], nn.Conv1d(1, 4, 40, 16), nn.MaxPool1d(2)).to("meta")
     assert chain(padded([1000, 700]).to("meta")).host_counts.tolist() == [30, 21]
+
+
+def test_compiled_before_its_first_batch_it_is_one_graph_from_the_second_on():
+    torch.compiler.reset()
+    graphs = []
+    chain = Chain(lambda x: x[:, None], nn.Conv1d(1, 4, 40, 16), Chain(nn.MaxPool1d(2)))
+    compiled = torch.compile(chain, backend=lambda graph, _: graphs.append(graph.code) or graph)
+    for _ in range(3):
+        assert compiled(padded([1000, 700])).counts.tolist() == [30, 21]
+    assert len(graphs) == 1 and "conv1d" in graphs[0] and "max_pool1d" in graphs[0]

@@ -1,58 +1,145 @@
 """Running a module with the repairs, and finding by audit the way of doing so that is exact."""
 
 import inspect
-from dataclasses import dataclass
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lengthwise.auditing import audit
 from lengthwise.errors import LengthError, SealError
 from lengthwise.nn.functional import is_distributed
 from lengthwise.padded import PaddedData, pad_right_to
 from lengthwise.sealing.plan import Plan
 from lengthwise.sealing.repairing import REPAIRS, Repairing
+from lengthwise.sealing.verifying import Coverage, audit_failure, spot_check, verifying_batch
 from lengthwise.tracking.calling import Convention, describe, main_output
-from lengthwise.tracking.sites import aside
 
-# The verifying batch: shares of the longest utterance, which is cut to about this many values.
-_SAMPLE_SHARES = (1.0, 0.87, 0.71, 0.52)
-_SAMPLE_ELEMENTS = 2**15
+# The reductions over a whole tensor that become one for each utterance, in the order tried. Peaks
+# come first because a floor below the peak may not bite on the verifying batch, and will later.
+_PEAKS = frozenset({"max", "min", "amax", "amin"})
+_BY_UTTERANCE = (_PEAKS, frozenset[str](), frozenset(REPAIRS))
 
 
 class Attempt:
-    """One way to run a module repaired, for one layout of input."""
+    """One way to run a module repaired, for one layout of input.
+
+    Attributes:
+        names: For messages, the name of each submodule; empty if it needs no repairs.
+        verified: Whether an audit has passed it.
+    """
 
     def __init__(
-        self, module: nn.Module, convention: Convention, plan: Plan, whole_by_utterance: bool
+        self, module: nn.Module, convention: Convention, plan: Plan, by_utterance: frozenset[str]
     ) -> None:
         self.module, self.convention, self.plan = module, convention, plan
-        self.whole_by_utterance = whole_by_utterance
         self.names = _repairable_names(module)
+        self.verified = False
+        self._by_utterance = by_utterance
+        self._coverage = Coverage(plan)
+        self._unseen_norms = [each for each in module.modules() if _counts_padding_unseen(each)]
+        self._refuse_unseen_norms()
+
+    def verify(self, sample: PaddedData) -> str | None:
+        """Audit it on this batch. Returns what is wrong, if anything."""
+        trial = _Trial(self)
+        failure = audit_failure(trial, sample)
+        self.verified = failure is None
+        self._coverage.add(sample.width, trial.calls.made)
+        return failure
 
     def __call__(self, padded: PaddedData) -> Any:
-        found, counts = self.plan.output, padded.host_counts.numpy()
+        """The repaired result, spot-checked if the audit did not cover a batch of this kind."""
+        output, calls = self.run(padded)
+        if self.verified and (pairs := self._coverage.spot_checks(padded, calls)):
+            for pair in pairs:
+                if failure := spot_check(_Trial(self), pair):
+                    raise SealError(f"Cannot seal {describe(self.module)}. {failure}")
+            self._coverage.passed(pairs, calls)
+        return output
+
+    def run(self, padded: PaddedData) -> tuple[Any, set[Hashable]]:
+        """The repaired result, and the calls that the pass made."""
         if self.convention.kind != "padded":
-            found.check_minimum(counts, padded.ids)
+            self.plan.output.check_minimum(padded.host_counts.numpy(), padded.ids)
+        self._refuse_unseen_norms()
         wide = _widened(padded.cleared(), self.plan.skipped_pads.width_for(padded))
         training = any(module.training for module in self.names if module is not None)
-        mode = Repairing(self.plan, wide, self.names, training, self.whole_by_utterance)
+        mode = Repairing(self.plan, wide, self.names, training, self._by_utterance)
         with mode.checkpoints_replayed():
             output = main_output(mode.run(self.convention.call, self.module, wide))
-        if isinstance(output, Tensor) and found.time_dim is not None:
-            counts = found.follow(counts, wide.width, output.shape[found.time_dim], padded.ids)
-            if wide.width > padded.width:
-                output = output.narrow(
-                    found.time_dim, 0, found.predict(np.array([padded.width]))[0]
+        if isinstance(output, Tensor):
+            output = self._with_counts(output, padded, wide.width)
+        return output.cleared() if isinstance(output, PaddedData) else output, mode.calls()
+
+    def _with_counts(self, output: Tensor, padded: PaddedData, width: int) -> Tensor | PaddedData:
+        found, counts = self.plan.output, padded.host_counts.numpy()
+        if output.ndim != found.rank:
+            output = found.unsqueezed(output, counts, padded.ids)
+        if found.time_dim is None:
+            found.require_pooled(output)
+            return output
+        counts = found.follow(counts, width, output.shape[found.time_dim], padded.ids)
+        if width > padded.width:
+            output = output.narrow(found.time_dim, 0, found.predict(np.array([padded.width]))[0])
+        return padded.with_data(
+            output.movedim(found.batch_dim, 0),
+            counts=torch.from_numpy(counts),
+            time_dim=found.time_dim + (found.time_dim < found.batch_dim),
+        )
+
+    def _refuse_unseen_norms(self) -> None:
+        for norm in self._unseen_norms:
+            if not norm.training or not self.names[norm]:
+                continue
+            if isinstance(norm, torch.jit.ScriptModule):
+                raise SealError(
+                    f"Cannot seal {self.names[norm]} in training: its batch statistics count "
+                    "padding inside TorchScript. Seal it unscripted, or put it in eval mode."
                 )
-            output = padded.with_data(
-                output.movedim(found.batch_dim, 0),
-                counts=torch.from_numpy(counts),
-                time_dim=found.time_dim + (found.time_dim < found.batch_dim),
-            )
-        return output.cleared() if isinstance(output, PaddedData) else output
+            if is_distributed():
+                raise SealError(
+                    f"Cannot seal {self.names[norm]}: across ranks it counts padding in a kernel "
+                    "of its own. Turn sync_batchnorm off, or use lengthwise.nn.BatchNorm."
+                )
+
+
+class _Calls:
+    """Not a plain set, since an audit undoes what a module does to those."""
+
+    def __init__(self) -> None:
+        self.made: set[Hashable] = set()
+
+
+class _Trial(nn.Module):
+    """An attempt as a module that can be audited, with the original's names for its layers."""
+
+    ignores_padding = True
+
+    def __init__(self, attempt: Attempt) -> None:
+        super().__init__()
+        share_state(self, attempt.module)
+        self.calls = _Calls()
+        self._attempt = attempt
+
+    def forward(self, padded: PaddedData) -> Any:
+        output, calls = self._attempt.run(padded)
+        self.calls.made |= calls
+        return output
+
+    def train(self, mode: bool = True) -> "_Trial":
+        self._attempt.module.train(mode)
+        self.training = mode
+        return self
+
+
+def share_state(wrapper: nn.Module, module: nn.Module) -> None:
+    """Give `wrapper` the tables of `module`, which stays out of them: no key gains a prefix."""
+    for table in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
+        vars(wrapper)[table] = vars(module)[table]
+    vars(wrapper)["original"] = module
+    wrapper.training = module.training
 
 
 def _widened(padded: PaddedData, width: int) -> PaddedData:
@@ -63,19 +150,8 @@ def _widened(padded: PaddedData, width: int) -> PaddedData:
     return padded.with_data(pad_right_to(padded.data, shape)[0], counts=padded.host_counts)
 
 
-@dataclass
-class Verdict:
-    """The attempt to use, and whether an audit has passed it yet."""
-
-    attempt: Attempt
-    verified: bool
-
-
-def find_attempt(
-    module: nn.Module, convention: Convention, padded: PaddedData, wrap: Any
-) -> Verdict:
-    """The first attempt that passes an audit; `wrap` makes a module of one, to be audited."""
-    _refuse_sync_batch_norm(module)
+def find_attempt(module: nn.Module, convention: Convention, padded: PaddedData) -> Attempt:
+    """The first attempt that passes an audit, or the first of all if `padded` is too short."""
     failures = []
     for each in _conventions(module, convention):
         try:
@@ -83,13 +159,13 @@ def find_attempt(
         except LengthError as error:
             failures.append(str(error))
             continue
-        sample = verifying_batch(padded, plan)
-        for whole_by_utterance in (False, True):
-            attempt = Attempt(module, each, plan, whole_by_utterance)
-            failure = None if sample is None else _failure(wrap(attempt), sample)
-            if failure is None:
-                return Verdict(attempt, sample is not None)
-            failures.append(failure)
+        sample, reasons = verifying_batch(padded, plan), []
+        for by_utterance in _BY_UTTERANCE:
+            attempt = Attempt(module, each, plan, by_utterance)
+            if sample is None or (reason := attempt.verify(sample)) is None:
+                return attempt
+            reasons.append(reason)
+        failures.append(reasons[_BY_UTTERANCE.index(frozenset())])
     raise SealError(f"Cannot seal {describe(module)}. {failures[0]}")
 
 
@@ -106,58 +182,6 @@ def _conventions(module: nn.Module, convention: Convention) -> list[Convention]:
     return both[::-1] if convention.kind == "relative" else both
 
 
-def verifying_batch(padded: PaddedData, plan: Plan) -> PaddedData | None:
-    """A small batch of unequal counts cut from `padded`; None if it is too short for that."""
-    least = max(plan.output.min_length, plan.skipped_pads.min_length)
-    step_size = plan.output.survey.prober.step_size
-    order = padded.host_counts.argsort(descending=True).tolist()
-    longest = min(int(padded.host_counts.max()), max(_SAMPLE_ELEMENTS // step_size, 16 * least, 64))
-    if longest < 2 * least + len(_SAMPLE_SHARES):
-        return None
-    rows = [order[position % len(order)] for position in range(len(_SAMPLE_SHARES))]
-    counts = [
-        max(min(int(longest * share), int(padded.host_counts[row])), least)
-        for share, row in zip(_SAMPLE_SHARES, rows, strict=True)
-    ]
-    data = padded.cleared().data.detach()[rows].narrow(padded.time_dim, 0, longest)
-    if data.is_floating_point():
-        # Unequal levels and a little noise, so that silence or a constant cannot hide a leak.
-        generator = torch.Generator().manual_seed(0)
-        noise = torch.randn(data.shape, generator=generator, device="cpu").to(data)
-        gains = data.new_tensor(_SAMPLE_SHARES).view(-1, *[1] * (data.ndim - 1))
-        data = gains * (data + 0.1 * noise * (data if data.any() else 1))
-    return PaddedData.from_counts(data, counts, padded.time_dim).cleared()
-
-
-def _failure(candidate: nn.Module, sample: PaddedData) -> str | None:
-    modes = {module: module.training for module in candidate.modules()}
-    training = candidate.training
-    try:
-        with aside():
-            report = audit(candidate.eval(), sample)
-    except SealError:
-        raise
-    except (LengthError, RuntimeError) as error:
-        return f"With the repairs in place it fails: {error}"
-    finally:
-        candidate.train(training)
-        for module, training in modes.items():
-            module.training = training
-    if report.ok:
-        return None if report.utterances else f"It could not be verified: {' '.join(report.notes)}"
-    finding = next(each for each in report.findings if each.kind != "rounding")
-    return (
-        f"After the repairs, {_layer(candidate, finding.stage)} still has a {finding.kind}. It "
-        "probably computes with the padded width (x.shape) or mixes utterances. Have it take a "
-        "PaddedData, or replace it with a layer of lengthwise.nn; audit(module, batch) says more."
-    )
-
-
-def _layer(root: nn.Module, name: str) -> str:
-    module = dict(root.named_modules()).get(name)
-    return f"layer {name!r} ({describe(module)})" if name and module else "its own forward"
-
-
 def _repairable_names(root: nn.Module) -> dict[nn.Module | None, str]:
     """Names for messages; empty for the layers that keep the promise by themselves."""
     names: dict[nn.Module | None, str] = {
@@ -170,10 +194,8 @@ def _repairable_names(root: nn.Module) -> dict[nn.Module | None, str]:
     return names
 
 
-def _refuse_sync_batch_norm(root: nn.Module) -> None:
-    for module, name in _repairable_names(root).items():
-        if name and isinstance(module, nn.SyncBatchNorm) and is_distributed():
-            raise SealError(
-                f"Cannot seal {name}: across ranks it counts padding in a kernel of its own. "
-                "Turn sync_batchnorm off, or use lengthwise.nn.BatchNorm."
-            )
+def _counts_padding_unseen(module: nn.Module) -> bool:
+    """Batch statistics in a kernel that no repair reaches, and that no eval-mode audit runs."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return "BatchNorm" in getattr(module, "original_name", "")
+    return isinstance(module, nn.SyncBatchNorm)

@@ -1,6 +1,6 @@
-"""Pads behind an `if`, which an utterance may need although the batch's width skips them."""
+"""Pads that depend on the length, so that a batch takes others than an utterance alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -8,9 +8,9 @@ from lengthwise.errors import SealError
 from lengthwise.padded import PaddedData
 from lengthwise.padded.data import name_utterances
 from lengthwise.tracking.calling import describe
-from lengthwise.tracking.recording import OUTPUT
+from lengthwise.tracking.recording import OUTPUT, Trace
 from lengthwise.tracking.sites import Site
-from lengthwise.tracking.steps import Formula
+from lengthwise.tracking.steps import Formula, Stride
 from lengthwise.tracking.survey import Survey
 
 _MOST_EXTRA_STEPS = 2**14
@@ -66,6 +66,25 @@ class SkippedPads:
                 "pads that these utterances need. Pad always, by an amount that may be 0."
             )
         return int(widths[takes_all.argmax()])
+
+
+def left_pads(site: Site, traces: Iterable[Trace], rank: int) -> dict[int, Stride]:
+    """By axis, where a pad's left amount varies (TensorFlow's "same"), how its total gives it."""
+    amounts = np.array([trace.pads[site] for trace in traces if site in trace.pads])
+    found = {}
+    for pair in range(amounts.shape[-1] // 2):
+        left, right = amounts[:, 2 * pair], amounts[:, 2 * pair + 1]
+        if left.min() == left.max():
+            continue
+        rules = Stride(stride=2), Stride(shift=1, stride=2), Stride(shift=-int(right[0]))
+        rule = next((each for each in rules if np.array_equal(each(left + right), left)), None)
+        if rule is None:
+            raise SealError(
+                f"Cannot seal {describe(site.module)}: it pads on the left by an amount that "
+                "depends on the length, and is neither half of the padding nor all that varies."
+            )
+        found[rank - 1 - pair] = rule
+    return found
 
 
 def _last_with(survey: Survey, site: Site, low: int, high: int) -> int:

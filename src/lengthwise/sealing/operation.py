@@ -1,7 +1,7 @@
 """What a repair is given: one call of a torch function, and the real extent of its tensors."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import reduce
 from types import FrameType
 from typing import Any
@@ -11,15 +11,22 @@ from torch import Tensor
 
 from lengthwise.padded import pad_right_to
 from lengthwise.tracking.recording import OUTPUT
+from lengthwise.tracking.steps import Stride
 
 
 @dataclass(frozen=True)
 class Extent:
-    """The real part of a tensor: for each time axis, host counts along the batch axis."""
+    """The real part of a tensor: for each time axis, host counts along the batch axis.
+
+    For the result of a pad whose left amount varies, `left_pads` gives it from the total amount.
+    With `folded`, the tensor has the first two of these axes merged into one.
+    """
 
     batch_dim: int
     counts: dict[int, Tensor]
     sizes: dict[int, int]
+    left_pads: dict[int, Stride] = field(default_factory=dict)
+    folded: bool = False
 
     def padded(self, among: Iterable[int] | None = None) -> list[int]:
         """The time axes, among these, on which some utterance is padded."""

@@ -1,29 +1,20 @@
 """Where time and the batch are in each tensor that a repair may touch, found by probing."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
 from itertools import pairwise
 
 from lengthwise.padded import PaddedData
+from lengthwise.sealing.axes import Axes, AxesReader
 from lengthwise.sealing.branches import SkippedPads
 from lengthwise.tracking.calling import Convention, Stage
 from lengthwise.tracking.fitting import Series, derive
-from lengthwise.tracking.probing import ROWS, Prober, Refusal
+from lengthwise.tracking.probing import Prober, Refusal
 from lengthwise.tracking.recording import OUTPUT, Slot, Trace
 from lengthwise.tracking.sites import Site
 from lengthwise.tracking.stage_map import StageMap
 from lengthwise.tracking.steps import Formula
 
 _EDGES_THAT_PIN = 2
-
-
-@dataclass(frozen=True)
-class Axes:
-    """A tensor's batch axis, its rows for each utterance (heads, say), and its time formulas."""
-
-    batch_dim: int | None
-    rows: int
-    time: dict[int, Formula]
 
 
 class Plan:
@@ -62,6 +53,8 @@ class Plan:
             self._axes.clear()
             self._index(survey.traces, survey.prober)
             self.skipped_pads = SkippedPads(survey, self._sizes_around)
+            self.branches = [each for each in survey.calculations() if each.is_branch]
+        self.min_length = max(self.output.min_length, self.skipped_pads.min_length)
 
     def _sizes_around(self, site: Site) -> list[tuple[Formula, Formula]]:
         """For each time axis, its formula before and after the operation at this site."""
@@ -99,45 +92,8 @@ class Plan:
         return self._axes.get(slot)
 
     def _index(self, traces: dict[int, Trace], prober: Prober) -> None:
-        slots = {slot: None for trace in traces.values() for slot in trace.shapes}
-        wider: dict[int, Trace] = {}
-        formulas: dict[tuple[Series, Series], Formula | None] = {}
-        for slot in slots:
-            if slot[0].function not in self._functions or slot in self._axes:
-                continue
-            lengths = tuple(length for length, trace in traces.items() if slot in trace.shapes)
-            shapes = [traces[length].shapes[slot] for length in lengths]
-            if len(lengths) < 2 or len({len(shape) for shape in shapes}) > 1:
-                continue
-            batch_dim = self._batch_axis(slot, lengths, traces, wider, prober)
-            time = {}
-            for axis, sizes in enumerate(zip(*shapes, strict=True)):
-                if min(sizes) < max(sizes) and axis != batch_dim:
-                    if (lengths, sizes) not in formulas:
-                        formulas[lengths, sizes] = self._formula_of(lengths, sizes)
-                    if formula := formulas[lengths, sizes]:
-                        time[axis] = formula
-            rows = 0 if batch_dim is None else shapes[0][batch_dim] // ROWS
-            # With time folded into the batch axis, no row belongs to one utterance.
-            steady = batch_dim is not None and len({shape[batch_dim] for shape in shapes}) == 1
-            self._axes[slot] = Axes(batch_dim if steady else None, rows, time)
-
-    def _formula_of(self, lengths: Series, sizes: Series) -> Formula | None:
-        return next(
-            (each for each in self._formulas if tuple(map(each.at, lengths)) == sizes), None
-        )
-
-    @staticmethod
-    def _batch_axis(
-        slot: Slot, lengths: Series, traces: dict[int, Trace], wider: dict[int, Trace], by: Prober
-    ) -> int | None:
-        known = [length for length in lengths if length in wider and slot in wider[length].shapes]
-        length = known[0] if known else min(lengths)
-        if length not in wider:
-            try:
-                wider[length] = by.run(length, ROWS + 1)
-            except Refusal:
-                wider[length] = Trace()
-        sizes = zip(traces[length].shapes[slot], wider[length].shapes.get(slot, ()), strict=False)
-        axes = [axis for axis, (a, b) in enumerate(sizes) if a and a * (ROWS + 1) == b * ROWS]
-        return axes[0] if len(axes) == 1 else None
+        reader = AxesReader(traces, prober, self._formulas)
+        for slot in {slot: None for trace in traces.values() for slot in trace.shapes}:
+            wanted = slot[0].function in self._functions and slot not in self._axes
+            if wanted and (axes := reader.read(slot)):
+                self._axes[slot] = axes

@@ -15,13 +15,14 @@ from torch.utils import checkpoint
 
 from lengthwise.errors import SealError
 from lengthwise.padded import PaddedData
-from lengthwise.sealing import sequences, statistics, windows
+from lengthwise.sealing import sequences, singular, statistics, windows
+from lengthwise.sealing.axes import Axes
 from lengthwise.sealing.operation import Extent, Operation
-from lengthwise.sealing.plan import Axes, Plan
+from lengthwise.sealing.plan import Plan
 from lengthwise.tracking.sites import Site, SiteMode
 from lengthwise.tracking.steps import Formula
 
-REPAIRS = windows.REPAIRS | statistics.REPAIRS | sequences.REPAIRS
+REPAIRS = windows.REPAIRS | statistics.REPAIRS | sequences.REPAIRS | singular.REPAIRS
 _HUGGING_FACE_CHECKPOINT = "_gradient_checkpointing_func"
 
 
@@ -33,7 +34,7 @@ class Repairing(SiteMode):
         padded: The input of the pass, whose counts give those of every inner tensor.
         names: The dotted name of each submodule that may need repairs.
         training: Whether the pass is in training mode.
-        whole_by_utterance: Whether a reduction over a whole tensor is to be one for each utterance.
+        by_utterance: The functions that reduce a whole tensor to one value for each utterance.
     """
 
     def __init__(
@@ -42,11 +43,11 @@ class Repairing(SiteMode):
         padded: PaddedData,
         names: dict[nn.Module | None, str],
         training: bool,
-        whole_by_utterance: bool,
+        by_utterance: frozenset[str],
     ) -> None:
         super().__init__()
         self._plan, self._names, self._training = plan, names, training
-        self._whole_by_utterance = whole_by_utterance
+        self._by_utterance = by_utterance
         self._counts, self._width = padded.host_counts.numpy(), padded.width
         self._mapped: dict[Formula, tuple[Tensor, int]] = {}
         self._replayable = False
@@ -58,13 +59,14 @@ class Repairing(SiteMode):
         if site.module in self._names and not self._names[site.module]:
             return function(*args, **kwargs)
         locate = partial(self._extent, site)
-        operation = Operation(
-            site.function, function, args, kwargs, locate, self.caller, self._whole_by_utterance
-        )
+        apart = site.function in self._by_utterance
+        operation = Operation(site.function, function, args, kwargs, locate, self.caller, apart)
         return REPAIRS[site.function](operation)
 
     def _extent(self, site: Site, position: int, tensor: Tensor | None) -> Extent | None:
         axes = self._plan.axes((site, position), self._width, self._training)
+        if axes is not None and axes.folded:
+            tensor = None
         if axes is not None and tensor is not None and not self._fits(axes, tensor):
             self._plan.survey(self._width)
             axes = self._plan.axes((site, position), self._width, self._training)
@@ -74,16 +76,20 @@ class Repairing(SiteMode):
                     f"its call of {site.function} got shape {tuple(tensor.shape)}, which does not "
                     "follow from the input's length. Move random changes of length out of it",
                 )
+        if axes is not None and axes.lost and self._counts.min() < self._width:
+            self._refuse_lost(site)
         if axes is None or axes.batch_dim is None:
             return None
         counts, sizes = {}, {}
         for axis, formula in axes.time.items():
             counts[axis], sizes[axis] = self._map(formula)
-            if axes.rows > 1:
+            if axes.tiled:
+                counts[axis] = counts[axis].repeat(axes.rows)
+            elif axes.rows > 1:
                 counts[axis] = counts[axis].repeat_interleave(axes.rows)
             if tensor is not None:
                 sizes[axis] = tensor.shape[axis]
-        extent = Extent(axes.batch_dim, counts, sizes)
+        extent = Extent(axes.batch_dim, counts, sizes, axes.left_pads, axes.folded)
         if self._training and not self._replayable and extent.padded():
             self._refuse_checkpointing(site)
         return extent
@@ -101,6 +107,16 @@ class Repairing(SiteMode):
             if axis >= tensor.ndim or tensor.shape[axis] not in (size, int(counts.max())):
                 return False
         return True
+
+    def _refuse_lost(self, site: Site) -> None:
+        """Elsewhere the audit judges a tensor whose real part is unknown; it cannot in training."""
+        if site.function == "batch_norm":
+            raise self._cannot(
+                site,
+                "in training its statistics would count padding, since no formula says which "
+                "steps of its input are real. Give it batch × channels × time, use "
+                "lengthwise.nn.BatchNorm, or put it in eval mode",
+            )
 
     def _refuse_checkpointing(self, site: Site) -> None:
         frame: FrameType | None = sys._getframe()

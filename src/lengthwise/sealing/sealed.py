@@ -8,19 +8,19 @@ from torch import nn
 
 from lengthwise.padded import PaddedData
 from lengthwise.padded.data import require_padded
-from lengthwise.sealing.attempts import Attempt, Verdict, find_attempt, verifying_batch
-from lengthwise.tracking.calling import Convention, Function, Stage, describe, unwrap
+from lengthwise.sealing.attempts import Attempt, find_attempt, share_state
+from lengthwise.sealing.verifying import verifying_batch
+from lengthwise.tracking.calling import Convention, Function, Stage, describe, layout_of, unwrap
 
 
-class _Verdicts:
+class _Attempts:
     """What is known by layout of input. It refers to the original's submodules, so no copy does."""
 
     def __init__(self) -> None:
-        self.by_layout: dict[Hashable, Verdict] = {}
-        self.on_trial: Attempt | None = None
+        self.by_layout: dict[Hashable, Attempt] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Verdicts, ()
+        return _Attempts, ()
 
 
 class Sealed(nn.Module):
@@ -31,13 +31,9 @@ class Sealed(nn.Module):
 
     def __init__(self, module: nn.Module, convention: Convention) -> None:
         super().__init__()
-        # The same tables, not copies, and `original` outside them: no key gains a prefix.
-        for table in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
-            vars(self)[table] = vars(module)[table]
-        vars(self)["original"] = module
-        self.training = module.training
+        share_state(self, module)
         self._convention = convention
-        self._verdicts = _Verdicts()
+        self._attempts = _Attempts()
 
     def forward(self, padded: PaddedData) -> Any:
         """The module's main output with exact counts; a plain tensor if it pools time away."""
@@ -47,25 +43,18 @@ class Sealed(nn.Module):
 
     def _run(self, padded: PaddedData) -> Any:
         padded = require_padded(padded, "A sealed module")
-        return (self._verdicts.on_trial or self._attempt(padded))(padded)
+        return self._attempt(padded)(padded)
 
     def _attempt(self, padded: PaddedData) -> Attempt:
-        data, known = padded.data, self._verdicts.by_layout
-        others = tuple(size for axis, size in enumerate(data.shape) if 0 < axis != padded.time_dim)
-        layout = (others, padded.time_dim, data.dtype, data.device.type)
-        verdict = known.get(layout)
+        known, layout = self._attempts.by_layout, layout_of(padded)
+        attempt = known.get(layout)
         if (
-            verdict is None
-            or list(verdict.attempt.names) != list(self.original.modules())
-            or (not verdict.verified and verifying_batch(padded, verdict.attempt.plan))
+            attempt is None
+            or list(attempt.names) != list(self.original.modules())
+            or (not attempt.verified and verifying_batch(padded, attempt.plan))
         ):
-            known[layout] = find_attempt(self.original, self._convention, padded, self._on_trial)
-        return known[layout].attempt
-
-    def _on_trial(self, attempt: Attempt) -> "Sealed":
-        candidate = Sealed(self.original, self._convention)
-        candidate._verdicts.on_trial = attempt
-        return candidate
+            known[layout] = find_attempt(self.original, self._convention, padded)
+        return known[layout]
 
     def train(self, mode: bool = True) -> "Sealed":
         self.original.train(mode)
@@ -91,7 +80,8 @@ def seal(module: nn.Module | Stage, example: PaddedData | None = None) -> nn.Mod
 
     The result takes and returns `PaddedData` (a tensor, if time is pooled away), shares the
     parameters and has the same `state_dict`. `module` itself is not changed, and stays reachable
-    as `.original`. The first batch is audited, and `SealError` names a layer that is still wrong.
+    as `.original`. The first batch is audited, later ones of a new kind are spot-checked, and
+    `SealError` names a layer that is still wrong.
 
     >>> conv = nn.Sequential(nn.Conv1d(4, 4, 3, padding=1), nn.GroupNorm(2, 4))
     >>> seal(conv)(PaddedData.from_counts(torch.randn(2, 4, 20), [20, 12], time_dim=2)).counts

@@ -18,12 +18,14 @@ _TAKES_NO_WHOLE = ("softmax", "log_softmax", "normalize", "argmax", "argmin", "m
 
 
 def norm(operation: Operation, function: Callable[..., Tensor]) -> Any:
-    extent = operation.extent()
     if operation.name == "batch_norm" and not operation.get(5, "training", default=False):
         return operation.run()
+    extent = operation.extent()
     if extent is None or not extent.padded():
         return operation.run()
-    mask = extent.mask(operation.input, extent.padded())
+    # Only the rank of this tensor matters, and a folded one had an axis more.
+    mask = extent.mask(operation.input[None] if extent.folded else operation.input, extent.padded())
+    mask = mask.flatten(0, 1) if extent.folded else mask
     return function(*operation.args, **operation.kwargs, mask=mask)
 
 
@@ -96,7 +98,7 @@ def mean(operation: Operation) -> Any:
         return operation.run()
     (extent, dims), tensor = found, operation.input
     mask = extent.mask(tensor, extent.padded(dims))
-    real = mask.sum(dims, keepdim=True) / torch.tensor(
+    real = mask.sum(dims, keepdim=True).clamp(min=1) / torch.tensor(
         math.prod(mask.shape[axis] for axis in dims), dtype=torch.float32, device=mask.device
     )
     diluted = operation.run(torch.where(mask, tensor, 0))

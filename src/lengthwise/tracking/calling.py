@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -164,6 +164,13 @@ def returned_lengths(output: Any, batch_size: int) -> Tensor | None:
     """The lengths, relative or counts, of a stage that returns `(data, lengths, ...)`."""
     lengths = output[1] if isinstance(output, tuple | list) and len(output) > 1 else None
     return lengths if isinstance(lengths, Tensor) and lengths.shape == (batch_size,) else None
+
+
+def layout_of(padded: PaddedData) -> tuple[Hashable, ...]:
+    """All that probing depends on: everything about a batch but its size, counts and values."""
+    data = padded.data
+    others = tuple(size for axis, size in enumerate(data.shape) if 0 < axis != padded.time_dim)
+    return others, padded.time_dim, data.dtype, data.device.type
 
 
 def describe(stage: object) -> str:

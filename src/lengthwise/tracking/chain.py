@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from lengthwise.errors import LengthError
@@ -89,14 +90,23 @@ class Chain(nn.Sequential):
 
     def forward(self, padded: PaddedData) -> Any:
         """Run the stages. The result has exact counts, and relative lengths derived from them."""
+        links = {name: self._link(name) for name in list(self._modules)}
+        if torch.compiler.is_compiling() and any(link.awaits_probing for link in links.values()):
+            # Probing in mid-loop would make the compiler give up on this method for good.
+            return torch.compiler.disable(self._run)(padded, links)
+        return self._run(padded, links)
+
+    @staticmethod
+    def _run(padded: PaddedData, links: dict[str, Link]) -> Any:
         value: Any = require_padded(padded, "Chain")
         batch_dim = 0
-        for name in list(self._modules):
-            link = self._link(name)
+        for name, link in links.items():
             if isinstance(value, PaddedData):
                 value, batch_dim = link.run(value, batch_dim, name)
             else:
                 value = link.module(value)
+            if link.awaits_probing:
+                link.awaits_probing = False
         if batch_dim:
             raise LengthError(
                 f"The chain ends with the batch on axis {batch_dim}, and a PaddedData has it "

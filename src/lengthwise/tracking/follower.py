@@ -32,7 +32,7 @@ class Follower:
 
     def __post_init__(self) -> None:
         first = self.current_map()
-        self.time_dim, self.batch_dim = first.time_dim, first.batch_dim
+        self.time_dim, self.batch_dim, self.rank = first.time_dim, first.batch_dim, first.rank
         self.handle = next(_handles)
         _by_handle[self.handle] = self
 

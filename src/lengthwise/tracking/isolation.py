@@ -48,33 +48,36 @@ def untraced(stage: object, device: torch.device | None = None) -> Iterator[None
         if dist.is_available() and dist.is_initialized():
             stack.callback(setattr, dist, "is_initialized", dist.is_initialized)
             dist.is_initialized = lambda: False
-        modules = modules_within(stage)
+        reachable = _reachable(stage)
+        modules = [each for each in reachable if isinstance(each, nn.Module)]
         devices = {p.device for module in modules for p in module.parameters(recurse=False)}
         _keep_random_state(stack, devices | {device or torch.device("cpu")})
         for table in _HOOK_TABLES:
             hooks = getattr(torch_module, f"_global{table}")
             stack.callback(_refill, hooks, dict(hooks))
             hooks.clear()
-        for module in modules:
-            _lend_scratch_state(stack, module)
+        for each in reachable:
+            _protect(stack, each)
         yield
 
 
 def modules_within(stage: object) -> list[nn.Module]:
     """Every module that a module holds, or that a function refers to."""
-    found: dict[int, nn.Module] = {}
+    return [each for each in _reachable(stage) if isinstance(each, nn.Module)]
+
+
+def _reachable(stage: object) -> list[Any]:
+    found: dict[int, Any] = {}
 
     def visit(value: object, depth: int) -> None:
         if isinstance(value, nn.Module):
             fresh = [module for module in value.modules() if id(module) not in found]
             found.update((id(module), module) for module in fresh)
             referred = [
-                held
-                for module in fresh
-                for held in vars(module).values()
-                if inspect.isroutine(held) or isinstance(held, functools.partial | nn.Module)
+                held for module in fresh for held in vars(module).values() if callable(held)
             ]
         else:
+            found[id(value)] = value
             referred = _referred_to(value)
         for held in referred if depth else ():
             visit(held, depth - 1)
@@ -86,7 +89,7 @@ def modules_within(stage: object) -> list[nn.Module]:
 def _referred_to(function: object) -> list[Any]:
     if isinstance(function, functools.partial):
         return [function.func, *function.args, *function.keywords.values()]
-    if inspect.ismethod(function):
+    if inspect.ismethod(function) or inspect.isbuiltin(function):
         return [function.__self__]
     if inspect.isfunction(function):
         try:
@@ -109,6 +112,33 @@ def _keep_random_state(stack: ExitStack, devices: set[torch.device]) -> None:
             stack.callback(backend.set_rng_state, backend.get_rng_state(device), device)
 
 
+def _protect(stack: ExitStack, value: Any) -> None:
+    if isinstance(value, nn.Module):
+        _lend_scratch_state(stack, value)
+    elif isinstance(value, torch.Generator | np.random.RandomState):
+        stack.callback(value.set_state, value.get_state())  # type: ignore[arg-type]
+    elif isinstance(value, np.random.Generator):
+        stack.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
+    elif type(value) is random.Random:
+        stack.callback(value.setstate, value.getstate())
+    elif _is_users_callable(value):
+        _lend_scratch_attributes(stack, value)
+
+
+def _is_users_callable(value: object) -> bool:
+    """A transform written as a plain class with `__call__`."""
+    if not callable(value) or inspect.isclass(value) or not hasattr(value, "__dict__"):
+        return False
+    own_call = inspect.isfunction(type(value).__call__)
+    return own_call and not type(value).__module__.startswith(("torch.", "lengthwise."))
+
+
+def _lend_scratch_attributes(stack: ExitStack, owner: object) -> None:
+    state = vars(owner)
+    stack.callback(_refill, state, dict(state))
+    state.update({name: _scratch(value) for name, value in state.items()})
+
+
 def _lend_scratch_state(stack: ExitStack, module: nn.Module) -> None:
     # Swapping in copies, where writing back would do, spares the tensors that autograd has saved.
     if isinstance(module, torch.jit.ScriptModule):
@@ -117,9 +147,8 @@ def _lend_scratch_state(stack: ExitStack, module: nn.Module) -> None:
             stack.callback(setattr, module, name, buffer)
             setattr(module, name, _scratch(buffer))
         return
+    _lend_scratch_attributes(stack, module)
     state = vars(module)
-    stack.callback(_refill, state, dict(state))
-    state.update({name: _scratch(value) for name, value in state.items()})
     module._buffers.update({name: _scratch(value) for name, value in module._buffers.items()})
     if hasattr(type(module), "log_dict"):  # a LightningModule
         state.update(log=_do_nothing, log_dict=_do_nothing, print=_do_nothing)

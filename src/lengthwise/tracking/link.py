@@ -14,12 +14,18 @@ from lengthwise.tracking.calling import (
     Convention,
     Function,
     describe,
+    layout_of,
     main_output,
     returned_lengths,
 )
 from lengthwise.tracking.follower import Follower, follow_compiled
 
 _MOST_LAYOUTS = 16
+# By axis of a batch of frames, the layers of torch that look for features there.
+_FEATURES_ON: dict[int, tuple[type[nn.Module], ...]] = {
+    1: (nn.Conv1d, nn.ConvTranspose1d, nn.BatchNorm1d, nn.GroupNorm),
+    2: (nn.Linear, nn.LayerNorm, nn.RNNBase, nn.TransformerEncoderLayer, nn.TransformerEncoder),
+}
 
 
 class Link:
@@ -29,6 +35,9 @@ class Link:
         self.module = module
         self.convention = convention
         self.followers: dict[Hashable, Follower] = {}
+        self._batch_first = _batch_first(module)
+        # A stage that answers for its own counts is not probed, but a chain within may be.
+        self.awaits_probing = convention.kind != "padded" or isinstance(module, nn.Sequential)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # What probing found refers to the original module; a copy finds its own.
@@ -41,22 +50,27 @@ class Link:
             padded = padded.cleared()
         if self.convention.kind == "padded":
             return self._run_on_padded(padded, name), 0
-        if isinstance(module, nn.RNNBase) and module.batch_first != (batch_dim == 0):
+        if self._batch_first is not None and self._batch_first != (batch_dim == 0):
             raise LengthError(
-                f"{self._title(name)} has batch_first={module.batch_first}, but the batch is on "
+                f"{self._title(name)} has batch_first={self._batch_first}, but the batch is on "
                 f"axis {batch_dim}, so it would run across utterances. Change batch_first."
             )
         try:
             returned = self.convention.call(module, padded, batch_dim)
-        except Exception:
-            self._explain_failure(padded, batch_dim, name)
+        except Exception as error:
+            self._explain_failure(padded, batch_dim, name, error)
             raise
         output = main_output(returned)
         if output is None or isinstance(output, PaddedData):
             return (returned if output is None else output), 0
         follower = self._follower(padded, batch_dim, name)
         if follower.time_dim is None:
+            if not torch.compiler.is_compiling():
+                follower.current_map().require_pooled(output)
             return output, 0
+        if output.ndim != follower.rank:
+            given = padded.host_counts.numpy()
+            output = follower.current_map().unsqueezed(output, given, padded.ids)
         counts = self._stated_counts(returned, output, follower, len(padded.data))
         if counts is None:
             counts = self._counts(follower, padded, output.shape[follower.time_dim])
@@ -95,10 +109,7 @@ class Link:
         return None
 
     def _follower(self, padded: PaddedData, batch_dim: int, name: str) -> Follower:
-        data = padded.data
-        others = tuple(size for axis, size in enumerate(data.shape) if 0 < axis != padded.time_dim)
-        key = (others, padded.time_dim, batch_dim, data.device.type, data.dtype)
-        key += (torch.get_default_dtype(),)  # type: ignore[assignment]
+        key = (*layout_of(padded), batch_dim, torch.get_default_dtype())
         if key not in self.followers:
             add = torch.compiler.disable(self._add) if torch.compiler.is_compiling() else self._add
             add(key, padded, batch_dim, name)
@@ -115,13 +126,30 @@ class Link:
             self.module, target, self.convention, self._title(name), example, time_dim, batch_dim
         )
 
-    def _explain_failure(self, padded: PaddedData, batch_dim: int, name: str) -> None:
-        """If the stage failed because the whole batch is too short, say so."""
+    def _explain_failure(
+        self, padded: PaddedData, batch_dim: int, name: str, error: Exception
+    ) -> None:
+        """If the stage failed because time is on the wrong axis or the batch too short, say so."""
         if torch.compiler.is_compiling():
             return
+        if padded.data.ndim == 3 and isinstance(self.module, _FEATURES_ON[padded.time_dim]):
+            raise LengthError(
+                f"{self._title(name)} takes axis {padded.time_dim} for features, but that is time "
+                f"in shape {tuple(padded.data.shape)}. Put a stage before it that swaps the two: "
+                "lambda x: x.mT."
+            ) from error
         try:
             found = self._follower(padded, batch_dim, name).current_map()
         except Exception:  # the stage's own error is the one to show
             return
         if padded.width < found.min_length:
             found.check_minimum(padded.host_counts.numpy(), padded.ids)
+
+
+def _batch_first(module: nn.Module) -> bool | None:
+    """Where one of torch's sequence layers expects the batch; None for any other module."""
+    if isinstance(module, nn.TransformerEncoder):
+        module = module.layers[0]
+    if isinstance(module, nn.TransformerEncoderLayer):
+        return module.self_attn.batch_first
+    return module.batch_first if isinstance(module, nn.RNNBase) else None

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lengthwise.tracking.arithmetic import Notes, watched
 from lengthwise.tracking.sites import Site, SiteMode
 from lengthwise.tracking.steps import Interpolate, SincResample, Step
 
@@ -27,6 +28,8 @@ class Trace:
     shapes: dict[Slot, Shape] = field(default_factory=dict)
     # Sizes that come out of floating-point arithmetic, which no amount of probing pins down.
     rules: dict[Site, list[Step]] = field(default_factory=dict)
+    notes: Notes = field(default_factory=dict)
+    pads: dict[Site, list[int]] = field(default_factory=dict)
     output: Shape = ()
 
 
@@ -40,6 +43,8 @@ class Recorder(SiteMode):
 
     def visit(self, site: Site, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         given = [*args, *kwargs.values()][:_RECORDED_ARGUMENTS]
+        if site.function == "pad" and all(isinstance(amount, int) for amount in given[1]):
+            self.trace.pads[site] = [int(amount) for amount in given[1]]
         if site.function in ("cat", "concat", "concatenate"):
             given = list(given[0])
         before = [tuple(value.shape) if _is_dense(value) else None for value in given]
@@ -53,7 +58,12 @@ class Recorder(SiteMode):
         if _is_dense(first):
             self.trace.shapes[site, OUTPUT] = tuple(first.shape)
             self._note_rule(site, kwargs)
-        return result
+        return self._watched(result) if site.function == "size" else result
+
+    def _watched(self, sizes: Any) -> Any:
+        if isinstance(sizes, torch.Size):
+            return torch.Size([self._watched(size) for size in sizes])
+        return watched(sizes, sizes, (), self.trace.notes) if type(sizes) is int else sizes
 
     def _note_rule(self, site: Site, kwargs: Any) -> None:
         if site.function == "interpolate" and (scales := kwargs.get("scale_factor")):

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 _TORCH_FOLDER = str(Path(torch.__file__).parent / "_")[:-1]
 _MODULE_CALL = nn.Module._call_impl.__code__
+_SHAPE = torch.Tensor.shape
 
 
 class Site(NamedTuple):
@@ -62,6 +63,10 @@ class SiteMode(TorchFunctionMode):
         finally:
             self._entry = self.caller = None
 
+    def calls(self) -> set[Hashable]:
+        """The places that were visited, each with whether that was more than once."""
+        return {(place, times > 1) for place, times in self._seen.items()}
+
     def watches(self, name: str) -> bool:
         """Whether to visit the functions of this name."""
         return name != "__get__"
@@ -72,6 +77,8 @@ class SiteMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
+        if name == "__get__" and func.__self__ is _SHAPE:
+            name = "size"
         if self._depth != _nesting.depth or not self.watches(name):
             return func(*args, **(kwargs or {}))
         return self.visit(self._locate(name), func, args, kwargs or {})

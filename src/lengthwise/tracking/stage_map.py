@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
+from torch import Tensor
 
 from lengthwise.errors import LengthError
 from lengthwise.padded.data import name_utterances
@@ -22,6 +23,7 @@ class StageMap:
     Attributes:
         time_dim: The output's time axis; None if the module pools time away.
         batch_dim: The output's batch axis.
+        rank: The output's number of axes.
         undetermined: Why the output's length does not follow from the input's, if it does not.
         min_length: The smallest count that the module accepts and returns something for.
     """
@@ -37,6 +39,7 @@ class StageMap:
             layout = self.survey.layout()
             self.time_dim, self.batch_dim = layout.time_dim, layout.batch_dim or 0
             self.min_length = self.survey.min_length
+            self.rank = len(self.survey.traces[self.min_length].output)
             self._establish(prober.example_length)
         self._confirmed = max(self.survey.traces)
 
@@ -65,6 +68,7 @@ class StageMap:
         if self.time_dim is None:
             return
         self._rule = self.survey.establish(self.time_dim, reach)
+        self._exceptions = self.survey.exceptions()
         try:
             self.survey.check_determined(thorough=self._formula is None)
         except NotDetermined as error:
@@ -123,7 +127,9 @@ class StageMap:
         if self._rule is None:
             return np.array(self._ask(counts.tolist(), counts, ids), dtype=np.int64)
         mapped = self._rule.formula(counts)
-        if self._rule.hand_computed and (unsure := self._rule.unsure(counts)).any():
+        if self._rule.hand_computed or self._exceptions:
+            unsure = self._rule.unsure(counts) | self._exceptions.among(counts)
+            mapped = mapped.copy()  # an empty formula returns the caller's own array
             mapped[unsure] = self._ask(counts[unsure].tolist(), counts, ids)
         return mapped
 
@@ -143,6 +149,28 @@ class StageMap:
                 f"{name_utterances(np.flatnonzero(short).tolist(), ids)}. Leave out such short "
                 "utterances (min_duration in the data module), or pad them before this stage."
             )
+
+    def unsqueezed(self, output: Tensor, counts: Counts, ids: Sequence[str] | None) -> Tensor:
+        """An output whose rank is not `rank`, with the axis that `squeeze()` took from one row."""
+        self.check_minimum(counts, ids)
+        if len(counts) == 1 and output.ndim == self.rank - 1:
+            return output.unsqueeze(self.batch_dim)
+        raise LengthError(
+            f"{self._name} gave shape {tuple(output.shape)}, where other inputs give {self.rank} "
+            "axes. Have it keep its axes at every length and batch size."
+        )
+
+    def require_pooled(self, output: Tensor) -> None:
+        """Raise if an output that every probe showed without time has turned out to grow."""
+        shape = list(self.survey.traces[self.min_length].output)
+        if output.ndim == self.rank:
+            shape[self.batch_dim] = output.shape[self.batch_dim]
+            if list(output.shape) != shape:
+                raise LengthError(
+                    f"{self._name} gave shape {tuple(shape)} up to {max(self.survey.traces)} "
+                    f"steps, as if it pooled time away, and now {tuple(output.shape)}. Make the "
+                    "padding to a minimum size a stage of its own."
+                )
 
     def _keeps_empty(self) -> bool:
         """An empty transcript may pass a stage that keeps every length."""

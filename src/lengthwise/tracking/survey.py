@@ -7,21 +7,25 @@ from dataclasses import dataclass
 import torch
 
 from lengthwise.errors import LengthError
+from lengthwise.tracking.arithmetic import Calculation, Exceptions, calculations
 from lengthwise.tracking.fitting import Derivation, Series, derive
 from lengthwise.tracking.probing import ROWS, Prober, Refusal
-from lengthwise.tracking.recording import Shape, Trace
+from lengthwise.tracking.recording import OUTPUT, Shape, Trace
 
 MOST_PROBES = 200
 # Input elements up to which lengths beyond the example's are tried: for one that runs at all,
 # and for enough to see the output grow.
 _SEARCH_ELEMENTS = 2**17
 _SPREAD_ELEMENTS = 2**14
+# And for an output that seems fixed: beyond 30 s, in samples at 16 kHz or in frames of 80 values.
+_FAR_ELEMENTS = 2**19
 _LEVELS_WANTED = 8
 _PROBES_A_ROUND = 5
 # Unevenly spaced, so that they do not all fall on one phase of a longer period.
 _HAND_COMPUTED_EDGES = (2, 3, 5, 8, 11, 15, 20, 26, 33, 41, 50, 60, 71, 83, 96)
 _REPEATS = 16
 _CONTENT_STEPS = 4000
+_PRODUCTS = ("matmul", "__matmul__", "bmm", "einsum")
 
 
 class NotDetermined(LengthError):
@@ -51,8 +55,11 @@ class Survey:
         self.refusals: dict[int, str] = {}
         self.reach = 0
         self._random = random.Random(0)
+        self._rank = 0
         self.min_length = self._find_minimum()
         self._spread()
+        self._look_for_late_growth()
+        self._refuse_squeezed()
 
     def probe(self, length: int) -> Trace | None:
         """The trace at this count, or None if the stage refuses it or returns nothing."""
@@ -61,6 +68,8 @@ class Survey:
                 trace = self.prober.run(length)
                 if 0 in trace.output:
                     raise Refusal("it returns no frames")
+                if len(trace.output) < self._rank:
+                    raise Refusal("it squeezes its only frame away")
                 self.traces[length] = trace
             except Refusal as refusal:
                 self.refusals[length] = str(refusal)
@@ -78,6 +87,9 @@ class Survey:
             return self._find_minimum()
         if high is None:
             raise Refusal(self.refusals[example or 1])
+        return self._shortest_accepted(high)
+
+    def _shortest_accepted(self, high: int) -> int:
         low = max((length for length in self.refusals if length < high), default=0)
         while high - low > 1:
             middle = (low + high) // 2
@@ -98,6 +110,29 @@ class Survey:
                 return
             if not prober.is_cheap(high):
                 return
+
+    def _look_for_late_growth(self) -> None:
+        """An output padded to a minimum or to whole chunks looks fixed to short probes."""
+        first, length = self.traces[self.min_length], max(self.traces)
+        far = _FAR_ELEMENTS // self.prober.step_size
+        while length < far and len({trace.output for trace in self.traces.values()}) == 1:
+            length = min(4 * length, far)
+            trace = self.probe(length) if self.prober.is_cheap(length) else None
+            # A Python loop over the steps would make the next probe slow.
+            if trace is None or len(trace.shapes) > 2 * len(first.shapes):
+                self.refusals.pop(length, None)
+                return
+
+    def _refuse_squeezed(self) -> None:
+        """`squeeze()` takes the time axis of a one-frame output, so two frames are the minimum."""
+        rank = len(self.traces[max(self.traces)].output)
+        squeezed = sorted(n for n, trace in self.traces.items() if len(trace.output) < rank)
+        if squeezed and squeezed == sorted(self.traces)[: len(squeezed)]:
+            self._rank = rank
+            for length in squeezed:
+                del self.traces[length]
+                self.probe(length)
+            self.min_length = self._shortest_accepted(min(self.traces))
 
     def layout(self) -> Layout:
         """Tell the output's time axis by which one grows, and its batch axis likewise."""
@@ -133,7 +168,34 @@ class Survey:
         """With nothing growing, time was either pooled away or padded to a fixed size."""
         given = self.prober.shape(2, ROWS)
         same_form = len(shape) == len(given) and shape.count(1) <= given.count(1)
-        return self.prober.time_dim if same_form else None
+        return self.prober.time_dim if same_form and not self._only_pools() else None
+
+    def _only_pools(self) -> bool:
+        """Whether each operation that ends the dependence on the length sums an axis up."""
+        short, long = self.traces[self.min_length].shapes, self.traces[max(self.traces)].shapes
+        pools = []
+        for (site, position), shape in long.items():
+            result = long.get((site, OUTPUT))
+            if short.get((site, position), shape) == shape:
+                continue
+            if site.function == "__setitem__":
+                return False
+            if result is not None and result == short.get((site, OUTPUT)):
+                shrinks = len(result) < len(shape) or result.count(1) > shape.count(1)
+                pools.append(shrinks or site.function in _PRODUCTS)
+        return bool(pools) and all(pools)
+
+    def calculations(self) -> list[Calculation]:
+        """What the stage's own Python computes from the sizes of time axes."""
+        notes = {length: trace.notes for length, trace in self.traces.items()}
+        if not any(notes.values()):
+            return []
+        return calculations(notes, [each.formula for each in derive(self.traces, None).values()])
+
+    def exceptions(self) -> Exceptions:
+        """The counts to which a formula from these probes may not apply."""
+        notes = {length: trace.notes for length, trace in self.traces.items()}
+        return Exceptions(self.calculations(), notes)
 
     def series(self, axis: int) -> Series:
         """The sizes that the output had on this axis, in the order of `traces`."""
