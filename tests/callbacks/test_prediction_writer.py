@@ -9,6 +9,8 @@ from torch.utils.data import DataLoader
 
 from lengthwise import PaddedBatch
 from lengthwise.callbacks.prediction_writer import PredictionWriter
+from lengthwise.callbacks.steps.batches import Fields
+from lengthwise.compat import to_fairseq
 from lengthwise.errors import ConfigError, CorpusError
 
 IDS = ["b", "../up", "a/ü", "..", "x" * 300]
@@ -92,3 +94,15 @@ def test_named_sets_get_a_file_each_and_a_filler_is_not_written(tmp_path):
 def test_what_cannot_be_written_by_id_is_refused(function, ids, error, message, tmp_path):
     with pytest.raises(error, match=message):
         predict(tmp_path, function, loader(ids))
+
+
+def test_fairseqs_layout_is_written_by_its_string_ids_and_without_fillers(tmp_path):
+    def as_fairseq(examples):
+        batch = PaddedBatch(examples)
+        batch.is_filler = len(examples) == 1
+        return to_fairseq(batch, pad_index=0, eos_index=1)
+
+    data = loader(["a", "b", "filler"], as_fairseq)
+    written = predict(tmp_path, lambda batch: batch["utt_id"], data)["predict.jsonl"]
+    assert written == [{"id": name, "hypothesis": name} for name in "ab"]
+    assert list(Fields().read(next(iter(data))).ids) == ["b", "a"]

@@ -18,6 +18,7 @@ import torch.distributed as dist
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
+from lengthwise.callbacks.steps.batches import is_filler
 from lengthwise.errors import ConfigError, CorpusError
 from lengthwise.padded import PaddedData
 
@@ -71,7 +72,7 @@ class PredictionWriter(L.Callback):
         dataloader_idx: int = 0,
     ) -> None:
         columns = _named(outputs)
-        if not columns or getattr(batch, "is_filler", False):
+        if not columns or is_filler(batch):
             return
         stem, ids = _stem(trainer, dataloader_idx), _ids(batch)
         rows = {key: _rows(key, column, len(ids)) for key, column in columns.items()}
@@ -165,7 +166,8 @@ def _rows(key: str, column: Any, size: int) -> list[Any]:
 
 def _ids(batch: Any) -> list[str]:
     try:
-        ids = batch["id"]
+        # Beside an `utt_id`, fairseq's `id` holds row numbers.
+        ids = batch["utt_id" if isinstance(batch, Mapping) and "utt_id" in batch else "id"]
     except (KeyError, TypeError, IndexError):
         raise ConfigError("PredictionWriter needs batches with an 'id' field.") from None
     return [str(each) for each in (ids.tolist() if isinstance(ids, Tensor) else ids)]
