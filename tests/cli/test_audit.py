@@ -1,9 +1,12 @@
 import json
 
+import lightning as L
 import pytest
 import yaml
+from torch import nn
 
 from lengthwise.cli import main
+from tests.callbacks import foreign
 
 FBANK = {"class_path": "lengthwise.nn.Fbank", "init_args": {"sample_rate": 8000, "n_mels": 16}}
 SOFTMAX = {"class_path": "torch.nn.Softmax", "init_args": {"dim": 1}}
@@ -55,3 +58,52 @@ def test_a_check_in_the_config_lends_its_options(config):
 def test_a_wrong_call_gives_status_2(options, capsys):
     assert main(["audit", *options]) == 2
     assert "Traceback" not in capsys.readouterr().err
+
+
+class Leaky(foreign.Model):
+    def __init__(self, sample_rate: int = 1):
+        super().__init__(foreign.OverTime(nn.GroupNorm(2, 8)))
+        assert sample_rate == 8000
+
+
+class WithLoader(Leaky):
+    def val_dataloader(self):
+        return foreign.loader()
+
+
+class Data(L.LightningDataModule):
+    def train_dataloader(self):
+        return foreign.loader(lambda rows: {"rows": rows})
+
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        return foreign.as_tuple(batch["rows"])
+
+
+@pytest.mark.parametrize(
+    ("model", "data"),
+    [
+        ("Leaky", ["--config", f"data: {{class_path: {__name__}.Data}}"]),
+        ("Leaky", [f"--data={__name__}.Data"]),
+        ("WithLoader", []),
+    ],
+)
+def test_a_model_is_audited_on_its_own_loaders(model, data, capsys):
+    options = [f"--model={__name__}.{model}", "--model.sample_rate=8000", *data]
+    assert main(["audit", *options, "--json", "--batches=1"]) == 1
+    (finding,) = json.loads(capsys.readouterr().out)["findings"]
+    assert (finding["stage"], finding["ids"]) == ("middle.layer", ["utt1", "utt2", "utt3"])
+
+
+def test_no_data_at_all_is_said(capsys):
+    assert main(["audit", f"--model={__name__}.Leaky", "--model.sample_rate=8000"]) == 2
+    assert "There is no data" in capsys.readouterr().err
+
+
+class Failing(foreign.Model):
+    def __init__(self):
+        super().__init__(counts=lambda *_: {}["frames"])
+
+
+def test_a_step_that_fails_does_not_pass(capsys):
+    assert main(["audit", f"--model={__name__}.Failing", f"--data={__name__}.Data"]) == 2
+    assert "no verdict. KeyError('frames')" in capsys.readouterr().err

@@ -7,15 +7,17 @@ from pathlib import Path
 import jiwer
 import pytest
 import torch
+import yaml
 
 from lengthwise.cli import main
-from lengthwise.cli.configs import packaged_configs, read_config
-from lengthwise.cli.train import build
+from lengthwise.cli.configs import packaged_configs, read_config, with_configs_found
+from lengthwise.cli.train import SpeechCLI, build
 from lengthwise.data.demo import demo_manifest
 from lengthwise.recipes import CTCModel
 
 QUIET = ["--trainer.enable_progress_bar=false", "--trainer.enable_model_summary=false"]
 BRIEF = ["--trainer.max_epochs=1", "--trainer.limit_train_batches=2", *QUIET]
+MISSPELT_CHECK = "{class_path: lengthwise.callbacks.LeakCheck, init_args: {on_falt: raise}}"
 CONFIG = """\
 # Größe: a tiny model
 seed_everything: 1
@@ -178,7 +180,7 @@ def test_a_config_saved_on_windows_reads_the_same(encoding, tmp_path):
         (("learning_rate", "learning_rte"), [], "Did you mean 'learning_rate'?"),
         (("n_mels", "n_mel"), [], "Did you mean 'n_mels'?"),
         (("trainer", "traner"), [], "Did you mean 'trainer'?"),
-        (("CTCModel", "CTCModl"), [], "CTCModl"),
+        (("CTCModel", "CTCModl"), [], "Did you mean 'CTCModel'?"),
         (("in_features: 10", "in_features: 11"), [], "input size"),
         (("  val:", "\tval:"), [], "line 14: not valid YAML"),
         (("class_path: lengthwise.r", "class_path:\xa0lengthwise.r"), [], "no-break spaces"),
@@ -189,7 +191,14 @@ def test_a_config_saved_on_windows_reads_the_same(encoding, tmp_path):
         (None, ["--model.on_infeasible=Skip"], "['raise', 'skip']"),
         (None, ["--trainer.accelerator=abacus"], "abacus"),
         (None, ["--data.train=missing.csv"], "missing.csv"),
-        (None, ["--data.train=null"], "no vocab_size"),
+        (None, ["--data.train=null"], "Pass --data.train PATH"),
+        (None, ["--data.tokenizer=none"], "no vocab_size"),
+        (None, ["--data", "train.csv"], "as in --data.train train.csv"),
+        (("  class_path: lengthwise.recipes.CTCModel\n", ""), [], "class is not named"),
+        (None, ["--ckpt_path=best"], "no checkpoint file 'best'"),
+        (None, ["--model=nowhere.Model"], "there is no module 'nowhere'"),
+        (("logger: false", f"callbacks: [{MISSPELT_CHECK}]"), [], "Did you mean 'on_fault'?"),
+        (("class_path: torch", "x: !new:torch"), [], "line 10: !new:torch.nn.Linear is a tag"),
         (None, ["--config=configs/ctc.yaml"], "--config ctc"),
         (None, ["--ckpt_path=missing.ckpt"], "no checkpoint file 'missing.ckpt'"),
         (None, ["--ckpt_path=wrong.yaml"], "not a checkpoint"),
@@ -229,3 +238,62 @@ def test_torchaudios_transforms_can_be_stages(tmp_path):
     )
     assert main(["fit", "--config=mel.yaml", "--trainer.limit_val_batches=1", *BRIEF]) == 0
     assert build(["--ckpt_path=checkpoints/last.ckpt"]).model.output.in_features == 10
+
+
+OWN_MODEL = """\
+import lightning, torch
+
+class Model(lightning.LightningModule):
+    def __init__(self, size: int = 3, fails: bool = False):
+        super().__init__()
+        self.linear, self.fails = torch.nn.Linear(size, 1), fails
+
+    def training_step(self, batch):
+        if self.fails:
+            raise RuntimeError("a fault of my own")
+        return self.linear(batch.wav.data[:, None].expand(-1, 3, -1)).sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+"""
+
+
+def test_time_last_features_get_the_users_line_and_other_errors_their_traceback(trained, capsys):
+    Path("time_last.py").write_text(OWN_MODEL)
+    command = ["fit", "--model=time_last.Model", "--data.train=demo:valid", *BRIEF]
+    assert main(command) == 2
+    said = capsys.readouterr().err
+    assert "time_last.py, line 11: mat1 and mat2" in said
+    assert "x.mT" in said
+    with pytest.raises(RuntimeError, match="of my own"):
+        main([*command, "--model.fails=true"])
+
+    torch.save({"state_dict": {}}, "other.ckpt")
+    assert main(["audit", *command[1:], "--ckpt_path=other.ckpt"]) == 2
+    assert "does not fit the model" in capsys.readouterr().err
+
+
+def test_the_data_module_named_by_class_is_linked_and_comes_back_from_the_checkpoint(capsys):
+    settings = yaml.safe_load(CONFIG.replace("1e-9", "0.001"))
+    settings["data"] = {"class_path": "lengthwise.SpeechDataModule", "init_args": settings["data"]}
+    Path("named.yaml").write_text(yaml.safe_dump(settings))
+    assert main(["fit", "--config=named.yaml", "--trainer.max_steps=1", *QUIET]) == 0
+    assert "No best checkpoint was kept" in capsys.readouterr().out
+
+    options = ["--data.test=demo:test", "--trainer.limit_test_batches=1", *QUIET]
+    assert main(["test", "--ckpt_path=checkpoints/best.ckpt", *options]) == 2
+    assert "checkpoints holds last.ckpt" in capsys.readouterr().err
+    assert main(["test", "--ckpt_path=checkpoints/last.ckpt", *options]) == 0
+    assert "test_wer" in capsys.readouterr().out
+
+
+def test_resuming_from_the_checkpoint_alone_keeps_the_trainers_options():
+    Path("logged.yaml").write_text(CONFIG.replace("logger: false", "gradient_clip_val: 3"), "utf-8")
+    assert main(["fit", "--config=logged.yaml", "--trainer.limit_val_batches=1", *BRIEF]) == 0
+    last = "lightning_logs/version_0/checkpoints/last.ckpt"
+    resumed = SpeechCLI(["fit", "--ckpt_path", last, "--trainer.max_epochs=2"]).trainer
+    assert (resumed.global_step, resumed.gradient_clip_val) == (4, 3)
+
+    Path(last).rename("moved.ckpt")
+    with pytest.warns(UserWarning, match="have their defaults"):
+        with_configs_found("fit", ["--ckpt_path=moved.ckpt"])

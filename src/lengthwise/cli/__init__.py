@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from lengthwise import __version__
-from lengthwise.errors import LengthwiseError
+from lengthwise.cli.messages import in_short
 
 __all__ = ["main"]
 
@@ -54,10 +54,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader, such as `head`, has had enough; Python must not flush into the pipe at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
-    except (LengthwiseError, OSError) as error:
-        if os.environ.get("LENGTHWISE_TRACEBACK"):
+    except Exception as error:
+        if os.environ.get("LENGTHWISE_TRACEBACK") or (message := in_short(error)) is None:
             raise
-        print(f"lengthwise {command}: error: {_message(error)}", file=sys.stderr)
+        print(f"lengthwise {command}: error: {message}", file=sys.stderr)
         return _WRONG_CALL
 
 
@@ -65,14 +65,6 @@ def _dispatch(command: str, arguments: list[str]) -> int:
     if command in _TRAINER_COMMANDS:
         return importlib.import_module("lengthwise.cli.train").run([command, *arguments])
     return importlib.import_module(f"lengthwise.cli.{command}").run(arguments)
-
-
-def _message(error: Exception) -> str:
-    """The error's own words, without the traceback that a loader's worker wraps around them."""
-    text = str(error)
-    if text.startswith("Caught ") and "Original Traceback" in text:
-        return text.rpartition(f"{type(error).__name__}: ")[2].strip()
-    return text
 
 
 def _usage() -> str:

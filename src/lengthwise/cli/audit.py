@@ -5,17 +5,18 @@ import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import redirect_stdout
-from itertools import islice
+from itertools import islice, product
 from typing import Any
 
 import lightning as L
-from lightning.pytorch.utilities import move_data_to_device
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lengthwise.auditing import Report
 from lengthwise.auditing.findings import without_ignored, without_repeats
 from lengthwise.callbacks.checks import Check, checks_of
 from lengthwise.callbacks.steps.check import NO_INPUTS, Scope, StepCheck
-from lengthwise.cli.train import build
+from lengthwise.cli.messages import in_short
+from lengthwise.cli.train import SpeechCLI, build
 from lengthwise.errors import ConfigError
 
 # By split: the stage to set up, and the step to run.
@@ -37,14 +38,26 @@ def run(argv: list[str]) -> int:
         parser.error("--batches must be at least 1")
     with redirect_stdout(sys.stderr):  # whatever the model prints must not spoil the JSON
         cli = build(options)
-        split = next((name for name in _SPLITS if cli.options.data.get(name)), "train")
-        report = _audit(cli.trainer, cli.model, cli.datamodule, split, arguments.batches)
+        report = _audit(cli.trainer, cli.model, *_first_split(cli), arguments.batches)
     if not report.utterances:
         raise ConfigError(f"Nothing was checked. {' '.join(report.notes)}")
     print(report.to_json() if arguments.json else report)
     if arguments.plot:
         report.plot(arguments.plot)
     return 0 if report.ok else 1
+
+
+def _first_split(cli: SpeechCLI) -> tuple[Any, str]:
+    """What gives the batches, a data module or the model itself, and its first split."""
+    if cli.splits:
+        return cli.datamodule, cli.splits[0]
+    holders = [cli.model] if cli.data_options else [cli.datamodule, cli.model]
+    for split, holder in product(_SPLITS, holders):
+        if is_overridden(f"{split}_dataloader", holder):
+            return holder, split
+    raise ConfigError(
+        "There is no data. Pass --data.train PATH, or name your data module in data.class_path."
+    )
 
 
 def _audit(
@@ -56,7 +69,7 @@ def _audit(
     scope.validate(model)
     step = getattr(model, _SPLITS[split][1])
     takes_index = len(inspect.signature(step).parameters) > 1
-    reports = []
+    reports: list[Report] = []
     for index, batch in enumerate(islice(_batches(trainer, model, data, split), batches)):
         padded = scope.fields.read(batch)
         if padded is None:
@@ -65,6 +78,11 @@ def _audit(
         with trainer.precision_plugin.forward_context():
             check.rehearse(step, *(batch, index)[: 1 + takes_index])
             report = check.report()
+            if check.failure and report.ok and all(each.ok for each in reports):
+                cause = in_short(check.failure) or repr(check.failure)
+                raise ConfigError(
+                    f"The step failed, so there is no verdict. {cause}"
+                ) from check.failure
             if split == "train" and not index and (warning := check.ctc_warning(data)):
                 report.notes.append(warning)
         check.check_loader(batch, getattr(data, "sample_rate", None), report)
@@ -74,9 +92,12 @@ def _audit(
 
 def _prepare(trainer: L.Trainer, model: L.LightningModule, data: Any, split: str) -> None:
     """Do what a Trainer does before its first batch."""
-    data.prepare_data()
-    data.setup(_SPLITS[split][0])
-    model.trainer, trainer.datamodule = trainer, data  # type: ignore[attr-defined]
+    model.trainer = trainer
+    if data is not model:
+        trainer.datamodule = data  # type: ignore[attr-defined]
+        data.prepare_data()
+        data.setup(_SPLITS[split][0])
+    model.prepare_data()
     model.setup(_SPLITS[split][0])
     model.configure_model()
     trainer.precision_plugin.convert_module(model).to(trainer.strategy.root_device)
@@ -85,12 +106,16 @@ def _prepare(trainer: L.Trainer, model: L.LightningModule, data: Any, split: str
 
 
 def _batches(trainer: L.Trainer, model: L.LightningModule, data: Any, split: str) -> Iterator[Any]:
+    def hook(name: str) -> Any:
+        return getattr(data if is_overridden(name, data) else model, name)
+
     loaders = getattr(data, f"{split}_dataloader")()
     if isinstance(loaders, dict | list):  # several sets: the first is enough
         loaders = next(iter(loaders.values() if isinstance(loaders, dict) else loaders))
     for batch in loaders:
-        batch = model.on_before_batch_transfer(trainer.precision_plugin.convert_input(batch), 0)
-        yield model.on_after_batch_transfer(move_data_to_device(batch, model.device), 0)
+        batch = hook("on_before_batch_transfer")(trainer.precision_plugin.convert_input(batch), 0)
+        batch = hook("transfer_batch_to_device")(batch, model.device, 0)
+        yield hook("on_after_batch_transfer")(batch, 0)
 
 
 def _combined(reports: list[Report], checks: list[Check]) -> Report:

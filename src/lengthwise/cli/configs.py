@@ -1,7 +1,13 @@
 """Finding and reading YAML configs, and the config that a checkpoint holds."""
 
+import json
 import os
 import pickle
+import re
+import warnings
+from collections.abc import Collection
+from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +17,8 @@ import yaml
 from lengthwise.data.readers.text import read_text
 from lengthwise.errors import ConfigError
 
+_CONFIG = ("-c", "--config")
+_TRAINING = ("seed_everything", "trainer", "optimizer", "lr_scheduler")
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel holds the configs inside the package; a clone, beside src/.
 _FOLDERS = (_PACKAGE / "configs", _PACKAGE.parents[1] / "configs")
@@ -51,6 +59,7 @@ def read_config(path: str) -> str:
         raise ConfigError(f"{path} is not YAML text: {str(error).splitlines()[0]}.") from None
     if not isinstance(document, yaml.MappingNode):
         raise ConfigError(f"{path} holds no settings. A config has keys such as model and data.")
+    _refuse_tags(text, path)
     _refuse_repeats(document, path, set())
     return text
 
@@ -61,6 +70,16 @@ def _remedy(text: str) -> str:
     if "```" in text:
         return "Remove the lines of backticks."
     return "Indent with spaces, not tabs, and put a Windows path or a ': ' in single quotes."
+
+
+def _refuse_tags(text: str, path: str) -> None:
+    for token in yaml.scan(text, yaml.SafeLoader):
+        if isinstance(token, yaml.TagToken) and token.value[0] == "!":
+            raise ConfigError(
+                f"{path}, line {token.start_mark.line + 1}: !{token.value[1]} is a tag of "
+                "HyperPyYAML, which is not read here. Write `!new:X` as `class_path: X` with its "
+                "arguments under `init_args`, `!name:X` as `X`, and `!ref` as a YAML anchor."
+            )
 
 
 def _refuse_repeats(node: yaml.Node, path: str, visited: set[int]) -> None:
@@ -85,6 +104,11 @@ def _refuse_repeats(node: yaml.Node, path: str, visited: set[int]) -> None:
 def read_checkpoint(path: str) -> dict[str, Any]:
     """A local checkpoint, with its tensors left on disk."""
     if not os.path.isfile(path):
+        folder = Path(path) if os.path.isdir(path) else Path(path).parent
+        if beside := sorted(each.name for each in folder.glob("*.ckpt")):
+            raise ConfigError(
+                f"There is no checkpoint file {path!r}. {folder} holds {', '.join(beside[:5])}."
+            )
         raise ConfigError(
             f"There is no checkpoint file {path!r} (looking from {os.getcwd()}). fit keeps "
             "best.ckpt and last.ckpt in lightning_logs/version_N/checkpoints."
@@ -112,4 +136,66 @@ def stored_config(checkpoint: dict[str, Any], path: str) -> dict[str, Any]:
         checkpoint.get(key, {}) for key in ("hyper_parameters", "datamodule_hyper_parameters")
     ]
     model, data = ({key: each[key] for key in each if not key.startswith("_")} for each in sections)
+    if data_class := sections[1].get("_class_path"):
+        data = {"class_path": data_class, "init_args": data}
     return {"model": {"class_path": model_class, "init_args": model}, "data": data}
+
+
+def _training_settings(checkpoint: str) -> dict[str, Any]:
+    """What a checkpoint lacks of its run's config, from the copy that fit saved in that run."""
+    saved = Path(checkpoint).absolute().parent.parent / "config.yaml"
+    if saved.is_file() and (text := read_text(str(saved))).startswith("# lightning.pytorch=="):
+        return {key: value for key, value in yaml.safe_load(text).items() if key in _TRAINING}
+    warnings.warn(
+        f"There is no {saved}, so max_epochs and the trainer's other options have their defaults. "
+        "To go on as before, pass the run's config too.",
+        stacklevel=1,
+    )
+    return {}
+
+
+def with_configs_found(command: str, options: list[str]) -> list[str]:
+    """The options with packaged configs resolved; with no config, the checkpoint's comes first."""
+    found: list[str] = []
+    for option in options:
+        flag, equals, value = option.partition("=")
+        found += [flag, value] if equals and flag in (*_CONFIG, "--ckpt_path") else [option]
+    for place in _places_after(_CONFIG, found):
+        found[place] = find_config(found[place])
+    checkpoints = [found[place] for place in _places_after(["--ckpt_path"], found)]
+    if not checkpoints or any(option.split("=")[0] in (*_CONFIG, "--model") for option in found):
+        return found
+    stored = stored_config(read_checkpoint(checkpoints[-1]), checkpoints[-1])
+    if command == "fit":
+        stored |= _training_settings(checkpoints[-1])
+    return ["--config", json.dumps(stored), *found]
+
+
+def names_data_class(options: list[str]) -> bool:
+    """Whether the options, with their configs found, choose the data module by its class."""
+    for flag, value in pairwise(part for option in options for part in option.split("=", 1)):
+        if flag == "--data.class_path" or (flag == "--data" and _is_class(_settings(value))):
+            return True
+    configs = (_settings(options[place]) for place in _places_after(_CONFIG, options))
+    return any(isinstance(each, dict) and _is_class(each.get("data")) for each in configs)
+
+
+def _is_class(section: Any) -> bool:
+    if not isinstance(section, str) or section.endswith((".yaml", ".yml")):
+        return isinstance(section, dict) and "class_path" in section
+    if not re.fullmatch(r"(\w+\.)*[A-Z]\w*", section):
+        raise ConfigError(
+            f"data takes a data module's class or options, but is {section!r}. Give a corpus to a "
+            f"split, as in --data.train {section}."
+        )
+    return True
+
+
+def _settings(value: str) -> Any:
+    """What a config file or inline YAML holds. The parser reports what is wrong with it."""
+    with suppress(yaml.YAMLError):
+        return yaml.safe_load(read_config(value) if os.path.isfile(value) else value)
+
+
+def _places_after(flags: Collection[str], options: list[str]) -> list[int]:
+    return [place for place in range(1, len(options)) if options[place - 1] in flags]

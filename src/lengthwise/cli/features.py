@@ -15,7 +15,8 @@ from rich.progress import track
 from torch import Tensor, nn
 
 from lengthwise.cli import configs, train
-from lengthwise.cli.parser import Parser, explain
+from lengthwise.cli.messages import explain
+from lengthwise.cli.parser import Parser
 from lengthwise.data.features import FeatureReader
 from lengthwise.data.features.export import FeatureDirectory, Utterance
 from lengthwise.data.readers.names import SPEAKER

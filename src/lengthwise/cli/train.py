@@ -2,7 +2,6 @@
 
 import argparse
 import inspect
-import json
 import pkgutil
 import warnings
 from collections.abc import Callable, Iterator
@@ -17,7 +16,8 @@ from torch import nn
 
 import lengthwise as lw
 from lengthwise.cli import configs
-from lengthwise.cli.parser import Parser, explain
+from lengthwise.cli.messages import explain
+from lengthwise.cli.parser import Parser
 from lengthwise.datamodule import SpeechDataModule
 from lengthwise.errors import ConfigError, LengthwiseError
 from lengthwise.recipes.base import Recipe
@@ -33,7 +33,9 @@ _LINKED = (
     "feature_size",
     "sample_rate",
 )
-_LIGHTNINGS_OWN = ("best", "last", "hpc")
+# Lightning also knows "best", but only in the process that trained.
+_LIGHTNINGS_OWN = ("last", "hpc")
+_SPLIT_OF = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
 
 
 def run(argv: list[str]) -> int:
@@ -60,10 +62,13 @@ class SpeechCLI(LightningCLI):
     def __init__(self, argv: list[str]) -> None:
         self._command = argv[0]
         self._built = False
+        options = configs.with_configs_found(self._command, argv[1:])
+        by_class = configs.names_data_class(options)
         with self._short_errors():
             super().__init__(
-                datamodule_class=SpeechDataModule,
-                args=[self._command, *_with_configs_found(argv[1:])],
+                datamodule_class=L.LightningDataModule if by_class else SpeechDataModule,
+                subclass_mode_data=by_class,
+                args=[self._command, *options],
                 parser_class=Parser,
                 parser_kwargs={"prog": "lengthwise", "exit_on_error": False},
                 save_config_callback=_SaveConfig if self._command == "fit" else None,
@@ -73,6 +78,20 @@ class SpeechCLI(LightningCLI):
     def options(self) -> jsonargparse.Namespace:
         """The parsed options of the command."""
         return self.config[self._command]
+
+    @property
+    def data_options(self) -> jsonargparse.Namespace:
+        """The arguments of the `SpeechDataModule`; none for a data module of another kind."""
+        data = self.options.data
+        if not self.subclass_mode_data:
+            return data
+        is_ours = issubclass(pkgutil.resolve_name(data.class_path), SpeechDataModule)
+        return data.init_args if is_ours and "init_args" in data else jsonargparse.Namespace()
+
+    @property
+    def splits(self) -> list[str]:
+        """The splits that the `SpeechDataModule` was given."""
+        return [split for split in _SPLIT_OF.values() if self.data_options.get(split)]
 
     def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
         # A parser takes a third of a second to build, so build only the one that is called.
@@ -95,13 +114,27 @@ class SpeechCLI(LightningCLI):
             self.checkpoint = configs.read_checkpoint(str(path))
 
     def before_instantiate_classes(self) -> None:
+        self._require_split()
         path = self.options.get("ckpt_path")
         stored = self.checkpoint is None or SpeechDataModule.__name__ in self.checkpoint
-        if path and path not in _LIGHTNINGS_OWN and stored:
+        if (
+            path
+            and path not in _LIGHTNINGS_OWN
+            and stored
+            and "vocabulary_from" in self.data_options
+        ):
             # The model is built before Lightning loads the data's state, and needs its sizes.
-            self.options.data.vocabulary_from = str(path)
+            self.data_options.vocabulary_from = str(path)
         if self._command == "predict" and self.options.return_predictions is None:
             self.options.return_predictions = False
+
+    def _require_split(self) -> None:
+        split, data = _SPLIT_OF[self._command], self.data_options
+        is_held_out = split == "val" and data.get("val_fraction")
+        if split in data and not data[split] and not is_held_out:
+            raise ConfigError(
+                f"There is no {split} split. Pass --data.{split} PATH, or set it in the config."
+            )
 
     def after_instantiate_classes(self) -> None:
         for name in _LINKED:
@@ -124,7 +157,7 @@ class SpeechCLI(LightningCLI):
 
     def before_fit(self) -> None:
         train, val = (
-            str(self.options.data[split]).startswith("demo:") for split in ("train", "val")
+            str(self.data_options.get(split)).startswith("demo:") for split in ("train", "val")
         )
         if val and not train:
             warnings.warn(
@@ -133,9 +166,16 @@ class SpeechCLI(LightningCLI):
             )
 
     def after_fit(self) -> None:
+        if not self.trainer.is_global_zero or self.trainer.fast_dev_run:  # type: ignore[attr-defined]
+            return
         for callback in self.trainer.checkpoint_callbacks:
-            if (path := getattr(callback, "best_model_path", "")) and self.trainer.is_global_zero:
+            if path := getattr(callback, "best_model_path", ""):
                 print(f"Kept {path}")
+            elif monitor := getattr(callback, "monitor", None):
+                print(
+                    f"No best checkpoint was kept, as {monitor} was never measured. Validation "
+                    "needs --data.val, and runs after an epoch or --trainer.val_check_interval."
+                )
 
     def before_test(self) -> None:
         # Both concern the callbacks that keep checkpoints, which only fit uses.
@@ -145,11 +185,15 @@ class SpeechCLI(LightningCLI):
 
     before_validate = before_predict = before_test
 
-    def _link(self, name: str) -> Callable[[SpeechDataModule], Any]:
-        def from_data(data: SpeechDataModule) -> Any:
+    def _link(self, name: str) -> Callable[[L.LightningDataModule], Any]:
+        def from_data(data: L.LightningDataModule) -> Any:
             arguments = self.options.model.get("init_args", ())
             if name not in arguments:
                 return None
+            if not isinstance(data, SpeechDataModule):
+                return getattr(data, name, None) if arguments[name] is None else arguments[name]
+            if arguments[name] is not None and not self.splits:
+                return arguments[name]
             try:
                 value = getattr(data, name)
             except ConfigError:
@@ -186,6 +230,9 @@ class SpeechCLI(LightningCLI):
 
 
 class _Builder(SpeechCLI):
+    def _require_split(self) -> None:
+        pass
+
     def before_validate(self) -> None:
         pass
 
@@ -208,23 +255,6 @@ class _SaveConfig(SaveConfigCallback):
                 f"{trainer.log_dir} holds a {self.config_filename} already. Move it, or choose "
                 "another --trainer.default_root_dir."
             ) from None
-
-
-def _with_configs_found(options: list[str]) -> list[str]:
-    """The options with packaged configs resolved; with no config, the checkpoint's comes first."""
-    found: list[str] = []
-    for option in options:
-        flag, equals, value = option.partition("=")
-        found += [flag, value] if equals and flag in ("-c", "--config", "--ckpt_path") else [option]
-    following = list(zip(found, range(1, len(found)), strict=False))
-    places = [place for flag, place in following if flag in ("-c", "--config")]
-    for place in places:
-        found[place] = configs.find_config(found[place])
-    checkpoints = [found[place] for flag, place in following if flag == "--ckpt_path"]
-    if places or not checkpoints or any(option.split("=")[0] == "--model" for option in found):
-        return found
-    stored = configs.stored_config(configs.read_checkpoint(checkpoints[-1]), checkpoints[-1])
-    return ["--config", json.dumps(stored), *found]
 
 
 def _requires(class_path: str, name: str) -> bool:

@@ -84,7 +84,8 @@ def chained(encoder: Encoder, sample_rate: int, feature_size: int | None) -> tup
     except RuntimeError as error:
         raise ConfigError(
             f"The encoder fails on an input of shape {shape}: {error}. Check that "
-            "each stage's input size is the output size of the one before."
+            "each stage's input size is the output size of the one before, and where time is: "
+            "last for torchaudio's features and for convolutions, second for most other layers."
         ) from error
     finally:
         for module, training in modes.items():

@@ -63,7 +63,8 @@ class StepCheck:
         self.rows = _spread(padded.host_counts.tolist(), scope.max_utterances)
         self.capture = Capture(len(padded.data), self.rows, scope.stages)
         self.timeline = Timeline(padded, self.rows)
-        self._notes: list[str] = []
+        # What a rehearsal raised.
+        self.failure: Exception | None = None
 
     def is_hidden(self, step: Callable[..., Any]) -> bool:
         """Whether compilation hides the stages, so that only a rehearsal can show them."""
@@ -84,7 +85,7 @@ class StepCheck:
                 with self.capture.watching(self.model, is_eager=True):
                     step(*copy.deepcopy(args), **kwargs)
             except Exception as error:  # the calls made so far may well show why
-                self._notes.append(f"The step failed: {type(error).__name__}: {error}")
+                self.failure = error
 
     def report(self, **options: Any) -> Report:
         """Audit the calls that were seen, with the options of `Examination`."""
@@ -99,7 +100,8 @@ class StepCheck:
             report.notes.append(f"The step did not call {', '.join(missed)} on a padded tensor.")
         elif not called:
             report.notes.append("The step called no submodule on a tensor of the batch.")
-        report.notes += self._notes
+        if self.failure:
+            report.notes.append(f"The step failed: {type(self.failure).__name__}: {self.failure}")
         return report
 
     def check_loader(self, batch: Any, sample_rate: int | None, report: Report) -> None:
