@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from lightning.pytorch import LightningDataModule
 
+from lengthwise.data.audio.remote import is_url
 from lengthwise.data.corpus import Corpus
 from lengthwise.data.loading import BatchLoader, Skipped
 from lengthwise.data.loading.options import Options
@@ -256,7 +257,7 @@ class SpeechDataModule(LightningDataModule):
             self._driver = None
         if trainer is not None and self._pipeline.options.on_error == "skip":
             folder = str(trainer.log_dir)
-            skip_file = None if "://" in folder else Path(folder, "skipped.jsonl")
+            skip_file = None if is_url(folder) else Path(folder, "skipped.jsonl")
         for split in self._splits(stage):
             self._pipeline.read(split, self._current_driver(), skip_file)
 

@@ -6,6 +6,10 @@ from pathlib import Path
 from lengthwise.errors import ConfigError
 
 
+class NoCacheError(ConfigError, OSError):
+    """There is no folder to keep results in."""
+
+
 def cache_folder(name: str) -> Path:
     """The folder for one kind of cache, created if need be."""
     base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lengthwise"
@@ -13,7 +17,7 @@ def cache_folder(name: str) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise ConfigError(
+        raise NoCacheError(
             f"Cannot create the cache ({error}). Set LENGTHWISE_CACHE to a writable folder."
         ) from None
     return folder

@@ -2,6 +2,7 @@
 
 import re
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,12 +24,12 @@ class Runs:
         self._scanner = scanner
         # Kept, because fresh pages would cost as much as the arithmetic on them.
         kinds = (np.intp, np.float32, np.float64, np.float64)
-        self._room = [np.empty(_MOST_CODES, kind) for kind in kinds]
+        self._room: list[NDArray[Any]] = [np.empty(_MOST_CODES, kind) for kind in kinds]
 
     def next(self) -> list[tuple[str, NDArray[np.float32]]]:
         """Some keys and matrices of one width. None at all if the next entry is not of the kind."""
         buffer, at, width, height = self._scanner.buffer, self._scanner.at, None, 0
-        found = []
+        found: list[tuple[Any, ...]] = []
         while entry := _ENTRY.match(buffer, at):
             minimum, span, rows, columns = HEADER.unpack(entry[2])
             start, width, height = entry.end() + 8 * columns, width or columns, height + rows
@@ -67,7 +68,7 @@ class Runs:
         """`codes` is the matrices one above another; `knots` has four for each of their columns."""
         places, single, double, factor = (a[: codes.size].reshape(codes.shape) for a in self._room)
         second, third = (codes > 64).view(np.uint8), (codes > 192).view(np.uint8)
-        firsts = np.arange(0, len(knots), 4, np.int32).reshape(len(heights), -1)
+        firsts = np.arange(0, len(knots), 4, dtype=np.int32).reshape(len(heights), -1)
         np.add(firsts.repeat(heights, axis=0), second + third, out=places)
         # As in Kaldi, this product is float32 and the rest is double.
         np.diff(knots).take(places, out=single, mode="clip")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pyarrow as pa
 import pytest
+import soundfile
 
 from lengthwise.data import Corpus
 from lengthwise.data.audio import AudioError, AudioReader
@@ -98,6 +99,18 @@ def test_changed_audio_is_noticed_when_it_is_read(tmp_path, parsed, probed):
         AudioReader(8000).read(rows.sources["wav"][0])
     assert "utterance '007'" in str(rows.explain(0, caught.value))
     assert Corpus.read(path).durations[0] == 2 and len(probed) == 4
+
+
+def test_a_new_rate_under_a_segment_in_samples_is_noticed(tmp_path, parsed):
+    write(tmp_path / "a.json", '{"a": {"wav": {"file": "a.wav", "start": 0, "stop": 800}}}')
+    soundfile.write(tmp_path / "a.wav", [0.0] * 1600, 16000)
+    Corpus.read(tmp_path / "a.json")
+    soundfile.write(tmp_path / "a.wav", [0.0] * 800, 8000)
+    rows = Corpus.read(tmp_path / "a.json").take([0])
+    with pytest.raises(AudioError, match="has changed since") as caught:
+        AudioReader(8000).read(rows.sources["wav"][0])
+    rows.explain(0, caught.value)
+    assert Corpus.read(tmp_path / "a.json").durations[0] == 0.1
 
 
 def test_a_changed_command_output_is_noticed_when_it_is_read(tmp_path):

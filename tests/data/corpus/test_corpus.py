@@ -215,14 +215,20 @@ def test_joining_and_selecting_agree_with_lists(data):
     assert [Path(source.path).stem for source in rows.sources["wav"]] == list(map(str, truth))
 
 
-def test_a_column_that_one_corpus_lacks_is_none_there(tmp_path):
+def test_joined_corpora_share_speakers_and_have_none_for_other_columns(tmp_path):
     corpus = Corpus.concat([numbered(1), Corpus.read(make("webdataset", tmp_path))])
     rows = corpus.take([1, 0])
-    assert (rows.texts, rows.columns["spk_id"]) == (["null", None], [None, "s0"])
+    assert rows.texts == ["null", None]
+    assert rows.columns["spk_id"] == rows.columns["speaker"] == ["x", "s0"]
     assert corpus.shards().tolist() == [-1, 0, 0, 0] and numbered(1).shards() is None
     assert corpus.characters() == Counter("".join(samples.TEXTS.values()))
     with pytest.raises(IndexError):
         corpus.take([4])
+
+
+def test_an_utterance_that_is_listed_twice_stays_on_one_side():
+    kept, held = Corpus.concat([numbered(10)] * 2).split(5)
+    assert set(kept.values("id")).isdisjoint(held.values("id"))
 
 
 def test_duration_limits_count_and_report_what_they_drop(caplog):

@@ -217,3 +217,27 @@ def test_every_reference_corpus_packs_to_the_same_samples(shared_data, tmp_path)
         original = Corpus.read(shared_data / "corpora" / name, allow_commands=True)
         pack(original, tmp_path / name)
         assert_same(Corpus.read(tmp_path / name), original)
+
+
+def test_mixed_and_nested_values_come_back_unchanged(out):
+    values = [7, "7", None, {"a": 1}, {"b": [2.5]}, {}, 2**70, True]
+    audio = {"wav": np.ones(800, np.int16), "sample_rate": 8000}
+    rows = [{"id": f"u.{i} é", "any": v, "big": 2**70, **audio} for i, v in enumerate(values)]
+    original = Corpus.from_rows(rows)
+    pack(original, out, shard_seconds=0.2)
+    assert_same(Corpus.read(out), original)
+    assert sorted(Corpus.read(out / "*.tar").values("id")) == [row["id"] for row in rows]
+
+
+def test_no_role_is_guessed_anew_after_packing(tmp_path, out):
+    soundfile.write(tmp_path / "a.wav", np.ones(800, np.int16), 8000)
+    row = {"wav": "a.wav", "other_wav": "a.wav", "sentence": "no transcript"}
+    original = Corpus.from_rows([row], root=tmp_path, audio="wav", columns={"text": None})
+    pack(original, out)
+    assert_same(Corpus.read(out), original)
+
+
+@pytest.mark.parametrize("option", ["seed", "max_skipped"])
+def test_negative_options_are_refused(corpus, out, option):
+    with pytest.raises(ConfigError, match=option):
+        pack(corpus, out, **{option: -1})

@@ -10,6 +10,7 @@ from lengthwise.data.audio.source import (
     AudioInfo,
     ChangedAudioError,
     Crop,
+    SharedCrop,
     Source,
     segment_frames,
 )
@@ -25,6 +26,7 @@ __all__ = [
     "Crop",
     "DecodedBatch",
     "DecodedCache",
+    "SharedCrop",
     "Source",
     "file_stamp",
     "probe",

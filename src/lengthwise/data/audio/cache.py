@@ -19,10 +19,10 @@ from filelock import FileLock
 
 from lengthwise.data.audio import cache_index
 from lengthwise.data.audio.checks import is_near
-from lengthwise.data.audio.decoding import INT16_SCALE, Row, decode
+from lengthwise.data.audio.decoding import INT16_SCALE, THREADS, Row, decode
 from lengthwise.data.audio.prefetch import prefetch
 from lengthwise.data.audio.source import AudioError, Crop, Source
-from lengthwise.data.audio.writing import progress_bar
+from lengthwise.data.progress import progress
 
 logger = logging.getLogger("lengthwise")
 
@@ -62,11 +62,10 @@ class DecodedCache:
         cache_index.forget_remote_states()
         writer = _Writer(self.folder, self.sample_rate)
         try:
-            with progress_bar() as bar, writer:
-                task = bar.add_task("Caching audio", total=total)
+            with progress("Caching audio", total) as advance, writer:
                 for chunk in _chunks(iter(sources)):
                     writer.add(chunk)
-                    bar.advance(task, len(chunk))
+                    advance(len(chunk))
         except OSError as error:
             logger.warning(
                 "The audio cache in %s is incomplete (%s); the rest is decoded each time it is "
@@ -91,18 +90,19 @@ class DecodedCache:
                 continue
             offset, count, scale = entry
             if crop is not None:
-                offset, count = offset + crop.offset(count), min(count, crop.length)
+                start, count = crop.window(count)
+                offset += start
             rows.append((samples[offset : offset + count], _FLOAT.unpack(_INTEGER.pack(scale))[0]))
         return rows
 
     def _fits(self, source: Source, count: int) -> bool:
         """False sends the source to the decoder, which says what is wrong with its duration."""
-        if source.duration is None or source.stop is not None:
+        if source.duration is None:
             return True
         seconds = count / self.sample_rate
         if source.stamp:
             return abs(seconds - source.duration) <= 1 / self.sample_rate + 1e-6 * seconds
-        return is_near(seconds, source.duration)
+        return source.stop is not None or is_near(seconds, source.duration)
 
     def _map(self) -> tuple[np.ndarray, np.ndarray]:
         index = cache_index.load_index(self.folder)
@@ -127,7 +127,7 @@ class _Writer:
         self._folder, self._rate = folder, rate
         self._index = cache_index.load_index(folder)
         self._lock = FileLock(folder / "lock")
-        self._pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
+        self._pool = ThreadPoolExecutor(THREADS)
         self._file: Any = None
         self._added = array.array("q")
         self._next_save = 0.0

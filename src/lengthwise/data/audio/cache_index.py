@@ -16,7 +16,7 @@ import numpy as np
 from lengthwise.data.audio import remote
 from lengthwise.data.audio.source import Source
 from lengthwise.data.audio.storage import file_stamp
-from lengthwise.data.audio.writing import replacing
+from lengthwise.data.writing import replacing
 from lengthwise.errors import CorpusError
 
 VERSION = 1
@@ -64,12 +64,9 @@ def _command_state(command: str, folder: str) -> int:
 @functools.lru_cache(maxsize=1 << 16)
 def _remote_state(url: str) -> int:
     try:
-        fs, path = remote.filesystem(url)
-        info = remote.retry(lambda: fs.info(path))
+        return _digest(str(remote.describe(url)))[0]
     except OSError:
         return 0
-    marks = ("size", "etag", "last-modified", "lastmodified", "last_modified", "mtime", "created")
-    return _digest(str(sorted((k, str(v)) for k, v in info.items() if k.lower() in marks)))[0]
 
 
 def forget_remote_states() -> None:
@@ -111,9 +108,9 @@ def save_index(folder: Path, index: np.ndarray, added: np.ndarray) -> None:
     """Replace the index by one in which `added` outranks the entries with the same keys."""
     merged = np.concatenate([added[:, ::-1], index], axis=1)
     _, newest = np.unique(merged[0], return_index=True)
-    with replacing(folder / MARKER) as file:
+    with replacing(folder / MARKER, is_locked=True) as file:
         file.write(json.dumps({"version": VERSION}).encode())
-    with replacing(folder / INDEX) as file:
+    with replacing(folder / INDEX, is_locked=True) as file:
         np.save(file, np.ascontiguousarray(merged[:, newest]))
 
 

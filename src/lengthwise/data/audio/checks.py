@@ -51,7 +51,7 @@ def check_channel(channel: int | None, channels: int) -> None:
 
 
 def check_duration(source: Source, seconds: float, rate: int, stamp: int) -> None:
-    if source.duration is None or source.stop is not None:
+    if source.duration is None:
         return
     # The corpus may keep durations as float32.
     is_same = abs(seconds - source.duration) <= 1 / rate + 1e-6 * seconds
@@ -60,7 +60,7 @@ def check_duration(source: Source, seconds: float, rate: int, stamp: int) -> Non
             f"has changed since it was scanned: it lasted {source.duration:.3f} s and now lasts "
             f"{seconds:.3f} s. Start again, so that it is scanned anew."
         )
-    if not is_near(seconds, source.duration):
+    if source.stop is None and not is_near(seconds, source.duration):
         raise Fault(
             f"lasts {seconds:.3f} s, but its duration is given as {source.duration:.3f} s, by "
             "which batches are budgeted. Correct the duration, or leave it out to have it scanned."

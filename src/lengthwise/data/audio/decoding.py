@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 from typing import Literal
 
 import numpy as np
@@ -20,6 +21,8 @@ Row = tuple[np.ndarray, float]
 INT16_SCALE = 2.0**-15
 # As float32, this many fit in the processor's cache.
 BLOCK_SAMPLES = 1 << 16
+# For going through a whole corpus.
+THREADS = min(os.cpu_count() or 1, 16)
 # More than the resampling filter reaches, so that a crop equals that part of the whole.
 _FILTER_REACH = 256
 
@@ -79,8 +82,8 @@ class Clip:
         self.count, self._lead_in = (2 * (last - first) * self._rate + rate) // (2 * rate), 0
         if not self.count:
             raise Fault(f"is shorter than a sample at {self._rate} Hz. Remove it from the corpus.")
-        if crop is not None and crop.length < self.count:
-            offset, self.count = crop.offset(self.count), crop.length
+        if crop is not None and (window := crop.window(self.count))[1] < self.count:
+            offset, self.count = window
             start, stop, self._lead_in = _window(offset, self.count, rate, self._rate)
             first, last = first + start, min(first + stop, last)
         checks.check_size(last - first, recording)

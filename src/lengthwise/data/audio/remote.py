@@ -13,6 +13,15 @@ FIRST_PAUSE_SECONDS = 0.1
 STALL_SECONDS = 30.0
 _LASTING = (PermissionError, IsADirectoryError, NotADirectoryError, KeyError, NotImplementedError)
 _TRANSIENT_CLIENT_STATUSES = (408, 425, 429)
+_VERSION_KEYS = {
+    "etag",
+    "mtime",
+    "updated",
+    "created",
+    "lastmodified",
+    "last-modified",
+    "last_modified",
+}
 
 
 def is_url(path: str) -> bool:
@@ -105,3 +114,12 @@ def fetch_range(url: str, offset: int, size: int) -> bytes:
 def remote_size(url: str) -> int | None:
     fs, path = filesystem(url)
     return retry(lambda: fs.size(path))
+
+
+def describe(url: str) -> list[str]:
+    """The type and the size of what is at a URL now, then whatever else changes when it does."""
+    fs, path = filesystem(url)
+    fs.invalidate_cache(path)
+    info = retry(lambda: fs.info(path))
+    marks = sorted(f"{key}={info[key]}" for key in info if key.lower() in _VERSION_KEYS)
+    return [info["type"], str(info.get("size")), *marks]

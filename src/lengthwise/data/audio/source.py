@@ -115,6 +115,18 @@ class Crop(NamedTuple):
         spare = max(count - self.length, 0)
         return min(int(self.position * (spare + 1)), spare)
 
+    def window(self, count: int) -> tuple[int, int]:
+        """Its start, and the count of samples that it holds."""
+        offset = self.offset(count)
+        return offset, min(self.length, count - offset)
+
+
+class SharedCrop(Crop):
+    """For a row's audio fields, whose lengths may differ a little: the first one places it."""
+
+    def offset(self, count: int) -> int:
+        return min(self.__dict__.setdefault("placed", super().offset(count)), count - 1)
+
 
 def check_rate(rate: float) -> None:
     if not MIN_RATE <= rate <= MAX_RATE or rate != int(rate):

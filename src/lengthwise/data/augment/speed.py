@@ -34,6 +34,8 @@ class SpeedPerturb(Transform):
         self.max_stretch = max(1.0, 1 / min(self.factors))
 
     def __call__(self, example: Example, rng: np.random.Generator) -> Example:
+        if not audio_fields(example):
+            raise ConfigError("SpeedPerturb changes audio, and this corpus has none. Leave it out.")
         if rng.random() >= self.probability:
             return example
         factor = self.factors[rng.integers(len(self.factors))]

@@ -1,6 +1,5 @@
 """Opening or decoding a corpus's audio to learn its rates and find every bad recording."""
 
-import os
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,10 +8,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from lengthwise.data.audio import AudioError, AudioReader, Source, probe, segment_frames
+from lengthwise.data.audio.decoding import THREADS
 from lengthwise.data.corpus.corpus import Corpus
 from lengthwise.data.corpus.rows import Rows
-from lengthwise.data.corpus.scan import progress
 from lengthwise.data.features import FeatureReader
+from lengthwise.data.progress import progress
 from lengthwise.errors import CorpusError
 
 _TASK_ROWS = 32
@@ -34,7 +34,7 @@ def examine(corpus: Corpus, rows: np.ndarray, *, decode: bool) -> Findings:
     if corpus.has_features and not decode:
         return total
     tasks = (rows[start : start + _TASK_ROWS] for start in range(0, len(rows), _TASK_ROWS))
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
+    pool = ThreadPoolExecutor(THREADS)
     try:
         with progress("Decoding" if decode else "Reading headers", len(rows)) as advance:
             for found in pool.map(lambda task: _examine(corpus, task, decode), tasks):

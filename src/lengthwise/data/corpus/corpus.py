@@ -108,7 +108,10 @@ class Corpus:
 
     @classmethod
     def concat(cls, corpora: Iterable["Corpus"]) -> "Corpus":
-        """One corpus after another. A column that one lacks is None there; ids may repeat."""
+        """One corpus after another. A column that one lacks is None there; ids may repeat.
+
+        Speakers are found under each corpus's own name for them, such as `spk_id`.
+        """
         corpora = list(corpora)
         if not corpora:
             raise ConfigError("There are no corpora to join. Give at least one.")

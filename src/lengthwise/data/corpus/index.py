@@ -10,10 +10,12 @@ import time
 from pathlib import Path
 
 from lengthwise import __version__
+from lengthwise.data.audio.remote import is_url
 from lengthwise.data.corpus import store
 from lengthwise.data.corpus.part import Part, checksum
 from lengthwise.data.readers.files import Files, absolute, stamp
 from lengthwise.data.readers.options import Options
+from lengthwise.data.writing import replacing
 
 # A smaller corpus is read in less time than it takes to notice, and so is never stale.
 MIN_ROWS = 10_000
@@ -52,7 +54,7 @@ class Index:
 
     def save(self, part: Part, files: Files) -> Part:
         """The same part, mapped from the cache if it is worth keeping there."""
-        is_remote = any("://" in path for path in files.stamps)
+        is_remote = any(map(is_url, files.stamps))
         if self.pointer is None or part.held or (len(part) < MIN_ROWS and not is_remote):
             return part
         content = checksum(dict(zip(part.names, part.batch.columns, strict=True)))
@@ -62,8 +64,8 @@ class Index:
         entry = {"table": path.name, "paths": self._paths, "stamps": files.stamps}
         with contextlib.suppress(OSError):
             if files.traceable and any(files.stamps.values()):
-                with store.replacing(self.pointer) as private:
-                    private.write_text(json.dumps(entry))
+                with replacing(self.pointer) as file:
+                    file.write(json.dumps(entry).encode())
             _remove_unused(path.parent)
         return Part.open(path)
 

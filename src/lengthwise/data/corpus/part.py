@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from lengthwise.data.audio import Source
 from lengthwise.data.corpus import store
 from lengthwise.data.corpus.arrays import JSON, STAMP, as_list, as_numpy, plain
+from lengthwise.data.readers.names import SPEAKER, canonical
 
 
 class Part:
@@ -39,6 +40,13 @@ class Part:
             for name in self.names
             if "/" not in name.removesuffix(JSON)
         }
+
+    def stored_as(self, name: str) -> str | None:
+        """Where a column is, if anywhere. Joined corpora may each have their word for speaker."""
+        if name in self.stored or canonical(name) not in SPEAKER:
+            return self.stored.get(name)
+        known = {canonical(column): stored for column, stored in self.stored.items()}
+        return next((known[alias] for alias in SPEAKER if alias in known), None)
 
     @classmethod
     def open(cls, path: Path) -> "Part":

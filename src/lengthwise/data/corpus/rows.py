@@ -78,6 +78,6 @@ def _lists(part: Part, rows: np.ndarray, names: Sequence[str]) -> list[list[Any]
         lists.append(sources_of(taken, field, durations, part.held))
         # Only the first field was scanned.
         taken.pop(STAMP, None)
-    for stored in map(part.stored.get, names):
+    for stored in map(part.stored_as, names):
         lists.append([None] * len(rows) if stored is None else as_list(taken[stored], stored))
     return lists

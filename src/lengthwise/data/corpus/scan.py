@@ -2,9 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +12,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lengthwise.data.audio import AudioError, AudioInfo, Source, file_stamp, probe, segment_frames
+from lengthwise.data.audio.remote import is_url
 from lengthwise.data.corpus import store
 from lengthwise.data.corpus.arrays import STAMP, TEXT, as_numpy, text
 from lengthwise.data.corpus.draft import Draft
 from lengthwise.data.corpus.part import sources_of
 from lengthwise.data.corpus.segments import DURATION
+from lengthwise.data.progress import progress
 from lengthwise.data.readers.files import Files
 
 _MEASURES = ("stamp", "rate", "frames")
@@ -67,7 +68,7 @@ def scan_durations(draft: Draft, held: list[Any], files: Files, cache: Path | No
     draft.reject(np.isin(np.arange(len(draft)), list(faults)), faults.__getitem__)
     # An index that lists a file as bad is stale once that file is repaired.
     for source in sources(np.searchsorted(rows, list(faults))) if faults else ():
-        files.traceable &= not source.is_command and "://" not in source.path
+        files.traceable &= not source.is_command and not is_url(source.path)
         if files.traceable:
             files.exists(source.path)
     all_stamps = np.zeros(len(draft), np.int64)
@@ -133,22 +134,3 @@ class _Scan:
             self.found[number], self.errors[number] = 0, str(error)
         else:
             self.found[number], self.changed = (stamp, info.rate, info.frames), True
-
-
-@contextmanager
-def progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
-    """A function that advances a progress bar on a terminal's standard error."""
-    if total < _QUIET_BELOW:
-        yield lambda count: None
-        return
-    from rich.console import Console
-    from rich.markup import escape
-    from rich.progress import MofNCompleteColumn, Progress
-
-    console = Console(stderr=True)
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task(escape(label), total=total)
-        yield lambda count: bar.advance(task, count)

@@ -21,10 +21,9 @@ def wanted_count(size: float, total: int) -> int:
 
 
 def held_out(keys: np.ndarray, count: int, seed: int) -> np.ndarray:
-    """A mask of the `count` rows whose keys come first when shuffled by `seed`."""
-    mask = np.zeros(len(keys), bool)
-    mask[np.argpartition(_shuffled(keys, seed), count - 1)[:count]] = True
-    return mask
+    """A mask of the `count` rows whose keys come first when shuffled by `seed`, and their twins."""
+    ranks = _shuffled(keys, seed)
+    return ranks <= np.partition(ranks, count - 1)[count - 1]
 
 
 def held_out_groups(groups: np.ndarray, keys: np.ndarray, count: int, seed: int) -> np.ndarray:

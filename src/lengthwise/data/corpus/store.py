@@ -5,14 +5,13 @@ import hashlib
 import json
 import logging
 import os
-import uuid
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from lengthwise.data.caches import cache_folder
+from lengthwise.data.writing import replacing
 from lengthwise.errors import ConfigError, CorpusError
 
 VERSION = 1
@@ -34,26 +33,13 @@ def digest(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, default=str).encode()).hexdigest()[:32]
 
 
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A private name to write to, which then takes the place of `path` in one step."""
-    private = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        yield private
-        with open(private, "rb+") as written:
-            os.fsync(written.fileno())
-        os.replace(private, path)
-    finally:
-        private.unlink(missing_ok=True)
-
-
 def save(path: Path | None, batch: pa.RecordBatch, facts: dict[str, Any]) -> bool:
     """Whether it worked: a full or read-only cache only costs time."""
     if path is None:
         return False
     batch = batch.replace_schema_metadata({_FACTS: json.dumps({"version": VERSION, **facts})})
     try:
-        with replacing(path) as private, pa.ipc.new_file(str(private), batch.schema) as writer:
+        with replacing(path) as file, pa.ipc.new_file(file, batch.schema) as writer:
             writer.write_batch(batch)
     except OSError as error:
         log.warning("%s could not be cached (%s); it will be made again next time.", path, error)

@@ -77,7 +77,7 @@ class View:
             edges = [0, *(np.flatnonzero(np.diff(parts)) + 1).tolist(), len(rows)]
             for first, last in pairwise(edges):
                 part = self.parts[parts[first]]
-                if stored := part.stored.get(name):
+                if stored := part.stored_as(name):
                     yield part.batch.column(stored).take(rows[first:last]), stored
                 else:
                     yield pa.nulls(last - first), name

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from itertools import chain
 
 from lengthwise.data.caches import cache_folder
+from lengthwise.errors import ConfigError
 from lengthwise.kaldi.arrays import BINARY_MARK, Array, encode_array
 from lengthwise.kaldi.locations import Location
 from lengthwise.kaldi.tables import checked_token
@@ -26,6 +27,11 @@ def spill(items: Iterable[tuple[str, Array]]) -> dict[str, Location]:
                 stream.write(head + body)
                 digest.update(head + body)
         path = partial.replace(partial.with_name(f"{digest.hexdigest()}.ark"))
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot copy Kaldi data to the cache ({error}). Set LENGTHWISE_CACHE to a writable "
+            "folder with room."
+        ) from None
     finally:
         partial.unlink(missing_ok=True)
     return {key: Location(str(path), offset) for key, offset in offsets.items()}

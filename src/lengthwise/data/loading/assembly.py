@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lengthwise.data.audio import AudioReader, Crop
+from lengthwise.data.audio import AudioReader, SharedCrop
 from lengthwise.data.corpus import Corpus, Rows
 from lengthwise.data.features import FeatureReader
 from lengthwise.data.loading import examples as one_by_one
@@ -135,7 +135,7 @@ class BatchMaker:
     def _decode(self, rows: Rows, keys: list[int], width: int) -> dict[str, Padded]:
         crops = None
         if self._crop is not None:
-            crops = [Crop(self._crop, (key >> 75) / 2**53) for key in keys]
+            crops = [SharedCrop(self._crop, (key >> 75) / 2**53) for key in keys]
         repeats = self._crop if self._options.crop_short == "repeat" else None
         buffers = []
 

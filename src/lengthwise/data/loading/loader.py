@@ -61,7 +61,8 @@ class BatchLoader(DataLoader):
             schedule.step = 0
             self._check(parcel, world_size)
             batch = parcel.batch
-            if isinstance(batch, PaddedBatch) and feed.maker.corpus.audio_fields:
+            has_audio = isinstance(batch, PaddedBatch) and feed.maker.corpus.audio_fields
+            if has_audio and "origins" not in parcel.fields:
                 batch.origins = Origins(feed.maker.corpus, parcel.rows, parcel.resized)
             self._delivered += 1
             yield batch

@@ -3,10 +3,12 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from pathlib import PurePath
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from lengthwise.data.corpus import Corpus
 from lengthwise.data.loading.options import Options
@@ -73,13 +75,11 @@ class Splits:
         if len(parts) > 1 and any(entry.weight is not None for entry in entries):
             weights = [entry.weight or 1.0 for entry in entries]
         if options.val_fraction is not None:
-            # Split as one where possible, so that a speaker in two corpora stays on one side.
-            halves = [
-                part.split(float(options.val_fraction), seed=options.seed, by=options.val_by)
-                for part in (parts if weights else [_joined(parts)])
-            ]
+            halves = self._halves(parts if weights else [_joined(parts)], options.val_fraction)
             parts = [kept for kept, _ in halves]
-            self._read["val"] = {"val": _selection([held for _, held in halves])}
+            self._read["val"] = {
+                "val": _selection([held for _, held in halves if held is not None])
+            }
         shortest = options.min_duration
         if options.crop_seconds is not None and options.crop_short == "drop":
             shortest = max(shortest or 0, options.crop_seconds)
@@ -89,6 +89,25 @@ class Splits:
                 for part in parts
             ]
         self._read["train"] = {"train": _selection(parts, weights)}
+
+    def _halves(self, parts: list[Corpus], share: float) -> Sequence[tuple[Corpus, Corpus | None]]:
+        """What each corpus keeps for training, and what it gives to validation."""
+        seed, by = self._options.seed, self._options.val_by
+        if by is None or len(parts) == 1:
+            return [part.split(float(share), seed=seed, by=by) for part in parts]
+        # Chosen once for all, so that a speaker in two corpora stays on one side.
+        held = _joined(parts).split(float(share), seed=seed, by=by)[1]
+        groups = set(map(str, held.distinct(by)))
+        halves = []
+        for part in parts:
+            mask = np.fromiter((str(value) in groups for value in part.values(by)), bool, len(part))
+            if mask.all():
+                raise ConfigError(
+                    f"val_by={by!r} would hold out all of {part.name}, which has a weight. Try "
+                    "another seed or a lower val_fraction, or give a val split."
+                )
+            halves.append((part.select(~mask), part.select(mask) if mask.any() else None))
+        return halves
 
     def _read_sets(self, entries: list[Entry]) -> dict[str, Selection]:
         sets: dict[str, list[Corpus]] = {}

@@ -1,5 +1,6 @@
 """The tokenizer and the class labels: learnt from the training split, or restored."""
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -81,8 +82,18 @@ class Vocabulary:
             return list(self._state["classes"])
         if (training := self._training) is None:
             raise ConfigError(f"The classes of label={self._label!r} are unknown. {_FROM_WHERE}")
-        values = [value for value in training.distinct(self._label) if value is not None]
-        return [value if isinstance(value, int | float | str) else str(value) for value in values]
+        if missing := sum(value is None or value == "" for value in training.values(self._label)):
+            warnings.warn(
+                f"{missing} of {len(training)} training utterances have no {self._label}, and get "
+                "the label -1. If one corpus calls the column otherwise, rename it with its "
+                "`columns` option.",
+                stacklevel=2,
+            )
+        # By text, as one manifest's speaker 19 is another's "19".
+        found: dict[str, Any] = {}
+        for value in training.distinct(self._label):
+            found.setdefault(str(value), value)
+        return [value for text, value in found.items() if text]
 
     @cached_property
     def feature_sizes(self) -> dict[str, int | None]:

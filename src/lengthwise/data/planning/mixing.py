@@ -41,7 +41,7 @@ class Mixture:
                 offset += len(pool)
         self._pool = np.concatenate(pools)
         self._first, self._span, self._copy = np.concatenate(seats, axis=1)
-        self._phase = rng.integers(self._span)
+        self._phase = np.asarray(rng.integers(self._span))
 
     def largest(self, values: np.ndarray) -> np.ndarray:
         """For each seat, the largest value among the rows that may take it."""

@@ -3,6 +3,7 @@
 import posixpath
 from collections.abc import Iterator
 
+from lengthwise.data.audio.remote import is_url
 from lengthwise.data.readers import delimited
 from lengthwise.data.readers.header import find_header
 from lengthwise.data.readers.manifest import Block, Manifest
@@ -16,7 +17,7 @@ def detect(manifest: Manifest) -> bool:
 def read(manifest: Manifest) -> Iterator[Block]:
     durations = _clip_durations(manifest)
     clips = f"{manifest.root}/clips"
-    has_clips = "://" in clips or manifest.files.exists(clips)
+    has_clips = is_url(clips) or manifest.files.exists(clips)
     for block in delimited.read(manifest, quotes_are_text=True):
         columns = dict(block.columns)
         paths = [path.strip() for path in columns.get("path", ())]

@@ -13,8 +13,6 @@ from lengthwise.data.audio.remote import is_url
 from lengthwise.data.readers.streams import open_remote, unzipped
 from lengthwise.errors import CorpusError, LengthwiseError
 
-_VERSION_KEYS = ("size", "ETag", "etag", "mtime", "LastModified", "Last-Modified", "updated")
-
 
 def absolute(path: str | os.PathLike[str]) -> str:
     path = os.fspath(path).removeprefix("file://")
@@ -44,13 +42,10 @@ def reported(path: str) -> Iterator[None]:
 def stamp(path: str) -> list[Any] | None:
     """What changes when the file or the folder's listing does; None if it is not there."""
     if is_url(path):
-        system, inner = remote.filesystem(path)
-        system.invalidate_cache(inner)
         try:
-            info = remote.retry(lambda: system.info(inner))
+            return remote.describe(path)
         except (FileNotFoundError, PermissionError):
             return None
-        return [info["type"], *(str(info[key]) for key in _VERSION_KEYS if key in info)]
     try:
         status = os.stat(path)
     except (OSError, ValueError):

@@ -56,7 +56,16 @@ def _wants_features(manifest: Manifest) -> bool:
         return True
     if manifest.name == "feats.scp":
         return True
-    return not manifest.beside("wav.scp") and manifest.beside("feats.scp") is not None
+    if manifest.beside("feats.scp") is None:
+        return False
+    if manifest.beside("wav.scp") is None:
+        return True
+    if options.features is None and manifest.is_folder:
+        manifest.report.warn(
+            f"{manifest.path} has both wav.scp and feats.scp, and its audio is read. To choose, "
+            "give the path of one of the two, or set the option features to true or false."
+        )
+    return False
 
 
 def _feature_rows(manifest: Manifest) -> Iterator[dict[str, Any]]:

@@ -28,7 +28,7 @@ class Options:
     allow_commands: bool = False
     on_error: str = "raise"
     max_skipped: float = 0.01
-    features: bool = False
+    features: bool | None = None
     frame_shift: float | None = None
     cmvn: bool | str = False
     alignments: str | list[str] | None = None

@@ -5,6 +5,7 @@ import pkgutil
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from lengthwise.data.audio.remote import is_url
 from lengthwise.data.readers import (
     common_voice,
     delimited,
@@ -143,6 +144,6 @@ def find_format(manifest: Manifest) -> tuple[str, Format]:
                 f"{', '.join([*BUILT_IN, *_registered])}, or give your reader's import path."
             )
         return name, BUILT_IN[name]
-    if "://" not in manifest.path and not manifest.files.exists(manifest.path):
+    if not is_url(manifest.path) and not manifest.files.exists(manifest.path):
         raise CorpusError(f"The corpus {manifest.path} does not exist. Check the path.")
     return next(item for item in BUILT_IN.items() if item[1].detect(manifest))

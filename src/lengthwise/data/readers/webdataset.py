@@ -4,6 +4,7 @@ import io
 import posixpath
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import unquote
 
 from lengthwise.data.audio import Source
 from lengthwise.data.readers import json_values, tars
@@ -36,7 +37,9 @@ def read(manifest: Manifest) -> Iterator[dict[str, Any]]:
             except ValueError as error:
                 manifest.report.reject(path, -number, key, str(error))
             else:
-                yield row | {"id": key, FILE: path, LINE: -number}
+                # `pack` escapes the characters that a key cannot hold.
+                name = row["id"] if row.get("id") == unquote(key) else key
+                yield row | {"id": name, FILE: path, LINE: -number}
 
 
 def _shards(manifest: Manifest) -> list[str]:

@@ -1,14 +1,16 @@
 """`index.parquet`: a row for each utterance, with the shard and byte range of its audio.
 
 Columns: `id`, `duration`, `text` if there is any, the corpus's other columns, and for each audio
-field `FIELD/shard`, `FIELD/byte_offset` and `FIELD/byte_size`. The schema's metadata holds a JSON
-object under `METADATA_KEY`, with `version`, `audio_fields`, `digest` and `skipped`.
+field `FIELD/shard`, `FIELD/byte_offset` and `FIELD/byte_size`. A column of mixed or
+nested values is JSON text, named `COLUMN/json`. The schema's metadata holds a JSON object
+under `METADATA_KEY`, with `version`, `audio_fields`, `digest` and `skipped`.
 """
 
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -24,11 +26,30 @@ METADATA_KEY = b"lengthwise.shards"
 # Holds the rows of each finished shard until the index is written.
 UNFINISHED = ".packing"
 _RANGE_COLUMNS = ("shard", "byte_offset", "byte_size")
+_JSON = "/json"
 SHARD_NAME = re.compile(r"shard-\d{6,}\.tar")
 
 
 def shard_name(number: int) -> str:
     return f"shard-{number:06d}.tar"
+
+
+def is_plain(values: Iterable[Any]) -> bool:
+    """Whether a column's values have one Parquet type, from which they come back unchanged."""
+    kinds = {list if type(v) is int and abs(v) >> 63 else type(v) for v in values if v is not None}
+    return len(kinds) <= 1 and kinds <= {str, int, float, bool}
+
+
+def table_of(rows: list[dict[str, Any]], as_json: list[str]) -> pa.Table:
+    """Rows of the index, with the columns that are not plain as JSON text."""
+    columns = {}
+    for name in rows[0] if rows else ():
+        values = [row[name] for row in rows]
+        if name in as_json:
+            columns[name + _JSON] = [v if v is None else json.dumps(v) for v in values]
+        else:
+            columns[name] = values
+    return pa.table(columns)
 
 
 def _index_path(path: str) -> str:
@@ -92,8 +113,10 @@ def read_packed(manifest: Any) -> Iterator[Any]:
         file = pq.ParquetFile(content, page_checksum_verification=True)
         fields = describe(file.schema_arrow, path)["audio_fields"]
         ranges = {f"{field}/{part}" for field in fields for part in _RANGE_COLUMNS}
-        if {name for name in file.schema_arrow.names if "/" in name} != ranges:
+        names = file.schema_arrow.names
+        if {name for name in names if "/" in name.removesuffix(_JSON)} != ranges:
             raise ValueError("its columns are not those of its audio fields")
+        _keep_roles(manifest, list(fields), "text" in names)
         done = 0
         for batch in file.iter_batches():
             columns = dict(zip(batch.schema.names, batch.columns, strict=True))
@@ -107,6 +130,17 @@ def read_packed(manifest: Any) -> Iterator[Any]:
         raise CorpusError(
             f"{path} cannot be read ({error}). Copy it again, or pack the corpus again."
         ) from None
+
+
+def _keep_roles(manifest: Any, fields: list[str], has_text: bool) -> None:
+    """Roles were settled before packing: no other column may be guessed to be audio or text."""
+    options = manifest.options
+    is_chosen = options.audio or {"wav", "audio"} & options.columns.keys()
+    manifest.options = replace(
+        options,
+        audio=options.audio if is_chosen else fields,
+        columns={**({} if has_text else {"text": None}), **options.columns},
+    )
 
 
 def _content(manifest: Any, path: str) -> bytes:

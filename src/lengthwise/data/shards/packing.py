@@ -16,13 +16,15 @@ from filelock import FileLock, Timeout
 
 from lengthwise.data.audio import AudioError, remote
 from lengthwise.data.audio.cache_index import forget_remote_states
+from lengthwise.data.audio.decoding import THREADS
 from lengthwise.data.audio.source import check_rate
 from lengthwise.data.audio.storage import is_gzipped
-from lengthwise.data.audio.writing import progress_bar, replacing
 from lengthwise.data.corpus import Corpus, Rows
+from lengthwise.data.progress import progress
 from lengthwise.data.shards import index
 from lengthwise.data.shards.encoding import AUDIO_FORMATS, encode
 from lengthwise.data.shards.writer import Utterance, digest_of, write_tar
+from lengthwise.data.writing import replacing
 from lengthwise.errors import ConfigError, CorpusError
 
 
@@ -61,6 +63,10 @@ def pack(
         max_skipped: The share of utterances that may be skipped.
     """
     _check(corpus, os.fspath(folder), shard_seconds, audio_format, sample_rate, on_error)
+    if seed < 0:
+        raise ConfigError(f"seed must be a whole number from 0, not {seed}.")
+    if not 0 <= max_skipped <= 1:
+        raise ConfigError(f"max_skipped must be a share from 0 to 1, not {max_skipped}.")
     allowed = math.ceil(max_skipped * len(corpus)) if on_error == "skip" else 0
     packer = _Packer(corpus, Path(folder), audio_format, sample_rate, allowed)
     return packer.run(_deal(corpus, shard_seconds, seed))
@@ -114,6 +120,7 @@ class _Packer:
         self._parts = folder / index.UNFINISHED
         self._skipped: list[tuple[str, str]] = []
         self._written = 0
+        self._as_json = [name for name in corpus.columns if not index.is_plain(corpus.values(name))]
 
     def run(self, shards: list[np.ndarray]) -> PackResult:
         forget_remote_states()
@@ -140,9 +147,13 @@ class _Packer:
 
     def _write(self, shards: list[np.ndarray]) -> None:
         parts = []
-        with progress_bar() as bar, ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-            for number, rows in enumerate(bar.track(shards, description="Packing shards")):
+        with (
+            ThreadPoolExecutor(THREADS) as pool,
+            progress("Packing shards", len(shards)) as advance,
+        ):
+            for number, rows in enumerate(shards):
                 parts.append(self._shard(index.shard_name(number), rows, pool))
+                advance(1)
         kept = {index.shard_name(number) for number, part in enumerate(parts) if len(part)}
         if not kept:
             raise CorpusError(f"Nothing in {self._corpus.name} decodes. {self._skipped[0][1]}")
@@ -162,17 +173,20 @@ class _Packer:
                 return part
         utterances = self._encode(rows, pool)
         tar.unlink(missing_ok=True)
-        with replacing(tar) as file:
+        with replacing(tar, is_locked=True) as file:
             entries = write_tar(file, name, utterances)
-            part = pa.Table.from_pylist(entries).replace_schema_metadata({"digest": digest})
-            with replacing(part_path) as part_file:
+            part = index.table_of(entries, self._as_json).replace_schema_metadata(
+                {"digest": digest}
+            )
+            with replacing(part_path, is_locked=True) as part_file:
                 pq.write_table(part, part_file)
         self._written += bool(entries)
         return part
 
     def _digest(self, rows: Rows) -> str:
         sources = [source for field in rows.sources.values() for source in field]
-        return digest_of(self._settings, [_columns(rows), list(rows.sources)], sources)
+        values = [_columns(rows), list(rows.sources), *self._as_json]
+        return digest_of(self._settings, values, sources)
 
     def _encode(self, rows: Rows, pool: ThreadPoolExecutor) -> list[Utterance]:
         def attempt(position: int) -> Any:
@@ -205,7 +219,7 @@ class _Packer:
         }
         table = pa.concat_tables([p for p in parts if len(p)], promote_options="permissive")
         table = table.replace_schema_metadata({index.METADATA_KEY: json.dumps(about)})
-        with replacing(self._folder / index.INDEX) as file:
+        with replacing(self._folder / index.INDEX, is_locked=True) as file:
             pq.write_table(table, file, compression="zstd", write_page_checksum=True)
 
     def _result(self, expected_digest: str | None) -> PackResult:

@@ -16,6 +16,7 @@ from filelock import FileLock
 
 from lengthwise.data.caches import cache_folder
 from lengthwise.data.tokenizers.base import BLANK, Tokenizer
+from lengthwise.data.writing import replacing
 from lengthwise.errors import ConfigError, CorpusError, import_extra
 
 _DEFAULT_SIZE = 1000
@@ -140,14 +141,22 @@ class SentencePieceTokenizer(Tokenizer):
         if not lines:
             raise CorpusError("The training transcripts are empty. Check the corpus's text column.")
         recipe = json.dumps([_library().__version__, _TRAINING, self._training, lines])
-        path = (
-            cache_folder("sentencepiece") / f"{hashlib.sha256(recipe.encode()).hexdigest()}.model"
-        )
-        with FileLock(path.with_suffix(".lock")):
-            if not path.exists():
-                path.with_suffix(".part").write_bytes(self._train(lines))
-                path.with_suffix(".part").replace(path)
-        self._load(path.read_bytes(), f"{path} (a cache: delete it)")
+        name = f"{hashlib.sha256(recipe.encode()).hexdigest()}.model"
+        try:
+            path = self._cached(name, lines)
+        except OSError:
+            self._load(self._train(lines), "The trained model")
+        else:
+            self._load(path.read_bytes(), f"{path} (a cache: delete it)")
+
+    def _cached(self, name: str, lines: list[str]) -> Path:
+        path = cache_folder("sentencepiece") / name
+        if not path.exists():
+            with FileLock(path.with_suffix(".lock")):
+                if not path.exists():
+                    with replacing(path, is_locked=True) as file:
+                        file.write(self._train(lines))
+        return path
 
     def _train(self, lines: list[str]) -> bytes:
         options = dict(self._training)
