@@ -4,10 +4,9 @@ import hashlib
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 from urllib.parse import quote
 
 import lightning as L
@@ -19,6 +18,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from lengthwise.callbacks.steps.batches import is_filler
+from lengthwise.data.writing import replacing
 from lengthwise.errors import ConfigError, CorpusError
 from lengthwise.padded import PaddedData
 
@@ -98,7 +98,7 @@ class PredictionWriter(L.Callback):
         for stem, path in zip(stems, self.paths, strict=True):
             # torch's own DistributedSampler gives some utterances to two ranks.
             merged = {name: line for lines in ranks for name, line in lines.get(stem, {}).items()}
-            with _replacing(path) as stream:
+            with replacing(path) as stream:
                 stream.writelines(f"{merged[name]}\n".encode() for name in sorted(merged))
             rank_zero_info(f"Wrote {len(merged)} predictions to {path}")
 
@@ -120,7 +120,8 @@ class PredictionWriter(L.Callback):
             raise ConfigError("To write audio, give PredictionWriter its sample_rate.")
         suffix = "wav" if key == "wav" else "npy"
         relative = f"{stem}/{_file_name(key)}/{_file_name(name)}.{suffix}"
-        with _replacing(self._folder / relative) as stream:
+        (self._folder / relative).parent.mkdir(parents=True, exist_ok=True)
+        with replacing(self._folder / relative) as stream:
             if key == "wav":
                 soundfile.write(stream, array.astype(np.float32), rate, "FLOAT", format="WAV")
             else:
@@ -188,16 +189,3 @@ def _file_name(name: str) -> str:
     if len(quoted) > _LONGEST_NAME:
         return f"{quoted[:100]}-{hashlib.sha256(name.encode()).hexdigest()}"
     return quoted if quoted.strip(".") else quoted.replace(".", "%2E")
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Write a file that appears whole or not at all."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with partial.open("wb") as stream:
-            yield stream
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

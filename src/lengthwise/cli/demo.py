@@ -150,6 +150,8 @@ def _quiet_lightning() -> Iterator[None]:
     try:
         with warnings.catch_warnings():
             disable_possible_user_warnings()
+            # Between Lightning and torch; nothing that a user can act on.
+            warnings.filterwarnings("ignore", ".*LeafSpec")
             yield
     finally:
         logger.setLevel(level)
