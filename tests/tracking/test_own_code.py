@@ -94,3 +94,11 @@ def test_a_layer_that_expects_another_layout_says_so():
         Chain(nn.Conv1d(4, 4, 1))(padded([9, 5], 4))
     with pytest.raises(LengthError, match=r"Stage 1 \(Linear\) takes axis 2 for features"):
         Chain(lambda x: x.mT, nn.Linear(4, 4))(padded([9, 5], 4))
+
+
+def test_a_pooling_stage_may_get_another_head():
+    stage = nn.Sequential(nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(3, 2))
+    chain, batch = Chain(lambda x: x.mT, stage), padded([9, 9], 3)
+    assert chain(batch).shape == (2, 2)
+    stage[2] = nn.Linear(3, 5)
+    assert chain(batch).shape == (2, 5)

@@ -75,11 +75,13 @@ class Attempt:
 
     def _with_counts(self, output: Tensor, padded: PaddedData, width: int) -> Tensor | PaddedData:
         found, counts = self.plan.output, padded.host_counts.numpy()
+        if found.time_dim is None:
+            # The plan is of eval mode, and a classifier may return other things in training.
+            if not self.module.training:
+                found.require_pooled(output)
+            return output
         if output.ndim != found.rank:
             output = found.unsqueezed(output, counts, padded.ids)
-        if found.time_dim is None:
-            found.require_pooled(output)
-            return output
         counts = found.follow(counts, width, output.shape[found.time_dim], padded.ids)
         if width > padded.width:
             output = output.narrow(found.time_dim, 0, found.predict(np.array([padded.width]))[0])

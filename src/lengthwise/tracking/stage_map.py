@@ -39,7 +39,8 @@ class StageMap:
             layout = self.survey.layout()
             self.time_dim, self.batch_dim = layout.time_dim, layout.batch_dim or 0
             self.min_length = self.survey.min_length
-            self.rank = len(self.survey.traces[self.min_length].output)
+            self._first_shape = self.survey.traces[self.min_length].output
+            self.rank = len(self._first_shape)
             self._establish(prober.example_length)
         self._confirmed = max(self.survey.traces)
 
@@ -162,15 +163,22 @@ class StageMap:
 
     def require_pooled(self, output: Tensor) -> None:
         """Raise if an output that every probe showed without time has turned out to grow."""
-        shape = list(self.survey.traces[self.min_length].output)
-        if output.ndim == self.rank:
-            shape[self.batch_dim] = output.shape[self.batch_dim]
-            if list(output.shape) != shape:
-                raise LengthError(
-                    f"{self._name} gave shape {tuple(shape)} up to {max(self.survey.traces)} "
-                    f"steps, as if it pooled time away, and now {tuple(output.shape)}. Make the "
-                    "padding to a minimum size a stage of its own."
-                )
+        if output.ndim != self.rank or self._is_first_shape(output):
+            return
+        # Perhaps a setting of the stage was changed, or its last layer swapped.
+        with self.probing():
+            self._first_shape = self._prober.run(self.min_length).output
+        if not self._is_first_shape(output):
+            raise LengthError(
+                f"{self._name} gave shape {self._first_shape} for short inputs, as if it pooled "
+                f"time away, and now {tuple(output.shape)}. Make the padding to a minimum size a "
+                "stage of its own."
+            )
+
+    def _is_first_shape(self, output: Tensor) -> bool:
+        before, after = slice(self.batch_dim), slice(self.batch_dim + 1, None)
+        shape, first = output.shape, self._first_shape
+        return shape[before] == first[before] and shape[after] == first[after]
 
     def _keeps_empty(self) -> bool:
         """An empty transcript may pass a stage that keeps every length."""
