@@ -7,7 +7,7 @@ import lengthwise
 
 SOURCE = Path(lengthwise.__file__).parent
 ROWS = [
-    {"errors"},
+    {"errors", "lazy"},
     {"padded"},
     {"tracking", "kaldi"},
     {"nn", "losses", "compat", "masks"},

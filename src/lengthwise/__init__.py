@@ -3,8 +3,9 @@
 Names load on first use, so that importing the package costs nothing.
 """
 
-import importlib
 from typing import TYPE_CHECKING, Any
+
+from lengthwise.lazy import load_export
 
 if TYPE_CHECKING:
     from lengthwise import (
@@ -88,11 +89,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'lengthwise' has no attribute {name!r}")
-    module = importlib.import_module(f"lengthwise.{_HOMES.get(name, name)}")
-    globals()[name] = getattr(module, name) if name in _HOMES else module
-    return globals()[name]
+    return load_export(__name__, name, _HOMES)
 
 
 def __dir__() -> list[str]:

@@ -3,8 +3,9 @@
 Names load on first use, so that reading a corpus imports neither torch nor Lightning.
 """
 
-import importlib
 from typing import TYPE_CHECKING, Any
+
+from lengthwise.lazy import load_export
 
 if TYPE_CHECKING:
     from lengthwise.data import augment
@@ -48,10 +49,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = importlib.import_module(f"{__name__}.{_HOMES.get(name, name)}")
-    return getattr(module, name) if name in _HOMES else module
+    return load_export(__name__, name, _HOMES)
 
 
 def __dir__() -> list[str]:
