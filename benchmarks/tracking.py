@@ -47,13 +47,15 @@ class ByHand(nn.Module):
 
     def forward(self, padded):
         for stage, takes_padded in self.stages:
+            if self.clears and not getattr(stage, "ignores_padding", False):
+                padded = padded.cleared()
             if takes_padded:
                 padded = stage(padded)
                 continue
             stride = stage.convolution.stride[0] if hasattr(stage, "convolution") else 1
-            data = stage((padded.cleared() if self.clears else padded).data)
+            data = stage(padded.data)
             padded = padded.with_data(data, counts=(padded.host_counts - 1) // stride + 1)
-        return padded
+        return padded.cleared() if self.clears else padded
 
 
 def flat(chain):
@@ -87,8 +89,8 @@ def training_step_ratios():
     steps = {name: lambda each=each: step(each) for name, each in encoders.items()}
     seconds = median_seconds(steps, REPEATS)
     print(f"Training step of the reference CTC model on 12 s: {seconds['chain'] * 1000:.1f} ms")
-    print(f"  over a hand-written length formula: {seconds['chain'] / seconds['exact'] - 1:+.1%}")
-    print(f"  and with padding left uncleared too: {seconds['chain'] / seconds['leaky'] - 1:+.1%}")
+    print(f"  over a formula by hand: {seconds['chain'] / seconds['exact'] - 1:+.1%}")
+    print(f"  over that with no clearing: {seconds['chain'] / seconds['leaky'] - 1:+.1%}")
 
 
 def main():

@@ -148,6 +148,16 @@ def test_a_pad_that_only_short_inputs_take_is_refused_for_just_those():
         sealed(features([90, 24]))
 
 
+def test_a_model_that_takes_an_attention_mask_gets_one_and_makes_the_right_one_of_it():
+    pytest.importorskip("transformers")
+    model, padded = self_supervised("Wav2Vec2")
+    sealed, masks = seal(model.eval(), padded), []
+    model.encoder.register_forward_pre_hook(
+        lambda module, args, kwargs: masks.append(kwargs["attention_mask"]), with_kwargs=True
+    )
+    assert torch.equal(sealed(padded).mask(), masks[0])
+
+
 def test_hugging_faces_gradient_checkpointing_gives_the_same_gradients():
     pytest.importorskip("transformers")
     rates = ("hidden", "attention", "activation")

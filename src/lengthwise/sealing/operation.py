@@ -75,6 +75,7 @@ class Operation:
     locate: Callable[[int, Tensor | None], Extent | None]
     caller: FrameType | None
     whole_by_utterance: bool
+    module_has_lengths: bool
 
     @property
     def input(self) -> Any:

@@ -28,7 +28,7 @@ class Plan:
         name: str,
         functions: Collection[str],
     ) -> None:
-        self._stage, self._convention, self._functions = stage, convention, functions
+        self._stage, self.convention, self._functions = stage, convention, functions
         longest = int(padded.host_counts.argmax())
         self._example = padded.data[longest : longest + 1].detach().clone()
         self._time_dim = padded.time_dim
@@ -40,7 +40,7 @@ class Plan:
         self.survey(0)
 
     def _prober(self, in_eval_mode: bool) -> Prober:
-        return Prober(self._stage, self._convention, self._example, self._time_dim, 0, in_eval_mode)
+        return Prober(self._stage, self.convention, self._example, self._time_dim, 0, in_eval_mode)
 
     def survey(self, width: int) -> None:
         """Find the axes from the probes so far and, unless it is 0, one of this count."""

@@ -60,7 +60,10 @@ class Repairing(SiteMode):
             return function(*args, **kwargs)
         locate = partial(self._extent, site)
         apart = site.function in self._by_utterance
-        operation = Operation(site.function, function, args, kwargs, locate, self.caller, apart)
+        told = self._plan.convention.kind != "tensor"
+        operation = Operation(
+            site.function, function, args, kwargs, locate, self.caller, apart, told
+        )
         return REPAIRS[site.function](operation)
 
     def _extent(self, site: Site, position: int, tensor: Tensor | None) -> Extent | None:

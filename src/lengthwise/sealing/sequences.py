@@ -84,6 +84,9 @@ def einsum(operation: Operation) -> Any:
 
 
 def flip(operation: Operation) -> Any:
+    # A mask is flipped for its padding's sake: Hugging Face builds one by flip, cumsum and flip.
+    if operation.module_has_lengths and not operation.input.is_floating_point():
+        return operation.run()
     tensor, extent = operation.input, operation.extent()
     dims = operation.get(1, "dims")
     dims = operation.args[1:] or [dims] if isinstance(dims, int) else dims

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lengthwise.auditing import audit
+from lengthwise.auditing.examination import Examination
+from lengthwise.auditing.subject import Subject
 from lengthwise.errors import LengthError, SealError
 from lengthwise.padded import PaddedData
 from lengthwise.sealing.plan import Plan
@@ -115,7 +116,7 @@ def audit_failure(candidate: nn.Module, sample: PaddedData) -> str | None:
     """What an audit in eval mode finds wrong, worded for a `SealError`; None if nothing."""
     try:
         with _in_eval_mode(candidate):
-            report = audit(candidate, sample)
+            report = Examination(Subject.of(candidate, sample), pictures=False).run()
     except SealError:
         raise
     except (LengthError, RuntimeError) as error:

@@ -90,9 +90,12 @@ class Link:
     def _title(self, name: str) -> str:
         return f"Stage {name} ({describe(self.module)})"
 
-    def _counts(self, follower: Follower, padded: PaddedData, size: int) -> Tensor:
+    def _counts(self, follower: Follower, padded: PaddedData, size: int) -> Tensor | None:
+        """The output's counts; None if they are the input's."""
         if torch.compiler.is_compiling():
             return follow_compiled(padded.host_counts, padded.width, size, follower.handle)
+        if follower.current_map().keeps_counts(padded.width, size):
+            return None
         return follower.follow(padded.host_counts, padded.width, size, padded.ids)
 
     def _stated_counts(

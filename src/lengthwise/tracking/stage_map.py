@@ -95,6 +95,17 @@ class StageMap:
             self._learn(width, size)
         return self._apply(counts, ids)
 
+    def keeps_counts(self, width: int, size: int) -> bool:
+        """Whether `follow` would return the counts as they are, as it does for most stages."""
+        rule = self._rule
+        return (
+            rule is not None
+            and size == width <= self._confirmed
+            and self.min_length == 1
+            and not (rule.formula.steps or rule.hand_computed or self._exceptions)
+            and self.undetermined is None
+        )
+
     def require_map(self) -> None:
         """Raise unless the output has counts that follow from the input's."""
         if self.undetermined is not None:
@@ -106,6 +117,8 @@ class StageMap:
         """Take in that the module gave `size` for `length`; refit if that is news or far out."""
         if self._formula is not None:
             agrees = self._formula.at(length) == size
+            if agrees and length <= self._confirmed:
+                return
             if not agrees or length > _RETEST_GROWTH * self.survey.reach:
                 with self.probing():
                     if not agrees:
