@@ -160,9 +160,11 @@ def test_a_packaged_config_runs_by_name_from_an_empty_folder(name, tmp_path):
     assert checkpoint["global_step"] == 2
 
 
-def test_every_packaged_config_is_sound_yaml():
+def test_every_packaged_config_loads(capsys):
     assert {"ctc", "wav2vec2"} <= set(packaged_configs())
-    assert all("class_path" in read_config(str(path)) for path in packaged_configs().values())
+    for name in packaged_configs():
+        assert main(["fit", "--config", name, "--print_config"]) == 0
+        assert "class_path: lengthwise.recipes." in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
