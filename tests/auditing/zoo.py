@@ -83,7 +83,7 @@ def channels_first(*stages):
 
 
 def keep(x, counts):
-    return (torch.arange(x.shape[1]) < counts[:, None])[..., None]
+    return (torch.arange(x.shape[1], device=x.device) < counts[:, None])[..., None]
 
 
 def masked_mean(self, x, counts):
@@ -107,7 +107,7 @@ def random_speed(self, x):
 
 
 def packed(self, x, counts):
-    sequence = pack_padded_sequence(x, counts, batch_first=True, enforce_sorted=False)
+    sequence = pack_padded_sequence(x, counts.cpu(), batch_first=True, enforce_sorted=False)
     return pad_packed_sequence(self.rnn(sequence)[0], batch_first=True)[0]
 
 
@@ -155,7 +155,7 @@ def step_by_step(self, x):
 
 
 def reverse_real_frames(x, counts):
-    order = (counts[:, None] - 1 - torch.arange(x.shape[1])) % x.shape[1]
+    order = (counts[:, None] - 1 - torch.arange(x.shape[1], device=x.device)) % x.shape[1]
     return x.gather(1, order[..., None].expand_as(x))
 
 
@@ -438,7 +438,7 @@ SOUND = {
         lambda m, x: m.rnn(x)[0], rnn=rnn(num_layers=2, dropout=0.5, batch_first=True)
     ),
     "time mask in training": lambda: between(
-        op(lambda x: x.index_fill(1, torch.tensor(random.randrange(x.shape[1])), 0))
+        op(lambda x: x.index_fill(1, torch.tensor(random.randrange(x.shape[1])).to(x.device), 0))
     ),
     "masked batch statistics in training": lambda: counted(masked_batch_norm),
     "batch norm after pooling in training": lambda: counted(

@@ -67,7 +67,7 @@ def causal(q, k, v):
 
 
 def windowed(q, k, v):
-    steps = torch.arange(q.shape[2])
+    steps = torch.arange(q.shape[2], device=q.device)
     return F.scaled_dot_product_attention(q, k, v, (steps[:, None] - steps).abs() < 4)
 
 
