@@ -1,156 +1,119 @@
-"""What the audit finds in ten well-known encoders, and which of them seal.
+"""What the audit finds in published architectures, what seals them, and what that costs.
 
-The encoders are small and have random weights. With --write, the table in docs/sealing.md is
-replaced; otherwise it is printed.
+Each sealed model is compared with the plain one on each utterance alone, on batches of very
+unequal, nearly equal, longer and random lengths. With --write, the table in
+docs/architectures.md is replaced. Names on the command line pick the rows that contain them.
 """
 
 import argparse
+import random
 import re
+import sys
 import warnings
+from collections import Counter
 from pathlib import Path
 
 import torch
-from torch import nn
 
-import lengthwise as lw
-from lengthwise.errors import LengthwiseError
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT))
 
-PAGE = Path(__file__).resolve().parents[1] / "docs" / "sealing.md"
-SAMPLES = [9000, 7777, 6100, 4803]
-FRAMES = [83, 70, 57, 46]
-BINS = 24
+import lengthwise as lw  # noqa: E402
+from benchmarks.architectures import ARCHITECTURES, architecture  # noqa: E402
+from benchmarks.timing import median_seconds  # noqa: E402
+from lengthwise.errors import LengthwiseError  # noqa: E402
+from lengthwise.probing.conventions import main_output, unwrap  # noqa: E402
+from lengthwise.probing.masks import resolved  # noqa: E402
 
-
-def batch(counts, *features, time_dim=1):
-    data = torch.randn(len(counts), max(counts), *features).movedim(1, time_dim)
-    return lw.PaddedData.from_counts(data.contiguous(), counts, time_dim).cleared()
+PAGE = ROOT / "docs" / "architectures.md"
 
 
-def self_supervised(family, **options):
-    import transformers
-
-    config = getattr(transformers, f"{family}Config")(
-        hidden_size=32,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        intermediate_size=32,
-        conv_dim=[16] * 7,
-        num_conv_pos_embeddings=16,
-        num_conv_pos_embedding_groups=2,
-        **options,
-    )
-    return getattr(transformers, f"{family}Model")(config), batch(SAMPLES)
+def batches(given):
+    width, rng = max(given.counts), random.Random(0)
+    yield given.batch()
+    yield given.batch([width, width - 1, width - 2, width - max(width // 30, 3)])
+    yield given.batch([2 * width + 3, width, width * 3 // 2])
+    for _ in range(3):
+        yield given.batch([rng.randint(min(given.counts), width) for _ in range(5)])
 
 
-class WhisperOnFeatures(nn.Module):
-    """Whisper's encoder takes one size only, so every caller pads up to it."""
-
-    def __init__(self, encoder, frames):
-        super().__init__()
-        self.encoder, self.frames = encoder, frames
-
-    def forward(self, features):
-        return self.encoder(nn.functional.pad(features, (0, self.frames - features.shape[2])))
+def plain_call(module, padded):
+    stage, convention = unwrap(module)
+    convention = resolved(stage, convention, padded)
+    return lambda batch: main_output(convention.call(stage, batch))
 
 
-def whisper():
-    from transformers import WhisperConfig, WhisperModel
-
-    sizes = {"d_model": 32, "encoder_ffn_dim": 32, "encoder_layers": 2, "decoder_layers": 0}
-    heads = {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
-    config = WhisperConfig(num_mel_bins=BINS, max_source_positions=100, **sizes, **heads)
-    return WhisperOnFeatures(WhisperModel(config).encoder, 200), batch(FRAMES, BINS, time_dim=2)
-
-
-def speech2text():
-    from transformers import Speech2TextConfig, Speech2TextModel
-
-    sizes = {"d_model": 32, "encoder_ffn_dim": 32, "encoder_layers": 2, "decoder_layers": 0}
-    config = Speech2TextConfig(input_feat_per_channel=BINS, conv_channels=32, init_std=0.2, **sizes)
-    return Speech2TextModel(config).encoder, batch(FRAMES, BINS)
+@torch.no_grad()
+def error(sealed, module, padded):
+    """The largest difference from running alone, over the largest magnitude."""
+    output, plain, worst = sealed(padded), plain_call(module, padded), 0.0
+    found = output.unpad() if isinstance(output, lw.PaddedData) else output
+    for row, utterance in zip(found, padded.unpad(), strict=True):
+        alone = plain(lw.PaddedData(utterance[None], [1.0], padded.time_dim))[0]
+        if row.shape != alone.shape or not alone.isfinite().all() or not row.isfinite().all():
+            return float("inf")
+        worst = max(worst, float((row - alone).abs().max() / alone.abs().max()))
+    return worst
 
 
-def encodec():
-    from transformers import EncodecConfig, EncodecModel
-
-    config = EncodecConfig(hidden_size=16, num_filters=4, codebook_size=16)
-    return EncodecModel(config).encoder, batch(SAMPLES, 1, time_dim=2)
+def listed(names):
+    first = f"`{names[0]}`" if names[0] else "the whole"
+    return first + f" and {len(names) - 1} more" * (len(names) > 1)
 
 
-def conformer():
-    from torchaudio.models import Conformer
-
-    return Conformer(BINS, 2, 32, 2, 15), batch(FRAMES, BINS)
-
-
-def crdnn():
-    from speechbrain.lobes.models.CRDNN import CRDNN
-
-    sizes = {"cnn_channels": (4, 4), "rnn_neurons": 8, "rnn_layers": 2, "dnn_neurons": 16}
-    return CRDNN(input_shape=(2, 50, BINS), time_pooling=True, **sizes), batch(FRAMES, BINS)
-
-
-def xvector():
-    from speechbrain.lobes.models.Xvector import Xvector
-
-    return Xvector(in_channels=BINS, tdnn_channels=[16] * 5, lin_neurons=8), batch(FRAMES, BINS)
-
-
-def ecapa():
-    from speechbrain.lobes.models.ECAPA_TDNN import ECAPA_TDNN
-
-    sizes = {"channels": [16] * 4 + [48], "attention_channels": 8, "se_channels": 8}
-    return ECAPA_TDNN(BINS, lin_neurons=8, **sizes), batch(FRAMES, BINS)
-
-
-ENCODERS = {
-    "wav2vec 2.0": lambda: self_supervised("Wav2Vec2"),
-    "HuBERT": lambda: self_supervised("Hubert"),
-    "WavLM": lambda: self_supervised("WavLM"),
-    "Whisper": whisper,
-    "Speech2Text": speech2text,
-    "EnCodec": encodec,
-    "Conformer (torchaudio)": conformer,
-    "CRDNN (SpeechBrain)": crdnn,
-    "x-vector (SpeechBrain)": xvector,
-    "ECAPA-TDNN (SpeechBrain)": ecapa,
-}
-
-
-def summary(report):
+def findings(report):
     kinds = {}
     for finding in report.findings:
         kinds.setdefault(finding.kind, []).append(finding.stage)
-    parts = []
-    for kind, stages in kinds.items():
-        first = f"`{stages[0]}`" if stages[0] else "the whole"
-        parts.append(f"{kind} in {first}" + (f" and {len(stages) - 1} more" * (len(stages) > 1)))
-    return "; ".join(parts) or "nothing"
+    found = "; ".join(f"{kind} in {listed(stages)}" for kind, stages in kinds.items())
+    return found or ("nothing" if report.ok else "not checked")
 
 
-def table():
-    lines = ["| encoder | the audit finds | seals |", "|---|---|---|"]
-    for name, build in ENCODERS.items():
-        torch.manual_seed(0)
-        encoder, padded = build()
-        found = summary(lw.audit(encoder.eval(), padded))
-        try:
-            seals = "yes" if lw.audit(lw.seal(encoder), padded).ok else "no"
-        except LengthwiseError as error:
-            seals = f"no: {error}"
-        lines.append(f"| {name} | {found} | {seals} |")
-    return "\n".join(lines)
+def rung(repairs):
+    alone = [name for name, each in repairs.items() if each == "alone"]
+    outermost = [name for name in alone if not any(name.startswith(f"{o}.") for o in alone)]
+    if alone:
+        return f"alone: {listed([''] if '' in alone else outermost)}"
+    return "masked" if "masked" in repairs.values() else "untouched"
+
+
+@torch.no_grad()
+def measure(name):
+    """The verdict, and the row of the table."""
+    module, given = architecture(name)
+    padded, sealed = given.batch(), lw.seal(module, check_every=0)
+    found = findings(lw.audit(module, padded))
+    try:
+        worst = max(error(sealed, module, each) for each in batches(given))
+    except LengthwiseError as refusal:
+        return "refused", f"| {name} | {found} | refused: {refusal} | |"
+    if worst > 1e-4:
+        return "wrong", f"| {name} | {found} | WRONG by {worst:.1g} | |"
+    plain = plain_call(module, padded)
+    seconds = median_seconds({"plain": lambda: plain(padded), "sealed": lambda: sealed(padded)}, 7)
+    row = f"| {name} | {found} | {rung(sealed.repairs)} | {seconds['sealed'] / seconds['plain']:.1f} |"
+    return "exact, with a fallback" if "alone" in sealed.repairs.values() else "exact", row
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*")
     parser.add_argument("--write", action="store_true")
-    write = parser.parse_args().write
+    options = parser.parse_args()
     warnings.simplefilter("ignore")
-    text = table()
-    print(text)
-    if write:
-        PAGE.write_text(re.sub(r"\| encoder \|.*\n(\|.*\n)+", text + "\n", PAGE.read_text()))
+    torch.set_num_threads(1)
+    lines = ["| architecture | the audit finds | rung | time |", "|---|---|---|---|"]
+    verdicts = Counter()
+    for name in ARCHITECTURES:
+        if not options.names or any(part in name for part in options.names):
+            verdict, row = measure(name)
+            verdicts[verdict] += 1
+            lines.append(row)
+            print(row, flush=True)
+    print(f"Of {verdicts.total()}: {dict(verdicts)}")
+    if options.write:
+        table = "\n".join(lines) + "\n"
+        PAGE.write_text(re.sub(r"\| architecture \|.*\n(\|.*\n)+", lambda _: table, PAGE.read_text()))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from transformers.models.wav2vec2.modeling_wav2vec2 import Wav2Vec2FeatureEncode
 
 import lengthwise as lw
 from lengthwise.recipes import CTCModel
-from lengthwise.tracking.calling import convention_of
+from lengthwise.probing.conventions import convention_of
 
 RATE, VOCABULARY, REPEATS = 8000, 20, 300
 

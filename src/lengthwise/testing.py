@@ -9,7 +9,7 @@ from lengthwise.auditing import Report, audit
 from lengthwise.auditing.findings import without_ignored
 from lengthwise.padded import PaddedData, batch_pad_right
 from lengthwise.padded.data import require_padded
-from lengthwise.tracking.calling import Stage, unwrap
+from lengthwise.probing.conventions import Stage, unwrap
 
 __all__ = ["assert_padding_invariant"]
 

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from lengthwise import PaddedBatch
 from lengthwise.callbacks.prediction_writer import PredictionWriter
-from lengthwise.callbacks.steps.batches import Fields
+from lengthwise.auditing.steps.batches import Fields
 from lengthwise.compat import to_fairseq
 from lengthwise.errors import ConfigError, CorpusError
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from lengthwise import PaddedData, seal
-from lengthwise.tracking.calling import main_output
+from lengthwise.probing.conventions import main_output
 from tests.tracking.stacks import Apply, random_stack
 
 C = 6

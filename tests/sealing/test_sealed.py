@@ -10,7 +10,7 @@ import lengthwise as lw
 from benchmarks.encoders import ENCODERS, batch, self_supervised
 from lengthwise import PaddedData, seal
 from lengthwise.errors import LengthError, SealError
-from lengthwise.tracking.calling import convention_of, main_output
+from lengthwise.probing.conventions import convention_of, main_output
 from tests.tracking.stacks import Apply
 
 

@@ -1,7 +1,6 @@
 """One fault: where it is, whom it affects, and what to do about it."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any, Literal
@@ -15,39 +14,6 @@ from lengthwise.padded.data import name_utterances
 Kind = Literal["drift", "leak", "rounding"]
 Source = Literal["padding", "other utterances", "non-finite padding"]
 Range = tuple[int, int, int]
-
-_SEAL = "lengthwise.seal(model)"
-# By a pattern for the class name; the first match wins.
-_PADDING_REMEDIES = {
-    "BatchNorm": f"Leave the padding out of them: use lengthwise.nn.BatchNorm, or {_SEAL}.",
-    "GroupNorm|InstanceNorm": (
-        f"Use {_SEAL}, which needs no retraining, or lengthwise.nn.GroupNorm or InstanceNorm."
-    ),
-    "LSTM|GRU|RNN": (
-        "Its backward direction or last state reads the padding. Pack the sequences, or use "
-        f"lengthwise.nn.LSTM or GRU, or {_SEAL}."
-    ),
-    "Attention|Transformer|[Ss]dpa": f"Give it a key padding mask, or use {_SEAL}.",
-    "Spectrogram|STFT|stft|MFCC|Fbank": (
-        "It pads the batch's edge, not each utterance's. Use lengthwise.nn.Fbank or STFT, "
-        f"pad_mode='constant' or center=False, or {_SEAL}."
-    ),
-    "^Conv(Transpose)?[123]d$": (
-        "Its kernel reaches into the padding. Clear the padding just before it, as "
-        f"lengthwise.Chain does between stages, or use {_SEAL}."
-    ),
-    "Pool": f"Pool over real frames only: use lengthwise.nn's pooling layers, or {_SEAL}.",
-    "": (
-        "Mask the padding wherever its own code reduces over time, pads an edge or looks ahead "
-        f"(PaddedData.mask() gives the mask), or use {_SEAL}."
-    ),
-}
-_MIXING_REMEDIES = {
-    "BatchNorm": "It uses the batch's statistics in eval mode. Let it track running statistics.",
-    "LSTM|GRU|RNN|Attention|Transformer": "It runs along the batch axis. Check batch_first.",
-    "ToDB|MFCC": "Its decibel floor is the batch's. Use top_db=None, or lengthwise.nn.Fbank.",
-    "": "Reduce each utterance by itself: look for a mean, max or reshape that spans the batch.",
-}
 
 
 @dataclass(frozen=True)
@@ -98,6 +64,11 @@ class Finding:
         place = f"{self.stage} ({self.module})" if self.stage else self.module
         word = "after" if self.kind == "rounding" else "in"
         return f"{self.kind} {word} {place}{', in training mode' if self.training else ''}"
+
+    def _affecting(self, items: Iterable[int]) -> "Finding":
+        """This finding, which has the ids of the whole batch so far, for just these positions."""
+        positions = sorted(items)
+        return replace(self, items=positions, ids=self.ids and [self.ids[at] for at in positions])
 
     def _rows(self) -> dict[str, str]:
         """The lines under the title, by label, for any kind of display."""
@@ -177,14 +148,3 @@ def ranges_of(item: int, frames: Tensor | None) -> list[Range]:
         return []
     edges = np.flatnonzero(np.diff(np.r_[False, (frames != 0).numpy(), False])).reshape(-1, 2)
     return [(item, first, end - 1) for first, end in edges.tolist()]
-
-
-def leak_remedy(module: str, source: Source) -> str:
-    """What to do about a leak in a module of this class."""
-    if source == "non-finite padding":
-        return (
-            "Clamp the argument of the logarithm, root or division. Masking by multiplication "
-            "keeps NaN, and torch.where afterwards still lets it into the gradients."
-        )
-    remedies = _PADDING_REMEDIES if source == "padding" else _MIXING_REMEDIES
-    return next(remedy for pattern, remedy in remedies.items() if re.search(pattern, module))

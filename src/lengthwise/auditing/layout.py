@@ -8,6 +8,16 @@ from torch import Tensor
 
 Shape = tuple[int, ...]
 
+# Times a tensor's largest magnitude. Each is a few times what one layer's rounding reaches;
+# errors do not add up over layers, because stages are compared on identical inputs.
+_TOLERANCES = {torch.float64: 5e-7, torch.float16: 8e-3, torch.bfloat16: 3e-2}
+# What a whole network may differ by in float32, and still be called exact.
+EXACT = 1e-4
+
+
+def stage_tolerance(dtype: torch.dtype) -> float:
+    return _TOLERANCES.get(dtype, EXACT / 2)
+
 
 @dataclass(frozen=True)
 class Layout:

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from lengthwise.auditing.layout import Difference, Layout, crop, difference, overwrite
-from lengthwise.auditing.ports import Port
-from lengthwise.auditing.runner import ROOT, Boundary, Call
-from lengthwise.auditing.survey import RESULT, Survey
+from lengthwise.auditing.paired_runs import RESULT, PairedRuns
+from lengthwise.auditing.runner import ROOT, Boundary, Stack
+from lengthwise.probing.nested import Flat
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Leak:
         results: By batch position, how its result differs, if no child is at fault too.
     """
 
-    call: Call
+    call: Stack
     seen: dict[int, tuple[Boundary, Difference]] = field(default_factory=dict)
     results: dict[int, Difference] = field(default_factory=dict)
 
@@ -38,10 +38,10 @@ class Leak:
 
 
 @dataclass
-class Excuses:
+class ExplainedDifferences:
     """The utterances for which a call, or one of its boundaries, is wrong through another fault."""
 
-    calls: dict[Call, set[int]] = field(default_factory=lambda: defaultdict(set))
+    calls: dict[Stack, set[int]] = field(default_factory=lambda: defaultdict(set))
     boundaries: dict[Boundary, set[int]] = field(default_factory=lambda: defaultdict(set))
 
 
@@ -52,54 +52,58 @@ class Search:
     Attributes:
         leaks: In no particular order.
         wrong: The calls whose results are wrong for some utterance, whether blamed or excused.
-        ports: The batch's values at every watched boundary.
+        right: Those that were compared, and had no wrong result in them for any utterance.
+        error: The largest difference in the result, over the largest magnitude.
+        recorded: The batch's values at every watched boundary.
     """
 
     leaks: list[Leak]
-    wrong: set[Call]
-    ports: dict[Boundary, Port]
+    wrong: set[Stack]
+    right: set[Stack]
+    error: float
+    recorded: dict[Boundary, Flat]
 
 
 class _Comparison:
     """Visits a run alone: compares each tensor with the batch's, then overwrites it."""
 
-    def __init__(self, survey: Survey, ports: dict[Boundary, Port], item: int) -> None:
-        self.survey, self.ports, self.item = survey, ports, item
+    def __init__(self, runs: PairedRuns, recorded: dict[Boundary, Flat], item: int) -> None:
+        self.runs, self.recorded, self.item = runs, recorded, item
         self.differences: dict[Boundary, Difference] = {}
         self.compared: set[Boundary] = set()
         # Calls whose input could not be made the same, and which cannot be judged.
-        self.unequal: set[Call] = set()
+        self.unequal: set[Stack] = set()
         self._side_results: list[tuple[Boundary, Difference, Tensor]] = []
 
-    def __call__(self, boundary: Boundary, port: Port) -> None:
-        if boundary.call in self.unequal or boundary not in self.ports:
+    def __call__(self, boundary: Boundary, flat: Flat) -> None:
+        if boundary.call in self.unequal or boundary not in self.recorded:
             return
-        layouts = list(self.survey.layouts(boundary).items())
+        layouts = list(self.runs.layouts(boundary).items())
         if boundary == RESULT and self._is_recurrent(ROOT):
             layouts = layouts[:1]
         for path, options in layouts:
-            if path in port.tensors and self.item in options[0].real:
-                self._compare(boundary, port, path, options)
+            if path in flat.tensors and self.item in options[0].real:
+                self._compare(boundary, flat, path, options)
         if boundary == RESULT:
-            self._keep_those_used(list(port.tensors.values()))
+            self._keep_those_used(list(flat.tensors.values()))
 
     def _keep_those_used(self, results: list[Tensor]) -> None:
         """One of several results is a fault only if used. An LSTM's last state often is not."""
         for boundary, found, tensor in self._side_results:
             returned = results[:1] if self._is_recurrent(boundary.call) else results
-            if id(tensor) not in self.survey.runner.unused or any(tensor is t for t in returned):
+            if id(tensor) not in self.runs.runner.unused or any(tensor is t for t in returned):
                 self.differences.setdefault(boundary, found)
 
-    def _is_recurrent(self, call: Call) -> bool:
-        module = self.survey.runner.module(call)
+    def _is_recurrent(self, call: Stack) -> bool:
+        module = self.runs.runner.module(call)
         return isinstance(module, nn.RNNBase) or type(module).__module__ == "speechbrain.nnet.RNN"
 
-    def _compare(self, boundary: Boundary, port: Port, path: str, layouts: list[Layout]) -> None:
-        alone, batch = port.tensors[path], self.ports[boundary].tensors[path]
+    def _compare(self, boundary: Boundary, flat: Flat, path: str, layouts: list[Layout]) -> None:
+        alone, batch = flat.tensors[path], self.recorded[boundary].tensors[path]
         if not alone.numel() or 0 in layouts[0].real[self.item]:
             return
         self.compared.add(boundary)
-        tolerance = self.survey.tolerance(alone.dtype)
+        tolerance = self.runs.tolerance(alone.dtype)
         tried = []
         for layout in layouts:
             seen, reference = self._in_batch(batch, layout), self._alone(alone, layout)[0]
@@ -110,16 +114,16 @@ class _Comparison:
         found, layout = min(tried, key=lambda each: each[0].share if each[0] else 0)
         self._prefer(layouts, layout)
         if found and not boundary.out and len(layouts) > 1:
-            self.survey.unlocated.add(boundary.call)
+            self.runs.unlocated.add(boundary.call)
         if found and not boundary.out and _is_rearranged(found, alone, batch):
             self.unequal.add(boundary.call)
             return
-        if found and boundary.out and len(port.tensors) > 1 and path not in port.copies:
-            self.survey.runner.unused[id(alone)] = alone
+        if found and boundary.out and len(flat.tensors) > 1 and path not in flat.copies:
+            self.runs.runner.unused[id(alone)] = alone
             self._side_results.append((boundary, found, alone))
         elif found:
             self.differences.setdefault(boundary, found)
-        if path not in port.copies:
+        if path not in flat.copies:
             overwrite(alone, alone)
             self._alone(alone, layout).copy_(self._in_batch(batch, layout))
         elif found and not boundary.out:
@@ -131,16 +135,16 @@ class _Comparison:
         layouts.sort(key=lambda layout: layout is not best)
 
     def _in_batch(self, tensor: Tensor, layout: Layout) -> Tensor:
-        return real_part(self.survey, tensor, layout, self.item)
+        return real_part(self.runs, tensor, layout, self.item)
 
     def _alone(self, tensor: Tensor, layout: Layout) -> Tensor:
-        copies = self.survey.copies
+        copies = self.runs.copies
         return crop(layout.rows(tensor, copies), (copies, *layout.real[self.item]))
 
 
-def real_part(survey: Survey, tensor: Tensor, layout: Layout, item: int) -> Tensor:
+def real_part(runs: PairedRuns, tensor: Tensor, layout: Layout, item: int) -> Tensor:
     """One utterance's real frames in a tensor of the batch, as a view."""
-    row = layout.rows(tensor, len(survey.rows))[survey.rows.index(item)]
+    row = layout.rows(tensor, len(runs.rows))[runs.rows.index(item)]
     return crop(row, layout.real[item])
 
 
@@ -154,60 +158,67 @@ def _is_rearranged(found: Difference, alone: Tensor, batch: Tensor) -> bool:
 
 
 def _compare_results(
-    survey: Survey, items: list[int]
-) -> tuple[dict[Boundary, Port], dict[int, _Comparison]]:
-    ports = survey.record({ROOT}) if survey.healed else {RESULT: survey.batch.result}
-    comparisons = {item: _Comparison(survey, ports, item) for item in items}
+    runs: PairedRuns, items: list[int]
+) -> tuple[dict[Boundary, Flat], dict[int, _Comparison]]:
+    recorded = runs.record({ROOT}) if runs.healed else {RESULT: runs.batch.result}
+    comparisons = {item: _Comparison(runs, recorded, item) for item in items}
     for item, comparison in comparisons.items():
-        result = survey.alone[item].result.tensors
-        comparison(RESULT, Port(result, copies=set(result)))
-    return ports, comparisons
+        result = runs.alone[item].result.tensors
+        comparison(RESULT, Flat(result, copies=set(result)))
+    return recorded, comparisons
 
 
-def wrong_results(survey: Survey, items: list[int]) -> list[int]:
+def wrong_results(runs: PairedRuns, items: list[int]) -> list[int]:
     """Those whose result differs from alone or cannot be compared, the worst first."""
     errors = {
         item: each.differences[RESULT].relative if each.differences else 0
-        for item, each in _compare_results(survey, items)[1].items()
+        for item, each in _compare_results(runs, items)[1].items()
         if each.differences or not each.compared
     }
-    return sorted(errors, key=lambda item: (-errors[item], survey.runner.subject.counts[item]))
+    return sorted(errors, key=lambda item: (-errors[item], runs.runner.call.counts[item]))
 
 
-def find_leaks(survey: Survey, items: list[int], excuses: Excuses) -> Search:
+def find_leaks(runs: PairedRuns, items: list[int], explained: ExplainedDifferences) -> Search:
     """Search for leaks into these utterances."""
-    ports, latest = _compare_results(survey, items)
+    recorded, latest = _compare_results(runs, items)
     watched = {item: {ROOT} for item in items}
-    unopened: dict[int, dict[Boundary, Difference]] = {item: {} for item in items}
+    unopened: dict[int, dict[Boundary, Difference]] = {
+        item: dict(latest[item].differences) for item in items
+    }
     pending = items
-    while pending := [i for i in pending if _open(survey, latest[i], watched[i], excuses)]:
-        ports.clear()
-        ports.update(survey.record(set().union(*watched.values())))
+    while pending := [i for i in pending if _open(runs, latest[i], watched[i], explained)]:
+        recorded.clear()
+        recorded.update(runs.record(set().union(*watched.values())))
         for item in pending:
             unopened[item] = {**latest[item].differences, **unopened[item]}
-            latest[item] = _Comparison(survey, ports, item)
-            survey.run_alone(item, latest[item], watched[item])
-    return Search(*_blame(survey, latest, unopened, excuses), ports)
+            latest[item] = _Comparison(runs, recorded, item)
+            runs.run_alone(item, latest[item], watched[item])
+    leaks, wrong = _blame(runs, latest, unopened, explained)
+    right = {at.call for each in latest.values() for at in each.compared if at.out}
+    right -= {at.call for each in unopened.values() for at in each if at.out}
+    right -= {call[:depth] for call in wrong for depth in range(len(call) + 1)}
+    error = max((each[RESULT].relative for each in unopened.values() if RESULT in each), default=0)
+    return Search(leaks, wrong, right, error, recorded)
 
 
 def _blame(
-    survey: Survey,
+    runs: PairedRuns,
     latest: dict[int, _Comparison],
     unopened: dict[int, dict[Boundary, Difference]],
-    excuses: Excuses,
-) -> tuple[list[Leak], set[Call]]:
-    leaks: dict[Call, Leak] = {}
+    explained: ExplainedDifferences,
+) -> tuple[list[Leak], set[Stack]]:
+    leaks: dict[Stack, Leak] = {}
     wrong = set()
     for item, comparison in latest.items():
         weighted = set()
         for boundary, found in comparison.differences.items():
             wrong.add(boundary.sender)
             # Weights that a softmax gave to the padding make the sum that follows wrong as well.
-            if boundary.out and isinstance(survey.runner.module(boundary.call), nn.Softmax):
+            if boundary.out and isinstance(runs.runner.module(boundary.call), nn.Softmax):
                 weighted.add(boundary.receiver)
             elif boundary.sender in weighted:
                 continue
-            if item not in excuses.calls[boundary.sender] | excuses.boundaries[boundary]:
+            if item not in explained.calls[boundary.sender] | explained.boundaries[boundary]:
                 leak = leaks.setdefault(boundary.sender, Leak(boundary.sender))
                 leak.seen.setdefault(item, (boundary, found))
                 if result := unopened[item].get(Boundary(leak.call, True)):
@@ -218,13 +229,15 @@ def _blame(
     return list(leaks.values()), wrong
 
 
-def _open(survey: Survey, comparison: _Comparison, watched: set[Call], excuses: Excuses) -> bool:
+def _open(
+    runs: PairedRuns, comparison: _Comparison, watched: set[Stack], explained: ExplainedDifferences
+) -> bool:
     """Also watch the children of each call whose result is wrong or unreadable; True if any."""
     before = len(watched)
     for call in list(watched):
         result = Boundary(call, True)
         unreadable = result not in comparison.compared and call not in comparison.unequal
         is_wrong = unreadable or result in comparison.differences
-        if is_wrong and comparison.item not in excuses.calls[call]:
-            watched.update(survey.children[call])
+        if is_wrong and comparison.item not in explained.calls[call]:
+            watched.update(runs.children[call])
     return len(watched) > before

@@ -37,8 +37,8 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """True if there is no drift and no leak. Advisories do not count."""
-        return all(finding.kind == "rounding" for finding in self.findings)
+        """True if something was checked, with no drift and no leak. Advisories do not count."""
+        return self.utterances > 0 and all(each.kind == "rounding" for each in self.findings)
 
     @property
     def summary(self) -> str:

@@ -1,4 +1,4 @@
-"""Running a subject on some of its utterances, and showing a visitor what crosses each boundary."""
+"""Making a call on some of its utterances, and showing a visitor what crosses each boundary."""
 
 from collections import Counter
 from collections.abc import Callable, Container, Sequence
@@ -9,41 +9,39 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lengthwise.auditing.ports import Port, join, named_arguments
-from lengthwise.auditing.sandbox import Sandbox, host_random_state
-from lengthwise.auditing.steady import Steady
-from lengthwise.auditing.subject import Subject, named_within, shown_name
-from lengthwise.padded import PaddedData
-from lengthwise.tracking.calling import describe
+from lengthwise.probing.call import HALVES, Call, in_float32, named_arguments
+from lengthwise.probing.conventions import describe
+from lengthwise.probing.determinism import DRAWS, FixedDraws, host_random_state
+from lengthwise.probing.nested import Flat, join
+from lengthwise.probing.observers import without_modes
+from lengthwise.probing.reachable import submodules
+from lengthwise.probing.sandbox import Sandbox
 
-# The modules that are running, outermost first, each with how often its caller had called it.
-Call = tuple[tuple[str, int], ...]
-ROOT: Call = ()
-
-# A quantile for torch's draws, with a seed whose first draw in Python and NumPy lies near it, be
-# that a float or a choice among three rates. High comes first, so that layer drop keeps every
-# layer; low switches on whatever happens only sometimes.
-DRAWS = ((0.97, 1470), (0.03, 470), (0.4, 784))
+# One call of a submodule: those that are running, outermost first, each with how often its caller
+# had called it.
+Stack = tuple[tuple[str, int], ...]
+ROOT: Stack = ()
+_ONLY_LOOK = {"size", "dim", "__len__", "tolist"}
 
 
 class Boundary(NamedTuple):
     """The way into a call or out of it."""
 
-    call: Call
+    call: Stack
     out: bool
 
     @property
-    def sender(self) -> Call:
+    def sender(self) -> Stack:
         """The call whose own code produced what crosses here."""
         return self.call if self.out else self.call[:-1]
 
     @property
-    def receiver(self) -> Call:
+    def receiver(self) -> Stack:
         """The call whose own code goes on with what crosses here."""
         return self.call[:-1] if self.out else self.call
 
 
-Visitor = Callable[[Boundary, Port], None]
+Visitor = Callable[[Boundary, Flat], None]
 
 
 @dataclass(frozen=True)
@@ -55,53 +53,28 @@ class Conditions:
     autocast: bool = False
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """What a run showed of itself.
-
-    Attributes:
-        is_random: Whether it drew numbers for anything but dropout.
-        host_state: Where it left Python's and NumPy's generators.
-        halves: The 16-bit types that it computed in.
-    """
-
-    is_random: bool
-    host_state: object
-    halves: set[torch.dtype]
-
-
 class Runner:
-    """Calls a subject inside a sandbox, which also removes the hooks that this adds.
+    """Makes a call in a sandbox. Findings name its submodules after `prefix`.
 
     Attributes:
         unused: A visitor may put tensors here, by `id`. Those left after the run were never used.
     """
 
-    def __init__(self, subject: Subject, sandbox: Sandbox) -> None:
-        self.subject, self.sandbox = subject, sandbox
-        self.modules = named_within(subject.stage)
+    def __init__(self, call: Call, sandbox: Sandbox, prefix: str) -> None:
+        self.call, self.sandbox, self._prefix = call, sandbox, prefix
+        self.modules = submodules(sandbox.stage)
         self.unused: dict[int, Tensor] = {}
-        self._stack: list[Call] = []
-        self._calls: Counter[tuple[Call, str]] = Counter()
-        self._visit: Visitor = lambda boundary, port: None
-        self._watched: Container[Call] | None = None
-        for name, module in self.modules.items():
-            # Through the class, since a scripted module refuses hooks, though it runs them.
-            nn.Module.register_forward_pre_hook(
-                module, partial(self._enter, name), with_kwargs=True
-            )
-            nn.Module.register_forward_hook(module, self._leave, always_call=True)
 
-    def name(self, call: Call) -> str:
+    def name(self, stack: Stack) -> str:
         """The dotted name of the module that a call runs."""
-        return shown_name(join(self.subject.name, call[-1][0] if call else ""))
+        return join(self._prefix, stack[-1][0] if stack else "")
 
-    def module(self, call: Call) -> Any:
-        return self.modules.get(call[-1][0]) if call else self.subject.stage
+    def module(self, stack: Stack) -> Any:
+        return self.modules.get(stack[-1][0]) if stack else self.sandbox.stage
 
-    def type_name(self, call: Call) -> str:
-        module = self.module(call)
-        return describe(getattr(module, "_orig_mod", module)) if module is not None else call[-1][0]
+    def type_name(self, stack: Stack) -> str:
+        module = self.module(stack)
+        return stack[-1][0] if module is None else describe(getattr(module, "_orig_mod", module))
 
     def run(
         self,
@@ -109,59 +82,97 @@ class Runner:
         width: int,
         conditions: Conditions,
         visit: Visitor,
-        watched: Container[Call] | None = None,
-        fingerprint: bool = False,
-    ) -> Outcome | None:
-        """Call the subject on these rows. `visit` sees the `watched` calls, or all of them."""
-        subject, (quantile, seed) = self.subject, DRAWS[conditions.draw]
-        self.sandbox.reset(conditions.training, seed)
+        watched: Container[Stack] | None = None,
+    ) -> "Pass":
+        """Make the call on these rows. `visit` sees the `watched` calls, or all of them."""
+        call, (quantile, seed) = self.call.select(rows, width), DRAWS[conditions.draw]
+        if call.autocast and not conditions.autocast:
+            call.values = in_float32(call.values)
+        lowered = call.autocast if conditions.autocast else None
         self.unused.clear()
-        before = fingerprint and (host_random_state(), torch.get_rng_state())
-        args, kwargs = subject.arguments(rows, width)
-        if subject.autocast and not conditions.autocast:
-            args = tuple(map(_in_float32, args))
-            kwargs = {name: _in_float32(value) for name, value in kwargs.items()}
-        self._stack, self._calls, self._visit, self._watched = [ROOT], Counter(), visit, watched
-        self._show(ROOT, False, lambda: named_arguments(subject.stage, args, kwargs))
-        lowered = subject.autocast if conditions.autocast else None
-        autocast = torch.autocast(subject.device.type, lowered, bool(lowered))
-        with autocast, Steady(quantile, len(rows), self._see_counts, self.unused) as steady:
-            output = subject.stage(*args, **kwargs)
+        observer = Pass(self, quantile, len(rows), visit, watched)
+        observer.halves |= {lowered} if lowered else set()
+        with torch.autocast(self.sandbox.device.type, lowered, bool(lowered)):
+            whole = partial(observer.whole, call)
+            self.sandbox.run(whole, observer, training=conditions.training, seed=seed)
+        return observer
+
+
+class Pass(FixedDraws):
+    """Shows a visitor the boundaries of one run.
+
+    Attributes:
+        is_random: Whether it drew numbers for anything but dropout.
+        host_state: Where it left Python's and NumPy's generators.
+        halves: The 16-bit types that it computed in.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        quantile: float,
+        rows: int,
+        visit: Visitor,
+        watched: Container[Stack] | None,
+    ) -> None:
+        super().__init__(quantile, rows, runner.modules)
+        self._runner, self._visit, self._watched = runner, visit, watched
+        self._stack = ROOT
+        self._calls: Counter[tuple[Stack, str]] = Counter()
+        self._sorted: Any = None
+        self.halves: set[torch.dtype] = set()
+
+    def whole(self, call: Call) -> None:
+        host_state, torch_state = host_random_state(), torch.get_rng_state()
+        self._show(ROOT, False, lambda: call.values)
+        output = call()
         self._show(ROOT, True, lambda: output)
-        if not before:
-            return None
-        after = host_random_state()
-        drew = after != before[0] or not torch.equal(torch.get_rng_state(), before[1])
-        halves = steady.halves | ({lowered} if lowered else set())
-        return Outcome(drew or steady.draws > 0 or self.sandbox.has_generators, after, halves)
+        self.host_state = host_random_state()
+        drew = self.host_state != host_state or not torch.get_rng_state().equal(torch_state)
+        self.is_random = drew or self.draws > 0 or self._runner.sandbox.has_generators
 
-    def _next_call(self, name: str) -> Call:
-        caller = self._stack[-1]
-        self._calls[caller, name] += 1
-        return (*caller, (name, self._calls[caller, name] - 1))
+    def on_module(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        stack = self._stack = self._next_call(self.path)
+        try:
+            self._show(stack, False, lambda: named_arguments(module, args, kwargs))
+            output = run(*args, **kwargs)
+        finally:
+            self._stack = stack[:-1]
+        self._show(stack, True, lambda: output)
+        return output
 
-    def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-        self._stack.append(self._next_call(name))
-        self._show(self._stack[-1], False, lambda: named_arguments(module, args, kwargs))
+    def on_function(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if (unused := self._runner.unused) and name not in _ONLY_LOOK:
+            for value in (*args, *kwargs.values()):
+                for each in value if isinstance(value, tuple | list) else (value,):
+                    unused.pop(id(each), None)
+        if name == "ctc_loss":
+            self._see_counts(name, args[0], args[2])
+        elif name == "_pack_padded_sequence":
+            self._see_packing(*args[:3])
+        result = super().on_function(name, function, args, kwargs)
+        if name == "sort":
+            self._sorted = result
+        elif isinstance(result, Tensor) and result.dtype in HALVES:
+            self.halves.add(result.dtype)
+        return result
 
-    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
-        call = self._stack.pop()
-        if output is not None:  # which is also what a call that raised gives
-            self._show(call, True, lambda: output)
+    def _see_packing(self, data: Tensor, counts: Tensor, batch_first: bool) -> None:
+        if self._sorted is not None and self._sorted[0] is counts:
+            order = self._sorted[1].argsort()
+            data = data.index_select(int(not batch_first), order.to(data.device))
+            counts = counts[order]
+        self._see_counts("pack_padded_sequence", data, counts)
 
     def _see_counts(self, function: str, data: Tensor, counts: Any) -> None:
         counts = list(counts) if isinstance(counts, tuple) else counts
         self._show(self._next_call(function), False, lambda: {"input": data, "lengths": counts})
 
-    def _show(self, call: Call, out: bool, value: Callable[[], Any]) -> None:
-        if self._watched is None or call in self._watched:
-            # A sealed module would otherwise take the visitor's arithmetic for the model's.
-            with torch._C.DisableTorchFunction():
-                self._visit(Boundary(call, out), Port.of(value()))
+    def _next_call(self, name: str) -> Stack:
+        self._calls[self._stack, name] += 1
+        return (*self._stack, (name, self._calls[self._stack, name] - 1))
 
-
-def _in_float32(value: Any) -> Any:
-    if isinstance(value, PaddedData):
-        return value.with_data(_in_float32(value.data))
-    is_half = isinstance(value, Tensor) and value.dtype in (torch.bfloat16, torch.float16)
-    return value.float() if is_half else value
+    def _show(self, stack: Stack, out: bool, value: Callable[[], Any]) -> None:
+        if self._watched is None or stack in self._watched:
+            with without_modes():
+                self._visit(Boundary(stack, out), Flat.of(value()))

@@ -1,52 +1,73 @@
 """Turning what the searches found into findings that a person can act on."""
 
-from collections.abc import Iterable, Sequence
+import re
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from lengthwise.auditing.drift import Drift, Miscounts
-from lengthwise.auditing.findings import (
-    Finding,
-    Kind,
-    Source,
-    leak_remedy,
-    ranges_of,
-)
+from lengthwise.auditing.drift import drift_finding
+from lengthwise.auditing.findings import Finding, Source, ranges_of
 from lengthwise.auditing.leaks import Leak
-from lengthwise.auditing.runner import Boundary, Call
-from lengthwise.auditing.survey import Survey
+from lengthwise.auditing.paired_runs import PairedRuns
+from lengthwise.auditing.runner import ROOT, Boundary, Stack
+from lengthwise.auditing.sightings import Drift
 
 # A finding, and the boundary at which it can be seen.
 Placed = tuple[Boundary, Finding]
 
-_NEW_LENGTHS = (
-    "Take new lengths after this stage: run it in a lengthwise.Chain, or get its exact counts "
-    "from lengthwise.length_map(stage, example)."
-)
-_NO_FORMULA = (
-    "Replace the arithmetic on lengths by lengthwise.length_map(stage, example), or let a "
-    "lengthwise.Chain carry them. Relative lengths become counts by lengthwise.to_counts."
-)
-_LENGTHS_WORDS = {"relative": "relative lengths", "counts": "counts", "mask": "mask's counts"}
+_SEAL = "lengthwise.seal(model)"
+# By a pattern for the class name; the first match wins.
+_PADDING_REMEDIES = {
+    "SyncBatchNorm": "Leave the padding out of them: use lengthwise.nn.BatchNorm.",
+    "BatchNorm": f"Leave the padding out of them: use lengthwise.nn.BatchNorm, or {_SEAL}.",
+    "GroupNorm|InstanceNorm": (
+        f"Use {_SEAL}, which needs no retraining, or lengthwise.nn.GroupNorm or InstanceNorm."
+    ),
+    "LSTM|GRU|RNN": (
+        "Its backward direction or last state reads the padding. Pack the sequences, or use "
+        f"{_SEAL}."
+    ),
+    "Attention|Transformer|[Ss]dpa": f"Give it a key padding mask, or use {_SEAL}.",
+    "Spectrogram|STFT|stft|MFCC|Fbank": (
+        "It pads the batch's edge, not each utterance's. Use lengthwise.nn.Fbank or STFT, or "
+        f"{_SEAL}."
+    ),
+    "^Conv(Transpose)?[123]d$": (
+        "Its kernel reaches into the padding. Clear the padding just before it, as "
+        f"lengthwise.Chain does between stages, or use {_SEAL}."
+    ),
+    "": (
+        "Mask the padding wherever its own code reduces over time, pads an edge or looks ahead "
+        f"(PaddedData.mask() gives the mask), or use {_SEAL}."
+    ),
+}
+_MIXING_REMEDIES = {
+    "BatchNorm": "It uses the batch's statistics in eval mode. Let it track running statistics.",
+    "LSTM|GRU|RNN|Attention|Transformer": "It runs along the batch axis. Check batch_first.",
+    "ToDB|MFCC": f"Its decibel floor is the batch's. Use lengthwise.nn.Fbank or MFCC, or {_SEAL}.",
+    "": f"A mean, max or reshape spans the batch. Reduce each utterance by itself, or use {_SEAL}.",
+}
 
 
-def _finding(survey: Survey, kind: Kind, call: Call, items: Iterable[int], **rest: Any) -> Finding:
-    runner, positions = survey.runner, sorted(items)
-    ids = runner.subject.ids and [runner.subject.ids[item] for item in positions]
-    return Finding(
-        kind,
-        runner.name(call),
-        positions,
-        list(ids) if ids else None,
-        runner.type_name(call),
-        training=survey.conditions.training,
-        **rest,
-    )
+def place(runs: PairedRuns, stack: Stack, **rest: Any) -> Finding:
+    """A finding about this call, which affects nobody yet and has all ids of the batch."""
+    runner, ids = runs.runner, runs.runner.call.ids
+    rest = {"module": runner.type_name(stack), "training": runs.conditions.training, **rest}
+    return Finding("leak", runner.name(stack), [], list(ids) if ids else None, **rest)
 
 
-def describe_leak(survey: Survey, leak: Leak, source: Source, statistics: bool = False) -> Placed:
+def _remedy(runs: PairedRuns, stack: Stack, source: Source, statistics: bool) -> str:
+    module, name = runs.runner.module(stack), runs.runner.type_name(stack)
+    if getattr(module, "padding_mode", "zeros") != "zeros":  # clearing would not help
+        return f"It pads the batch's edge, not each utterance's. Use {_SEAL}."
+    if statistics and not isinstance(module, nn.SyncBatchNorm):
+        name = "BatchNorm"
+    remedies = _PADDING_REMEDIES if source == "padding" else _MIXING_REMEDIES
+    return next(remedy for pattern, remedy in remedies.items() if re.search(pattern, name))
+
+
+def describe_leak(runs: PairedRuns, leak: Leak, source: Source, statistics: bool = False) -> Placed:
     """A leak; `statistics` says that padding enters statistics which the batch shares."""
     boundary = leak.seen[leak.witness][0]
     if statistics:
@@ -57,8 +78,8 @@ def describe_leak(survey: Survey, leak: Leak, source: Source, statistics: bool =
         cause = "The padding changes" if source == "padding" else "Other utterances change"
         problem = f"{cause} real frames."
     if not boundary.out:
-        problem += f" The fault is in its own code, before {survey.runner.name(boundary.call)}."
-    elif survey.children[leak.call]:
+        problem += f" The fault is in its own code, before {runs.runner.name(boundary.call)}."
+    elif runs.children[leak.call]:
         problem += " The fault is in its own code, not in a submodule."
     seen = {item: found for item, (_, found) in sorted(leak.seen.items())}
     if leak.results.keys() == seen.keys():
@@ -67,19 +88,16 @@ def describe_leak(survey: Survey, leak: Leak, source: Source, statistics: bool =
     error = max(found.relative for found in seen.values())
     if error == float("inf"):
         problem += " They become NaN or inf."
-    return boundary, _finding(
-        survey,
-        "leak",
+    finding = place(
+        runs,
         leak.call,
-        survey.runner.subject.counts if statistics else seen,
         problem=problem,
-        remedy=leak_remedy(
-            "BatchNorm" if statistics else survey.runner.type_name(leak.call), source
-        ),
+        remedy=_remedy(runs, leak.call, source, statistics),
         source=source,
         error=None if statistics or error == float("inf") else error,
         ranges=[] if statistics else ranges,
     )
+    return boundary, finding._affecting(runs.runner.call.counts if statistics else seen)
 
 
 def of_a_sample(finding: Finding, utterances: int) -> Finding:
@@ -89,76 +107,48 @@ def of_a_sample(finding: Finding, utterances: int) -> Finding:
     return replace(finding, problem=f"{finding.problem} Only the worst utterances were traced.")
 
 
-def describe_birth(survey: Survey, call: Call, frames: dict[int, Tensor | None]) -> Placed:
+def describe_nonfinite(runs: PairedRuns, stack: Stack, frames: dict[int, Tensor | None]) -> Placed:
     """NaN or inf that a call makes out of padding."""
-    return Boundary(call, True), _finding(
-        survey,
-        "leak",
-        call,
-        frames,
+    return Boundary(stack, True), place(
+        runs,
+        stack,
         problem="It turns padding into NaN or inf, which reaches the result.",
-        remedy=leak_remedy("", "non-finite padding"),
+        remedy="Clamp the argument of the logarithm, root or division. Masking by multiplication "
+        "keeps NaN, and torch.where afterwards still lets it into the gradients.",
         source="non-finite padding",
         ranges=[each for item in sorted(frames) for each in ranges_of(item, frames[item])],
-    )
+    )._affecting(frames)
 
 
-def describe_drift(survey: Survey, drift: Drift) -> Placed:
+def describe_gradients(runs: PairedRuns, errors: dict[Stack, float]) -> Placed:
+    """Wrong gradients, at the last call that has them, since they spread backward from there."""
+    stack, error = next(reversed(errors.items()))
+    is_finite = error < float("inf")
+    others = f", as are those of {len(errors) - 1} earlier stages" * (len(errors) > 1)
+    return Boundary(stack, True), place(
+        runs,
+        stack,
+        problem="The values are right, but its parameters' gradients are "
+        f"{'not the sum of those alone' if is_finite else 'NaN or inf'}{others}.",
+        remedy="Clear the padding with torch.where before it and before any later logarithm, root, "
+        "division or detached term: masking afterwards repairs the values only.",
+        source="padding" if is_finite else "non-finite padding",
+        error=error if is_finite else None,
+    )._affecting(runs.alone)
+
+
+def describe_cut(runs: PairedRuns, items: list[int]) -> Placed:
+    """A result that is larger alone than the batch has room for."""
+    problem = "The result is larger alone than in the batch: its size depends on the padded width."
+    found = place(runs, ROOT, problem=problem, remedy=f"Use {_SEAL}.", source="padding")
+    return Boundary(ROOT, True), found._affecting(items)
+
+
+def describe_drift(runs: PairedRuns, drift: Drift) -> Placed:
     """Wrong lengths in use."""
-    runner, seen = survey.runner, drift.sighting
+    runner, seen = runs.runner, drift.sighting
     call = seen.boundary.call
     user = call[-1][0] if runner.module(call) is None else runner.name(call) or "the module"
     use = f"that {user} returns" if seen.boundary.out else f"that {user} gets as `{seen.path}`"
-    place = seen.boundary if drift.call == seen.boundary.sender else Boundary(drift.call, True)
-    words = misuse_problem(seen.claim.kind, use, drift.stale)
-    return place, _miscount(survey, "drift", drift.call, drift.wrong, words)
-
-
-def describe_rounding(survey: Survey, call: Call, wrong: Miscounts) -> Placed:
-    """The advisory that the input's relative lengths do not fit the result."""
-    return Boundary(call, True), _miscount(survey, "rounding", call, wrong, rounding_problem())
-
-
-def _miscount(
-    survey: Survey, kind: Kind, call: Call, wrong: Miscounts, words: tuple[str, str]
-) -> Finding:
-    runner = survey.runner
-    found = miscount(
-        kind, runner.name(call), runner.type_name(call), wrong, runner.subject.ids, *words
-    )
-    return replace(found, training=survey.conditions.training)
-
-
-def miscount(
-    kind: Kind,
-    stage: str,
-    module: str,
-    wrong: Miscounts,
-    ids: Sequence[str] | None,
-    problem: str,
-    remedy: str,
-) -> Finding:
-    """A finding about wrong counts. Its frames are those between the assumed and the true end."""
-    counts = dict(sorted(wrong.items()))
-    ranges = [(item, max(min(pair), 0), max(pair) - 1) for item, pair in counts.items()]
-    named = [ids[item] for item in counts] if ids else None
-    return Finding(
-        kind, stage, list(counts), named, module, problem, remedy, counts=counts, ranges=ranges
-    )
-
-
-def misuse_problem(kind: str, use: str, stale: bool) -> tuple[str, str]:
-    """The problem and the remedy for wrong lengths: relative lengths, counts or a mask."""
-    lengths = f"{_LENGTHS_WORDS[kind]} {use}"
-    if stale:
-        return f"It changes the time axis, but the {lengths} are those from before.", _NEW_LENGTHS
-    return f"The {lengths} are not the counts of the utterances alone.", _NO_FORMULA
-
-
-def rounding_problem() -> tuple[str, str]:
-    """The problem and the remedy where no lengths were seen."""
-    problem = (
-        "No lengths come with the result. From this stage on, the input's relative lengths round "
-        "to wrong counts, so they must not be reused."
-    )
-    return problem, _NEW_LENGTHS
+    at = seen.boundary if drift.call == seen.boundary.sender else Boundary(drift.call, True)
+    return at, drift_finding(place(runs, drift.call), drift.wrong, seen.lengths, use, drift.stale)

@@ -10,7 +10,7 @@ from lightning.pytorch import strategies
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from lengthwise.auditing import Finding
-from lengthwise.callbacks.steps.check import NO_INPUTS, StepCheck
+from lengthwise.auditing.steps.check import NO_INPUTS, StepCheck
 from lengthwise.errors import LengthError
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ class Round:
         if check and check.is_hidden(step):
             check.rehearse(step, *args, **kwargs)
         elif check:
-            return check.capture.watching(self.model)
+            return check.capture.watching()
         return nullcontext()
 
     def _find_inputs(self, step: Callable[..., Any]) -> StepCheck | None:

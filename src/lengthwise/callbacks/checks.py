@@ -4,17 +4,15 @@ import functools
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from typing import Any, ClassVar, Literal
 
 import lightning as L
 
 from lengthwise.auditing import Finding, Report
 from lengthwise.auditing.findings import without_ignored
+from lengthwise.auditing.steps.batches import Fields
+from lengthwise.auditing.steps.check import Scope
 from lengthwise.callbacks.check_round import Round, run_checked, tensorboards
-from lengthwise.callbacks.steps.batches import Fields
-from lengthwise.callbacks.steps.capture import replaced
-from lengthwise.callbacks.steps.check import Scope
 from lengthwise.errors import ConfigError, MissingExtraError
 
 # A batch with no padding shows little, so the next is tried, up to this many times in a run.
@@ -131,9 +129,9 @@ class Check(L.Callback):
 
         # Lightning reads the step's signature through exactly one level of wrapping.
         functools.update_wrapper(checked_step, getattr(step, "__wrapped__", step))
-        stack = ExitStack()
-        stack.enter_context(replaced(vars(model), name, checked_step))
-        self._undo = stack.close
+        state, own = vars(model), vars(model).get(name)
+        state[name] = checked_step
+        self._undo = lambda: state.pop(name) if own is None else state.update({name: own})
 
     def _disarm(self) -> None:
         if self._undo:

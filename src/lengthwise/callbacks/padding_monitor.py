@@ -7,8 +7,8 @@ from typing import Any
 
 import lightning as L
 
-from lengthwise.callbacks.steps.batches import Fields, is_filler
-from lengthwise.callbacks.steps.check import NO_INPUTS
+from lengthwise.auditing.steps.batches import Fields, is_filler
+from lengthwise.auditing.steps.check import NO_INPUTS
 from lengthwise.errors import ConfigError, LengthError
 from lengthwise.padded import PaddedData
 

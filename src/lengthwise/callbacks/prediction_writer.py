@@ -17,7 +17,7 @@ import torch.distributed as dist
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
-from lengthwise.callbacks.steps.batches import is_filler
+from lengthwise.auditing.steps.batches import is_filler
 from lengthwise.data.writing import replacing
 from lengthwise.errors import ConfigError, CorpusError
 from lengthwise.padded import PaddedData

@@ -13,8 +13,8 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lengthwise.auditing import Report
 from lengthwise.auditing.findings import without_ignored, without_repeats
+from lengthwise.auditing.steps.check import NO_INPUTS, Scope, StepCheck
 from lengthwise.callbacks.checks import Check, checks_of
-from lengthwise.callbacks.steps.check import NO_INPUTS, Scope, StepCheck
 from lengthwise.cli.messages import in_short
 from lengthwise.cli.train import SpeechCLI, build
 from lengthwise.errors import ConfigError
@@ -78,7 +78,8 @@ def _audit(
         with trainer.precision_plugin.forward_context():
             check.rehearse(step, *(batch, index)[: 1 + takes_index])
             report = check.report()
-            if check.failure and report.ok and all(each.ok for each in reports):
+            kinds = {each.kind for seen in (*reports, report) for each in seen.findings}
+            if check.failure and kinds <= {"rounding"}:
                 cause = in_short(check.failure) or repr(check.failure)
                 raise ConfigError(
                     f"The step failed, so there is no verdict. {cause}"

@@ -83,13 +83,13 @@ class PaddedData:
 
     @property
     def host_counts(self) -> Tensor:
-        """The counts on the CPU: reading them never waits for an accelerator."""
-        return self._counts
+        """A copy of the counts on the CPU: reading them never waits for an accelerator."""
+        return self._counts.clone()
 
     @property
     def counts(self) -> Tensor:
-        """The counts, as int64 on the device of `data`."""
-        return self._counts.to(self.data.device, non_blocking=True)
+        """A copy of the counts, as int64 on the device of `data`."""
+        return self._counts.to(self.data.device, non_blocking=True, copy=True)
 
     @property
     def lengths(self) -> Tensor:
@@ -154,7 +154,7 @@ class PaddedData:
         """The same utterances with other values. Give new `counts` if the time axis changed."""
         time_dim = _time_axis(data, self._time_dim if time_dim is None else time_dim)
         if counts is not None:
-            host = checked_counts(counts, data.shape[time_dim])
+            host = checked_counts(counts, data.shape[time_dim]).clone()
         elif data.shape[time_dim] == self.width:
             host = self._counts
         else:

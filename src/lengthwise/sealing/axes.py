@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from lengthwise.sealing.branches import left_pads
+from lengthwise.probing.observers import Site
 from lengthwise.tracking.fitting import Series
-from lengthwise.tracking.probing import ROWS, Prober, Refusal
+from lengthwise.tracking.prober import ROWS, Prober, Refusal
 from lengthwise.tracking.recording import OUTPUT, Slot, Trace
-from lengthwise.tracking.sites import Site
-from lengthwise.tracking.steps import Formula, Stride
+from lengthwise.tracking.steps import Formula
 
 # These put the whole batch after itself; a reshape keeps an utterance's rows together.
 _TILING = ("cat", "concat", "concatenate", "repeat", "tile")
@@ -25,8 +24,7 @@ class Axes:
         rows: How many rows each utterance has there (attention heads, say).
         tiled: Whether those lie a batch apart, and not side by side.
         time: The formula of each time axis's counts.
-        lost: Whether some axis varies in a way that the above do not describe.
-        left_pads: As in `Extent`.
+        lost: The axes that vary in a way that the above do not describe.
         folded: Whether the above describe the tensor before its first two axes were merged.
     """
 
@@ -34,8 +32,7 @@ class Axes:
     rows: int
     tiled: bool
     time: dict[int, Formula]
-    lost: bool = False
-    left_pads: dict[int, Stride] = field(default_factory=dict)
+    lost: frozenset[int] = frozenset()
     folded: bool = False
 
 
@@ -59,19 +56,17 @@ class AxesReader:
         series = dict(enumerate(zip(*shapes, strict=True)))
         varying = {axis: sizes for axis, sizes in series.items() if min(sizes) < max(sizes)}
         if batch_dim in varying:
-            return self._unfolded(slot, lengths) or Axes(None, 0, False, {}, lost=True)
+            return self._unfolded(slot, lengths) or Axes(
+                batch_dim, 0, False, {}, frozenset(varying)
+            )
         found = {axis: self._formula_of(lengths, sizes) for axis, sizes in varying.items()}
         time = {axis: formula for axis, formula in found.items() if formula is not None}
-        site, position = slot
         return Axes(
             batch_dim,
             0 if batch_dim is None else shapes[0][batch_dim] // ROWS,
             rows.origin(slot, _TILING) is not None,
             time,
-            lost=len(time) < len(varying),
-            left_pads=left_pads(site, self._traces.values(), len(series))
-            if position == OUTPUT
-            else {},
+            frozenset(varying.keys() - time.keys()),
         )
 
     def _unfolded(self, slot: Slot, lengths: Series) -> Axes | None:

@@ -1,8 +1,8 @@
 """What a repair is given: one call of a torch function, and the real extent of its tensors."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import partial, reduce
 from types import FrameType
 from typing import Any
 
@@ -11,27 +11,45 @@ from torch import Tensor
 
 from lengthwise.padded import pad_right_to
 from lengthwise.tracking.recording import OUTPUT
-from lengthwise.tracking.steps import Stride
 
 
-@dataclass(frozen=True)
+class Unrepairable(BaseException):
+    """Says why the running submodule cannot be masked. No `except Exception` of a model gets it."""
+
+
+@dataclass
 class Extent:
-    """The real part of a tensor: for each time axis, host counts along the batch axis.
+    """`Axes` for one batch: for each time axis, host counts along the batch axis, and its size.
 
-    For the result of a pad whose left amount varies, `left_pads` gives it from the total amount.
-    With `folded`, the tensor has the first two of these axes merged into one.
+    `was_needed` says that a repair has found padding on an axis that it works along.
     """
 
-    batch_dim: int
+    batch_dim: Any
     counts: dict[int, Tensor]
     sizes: dict[int, int]
-    left_pads: dict[int, Stride] = field(default_factory=dict)
+    lost: frozenset[int] = frozenset()
+    tiled: bool = False
     folded: bool = False
+    was_needed: bool = False
 
     def padded(self, among: Iterable[int] | None = None) -> list[int]:
         """The time axes, among these, on which some utterance is padded."""
-        axes = self.counts if among is None else [axis for axis in among if axis in self.counts]
-        return [axis for axis in axes if int(self.counts[axis].min()) < self.sizes[axis]]
+        axes = {*self.counts, *self.lost} - {self.batch_dim} if among is None else set(among)
+        if axes & self.lost:
+            raise Unrepairable("no formula says which steps of its input are real")
+        found = [a for a in self.counts if a in axes and int(self.counts[a].min()) < self.sizes[a]]
+        self.was_needed |= bool(found)
+        return found
+
+    def pieces(self, tensor: Tensor, number: int) -> list[Tensor]:
+        """A tensor in so many parts along the batch axis, each without its padding."""
+        parts = (
+            [tensor] * number if self.batch_dim is None else tensor.chunk(number, self.batch_dim)
+        )
+        for axis, counts in self.counts.items():
+            own = counts[:: len(counts) // number].tolist()
+            parts = [part.narrow(axis, 0, count) for part, count in zip(parts, own, strict=True)]
+        return list(parts)
 
     def table(self, axis: int, values: Tensor, like: Tensor) -> Tensor:
         """A rows × steps table, shaped to line up with `like`."""
@@ -72,10 +90,21 @@ class Operation:
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    locate: Callable[[int, Tensor | None], Extent | None]
+    find_extent: Callable[[int, Tensor | None], Extent | None]
     caller: FrameType | None
     whole_by_utterance: bool
     module_has_lengths: bool
+    # What the repair looked at, and whether it turned out to reduce a whole tensor.
+    extents: list[Extent] = field(default_factory=list)
+    spans_batch: bool = False
+
+    def locate(self, position: int, tensor: Tensor | None) -> Extent | None:
+        """The real part of an argument or of the result; None if it has no batch axis."""
+        extent = self.find_extent(position, tensor)
+        if extent is None or extent.batch_dim is None:
+            return None
+        self.extents.append(extent)
+        return extent
 
     @property
     def input(self) -> Any:
@@ -112,23 +141,22 @@ class Operation:
     def run_alone(self, extent: Extent, prepare: Callable[[int], None] | None = None) -> Any:
         """Make the call on each utterance without its padding: for what has no masked form."""
         results = []
-        for row, piece in enumerate(self.input.split(1, extent.batch_dim)):
-            for axis, counts in extent.counts.items():
-                piece = piece.narrow(axis, 0, int(counts[row]))
+        for row, piece in enumerate(extent.pieces(self.input, self.input.shape[extent.batch_dim])):
             if prepare is not None:
                 prepare(row)
             results.append(self.run(piece))
         output = self.output_extent() or Extent(extent.batch_dim, {}, {})
+        join = partial(joined, batch_dim=output.batch_dim, sizes=output.sizes)
         if isinstance(results[0], Tensor):
-            return _joined(results, output)
-        return type(results[0])([_joined(parts, output) for parts in zip(*results, strict=True)])
+            return join(results)
+        return type(results[0])([join(parts) for parts in zip(*results, strict=True)])
 
 
 Repair = Callable[[Operation], Any]
 
 
-def _joined(pieces: Iterable[Tensor], output: Extent) -> Tensor:
-    pieces = list(pieces)
-    shape = [max(sizes) for sizes in zip(*(piece.shape for piece in pieces), strict=True)]
-    shape = [output.sizes.get(axis, size) for axis, size in enumerate(shape)]
-    return torch.cat([pad_right_to(piece, shape)[0] for piece in pieces], output.batch_dim)
+def joined(pieces: Sequence[Tensor], batch_dim: int, sizes: dict[int, int]) -> Tensor:
+    """The pieces along the batch axis, padded to `sizes` or else to the largest of them."""
+    shape = [max(each) for each in zip(*(piece.shape for piece in pieces), strict=True)]
+    shape = [sizes.get(axis, size) for axis, size in enumerate(shape)]
+    return torch.cat([pad_right_to(piece, shape)[0] for piece in pieces], batch_dim)

@@ -3,71 +3,76 @@
 from collections.abc import Collection
 from itertools import pairwise
 
+from torch import nn
+
+from lengthwise.errors import LengthError
 from lengthwise.padded import PaddedData
+from lengthwise.probing.conventions import Convention, Function, describe
+from lengthwise.probing.reachable import submodules
 from lengthwise.sealing.axes import Axes, AxesReader
-from lengthwise.sealing.branches import SkippedPads
-from lengthwise.tracking.calling import Convention, Stage
 from lengthwise.tracking.fitting import Series, derive
-from lengthwise.tracking.probing import Prober, Refusal
-from lengthwise.tracking.recording import OUTPUT, Slot, Trace
-from lengthwise.tracking.sites import Site
+from lengthwise.tracking.prober import Prober, Refusal
+from lengthwise.tracking.recording import Slot, Trace
 from lengthwise.tracking.stage_map import StageMap
-from lengthwise.tracking.steps import Formula
+from lengthwise.tracking.steps import Stride
 
 _EDGES_THAT_PIN = 2
 
 
+def output_map(
+    module: nn.Module, convention: Convention, padded: PaddedData, batch_dim: int | None = 0
+) -> StageMap:
+    """The map of a module's main output. With no `batch_dim`, probes have one utterance."""
+    longest = int(padded.host_counts.argmax())
+    example = padded.data[longest : longest + 1]
+    stage = module.func if isinstance(module, Function) else module
+    # In training, layers are dropped at random and short inputs may be refused.
+    prober = Prober(stage, convention, example, padded.time_dim, batch_dim, in_eval_mode=True)
+    return StageMap(prober, describe(module))
+
+
 class Plan:
-    """The axes at each site of a stage, and the map of its output, for one layout of input."""
+    """The axes at each site of a module, and the map of its output, for one layout of input.
+
+    Attributes:
+        formulas: Those of all inner time axes.
+        branches: The comparisons that the module's Python makes with the sizes of those axes.
+        called: The paths of the submodules that a pass calls.
+        strided: The paths of those whose own code has a tensor that went through a stride.
+    """
 
     def __init__(
         self,
-        stage: Stage,
+        module: nn.Module,
         convention: Convention,
         padded: PaddedData,
-        name: str,
-        functions: Collection[str],
+        repaired: Collection[str],
     ) -> None:
-        self._stage, self.convention, self._functions = stage, convention, functions
-        longest = int(padded.host_counts.argmax())
-        self._example = padded.data[longest : longest + 1].detach().clone()
-        self._time_dim = padded.time_dim
-        self._axes: dict[Slot, Axes] = {}
-        self._formulas: list[Formula] = []
+        self.convention, self.modules = convention, submodules(module)
+        self._functions = {"forward", *repaired}
         self._explored: set[tuple[bool, int]] = set()
-        # In training, layers are dropped at random and short inputs may be refused.
-        self.output = StageMap(self._prober(in_eval_mode=True), name)
-        self.survey(0)
+        self.output = output_map(module, convention, padded)
+        if self.output.undetermined:
+            raise LengthError("the length of its result depends on the values, or on chance")
+        self.extend(0)
+        self.called = {site.module for site, _ in self._axes if site.function == "forward"}
+        self.strided = {site.module for (site, _), axes in self._axes.items() if _is_strided(axes)}
 
-    def _prober(self, in_eval_mode: bool) -> Prober:
-        return Prober(self._stage, self.convention, self._example, self._time_dim, 0, in_eval_mode)
-
-    def survey(self, width: int) -> None:
+    def extend(self, width: int) -> None:
         """Find the axes from the probes so far and, unless it is 0, one of this count."""
-        survey = self.output.survey
+        search = self.output.search
         with self.output.probing():
             if width:
-                survey.probe(width)
-            survey.settle(self._unpinned_series, width, None)
-            self._formulas = [each.formula for each in derive(survey.traces, None).values()]
-            self._axes.clear()
-            self._index(survey.traces, survey.prober)
-            self.skipped_pads = SkippedPads(survey, self._sizes_around)
-            self.branches = [each for each in survey.calculations() if each.is_branch]
-        self.min_length = max(self.output.min_length, self.skipped_pads.min_length)
-
-    def _sizes_around(self, site: Site) -> list[tuple[Formula, Formula]]:
-        """For each time axis, its formula before and after the operation at this site."""
-        before, after = (self._axes.get((site, position)) for position in (0, OUTPUT))
-        if before is None or after is None:
-            return []
-        return [
-            (each, after.time[axis]) for axis, each in before.time.items() if axis in after.time
-        ]
+                search.probe(width)
+            search.settle(self._unpinned_series, width, None)
+            self.formulas = [each.formula for each in derive(search.traces, None).values()]
+            self._axes: dict[Slot, Axes] = {}
+            self._index(search.traces, search.prober)
+            self.branches = {each for each in search.calculations() if each.is_branch}
 
     def _unpinned_series(self) -> list[Series]:
         """The inner sizes that have not yet been seen to step, twice, between adjacent counts."""
-        traces = self.output.survey.traces
+        traces = self.output.search.traces
         order = sorted((length, position) for position, length in enumerate(traces))
         adjacent = [(a[1], b[1]) for a, b in pairwise(order) if b[0] == a[0] + 1]
         return [
@@ -81,7 +86,7 @@ class Plan:
         occasion = training, width.bit_length()
         if slot not in self._axes and occasion not in self._explored:
             self._explored.add(occasion)
-            prober, traces = self._prober(in_eval_mode=False), {}
+            prober, traces = self.output.search.prober.in_present_mode(), {}
             with prober.session():
                 for length in sorted({width * 5 // 7, width * 9 // 10, width - 1, width}):
                     try:
@@ -92,8 +97,13 @@ class Plan:
         return self._axes.get(slot)
 
     def _index(self, traces: dict[int, Trace], prober: Prober) -> None:
-        reader = AxesReader(traces, prober, self._formulas)
+        reader = AxesReader(traces, prober, self.formulas)
         for slot in {slot: None for trace in traces.values() for slot in trace.shapes}:
             wanted = slot[0].function in self._functions and slot not in self._axes
             if wanted and (axes := reader.read(slot)):
                 self._axes[slot] = axes
+
+
+def _is_strided(axes: Axes) -> bool:
+    steps = [step for formula in axes.time.values() for step in formula.steps]
+    return bool(axes.lost) or any(not isinstance(step, Stride) or step.stride > 1 for step in steps)

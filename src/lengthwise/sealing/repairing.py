@@ -1,9 +1,10 @@
-"""One forward pass with the repairs in place."""
+"""One forward pass, with each submodule on its rung."""
 
 import copy
 import itertools
 import sys
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from types import FrameType
@@ -15,86 +16,132 @@ from torch.utils import checkpoint
 
 from lengthwise.errors import SealError
 from lengthwise.padded import PaddedData
-from lengthwise.sealing import sequences, singular, statistics, windows
+from lengthwise.probing.observers import Observer, Site
+from lengthwise.sealing import alone, sequences, singular, statistics, windows
 from lengthwise.sealing.axes import Axes
-from lengthwise.sealing.operation import Extent, Operation
+from lengthwise.sealing.operation import Extent, Operation, Unrepairable
 from lengthwise.sealing.plan import Plan
-from lengthwise.tracking.sites import Site, SiteMode
 from lengthwise.tracking.steps import Formula
 
 REPAIRS = windows.REPAIRS | statistics.REPAIRS | sequences.REPAIRS | singular.REPAIRS
+# APART is masked too, with every reduction of a whole tensor made one for each utterance.
+UNTOUCHED, MASKED, APART, ALONE = "untouched", "masked", "apart", "alone"
+# That a module's values are exact in eval mode says nothing about these.
+_FOR_TRAINING = frozenset({"batch_norm", *singular.REPAIRS})
+# A floor below the peak may not bite on any sample, so these are always taken apart.
+_PEAKS = ("max", "min", "amax", "amin")
+_READS = ("__bool__", "item", "__float__", "__int__")
 _HUGGING_FACE_CHECKPOINT = "_gradient_checkpointing_func"
 
 
-class Repairing(SiteMode):
+class Repairing(Observer):
     """Replaces each operation that would let padding in by one that sees real steps only.
 
     Args:
         plan: Where time and the batch are at each site.
         padded: The input of the pass, whose counts give those of every inner tensor.
-        names: The dotted name of each submodule that may need repairs.
+        rungs: By path, the rung of each submodule that is not simply masked.
         training: Whether the pass is in training mode.
-        by_utterance: The functions that reduce a whole tensor to one value for each utterance.
+        refuse: Makes the error for a submodule that cannot run alone, from its path and the cause.
+
+    Attributes:
+        masked: The paths of the submodules in whose own code something was repaired.
+        spanning: Those whose own code reduces a whole tensor, batch and all.
     """
 
     def __init__(
         self,
         plan: Plan,
         padded: PaddedData,
-        names: dict[nn.Module | None, str],
+        rungs: Mapping[str, str],
         training: bool,
-        by_utterance: frozenset[str],
+        refuse: Callable[[str, str], SealError],
     ) -> None:
-        super().__init__()
-        self._plan, self._names, self._training = plan, names, training
-        self._by_utterance = by_utterance
+        super().__init__(plan.modules)
+        self._plan, self._rungs, self._training, self._refuse = plan, rungs, training, refuse
         self._counts, self._width = padded.host_counts.numpy(), padded.width
         self._mapped: dict[Formula, tuple[Tensor, int]] = {}
-        self._replayable = False
+        self._repairs: Any = _FOR_TRAINING if rungs.get("") == UNTOUCHED else REPAIRS
+        self._functions: Counter[tuple[str, str]] = Counter()
+        self._entry = sys._getframe(1)
+        self._may_recompute = training or torch.is_grad_enabled()
+        self.masked: set[str] = set()
+        self.spanning: set[str] = set()
 
-    def watches(self, name: str) -> bool:
-        return name in REPAIRS
+    def calls(self) -> set[Hashable]:
+        """What the pass called, and roughly how often, so that new code or a longer loop shows."""
+        often = {(place, times.bit_length()) for place, times in self._functions.items()}
+        return often | {(place, times > 1) for place, times in self.seen.items()}
 
-    def visit(self, site: Site, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if site.module in self._names and not self._names[site.module]:
+    def on_module(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if not self._repairs:
+            return run(*args, **kwargs)
+        outer, rung = self._repairs, self._rungs.get(self.path)
+        try:
+            if rung == ALONE:
+                return self._alone(run, {"args": args, "kwargs": kwargs})
+            if rung == UNTOUCHED or getattr(module, "ignores_padding", False):
+                self._repairs = _FOR_TRAINING if rung else ()
+            return run(*args, **kwargs)
+        except (Exception, Unrepairable) as error:
+            vars(error).setdefault("failed_in", self.path)
+            raise
+        finally:
+            self._repairs = outer
+
+    def _alone(self, run: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        self._require_no_checkpoint()
+        locate, self._repairs = partial(self._extent, self.site("forward")), ()
+        relative = self._plan.convention.kind == "relative"
+        with alone.guarded(self._training, partial(self._refuse, self.path)):
+            return alone.part_alone(run, arguments, locate, self._counts.tolist(), relative)
+
+    def on_function(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self._repairs:
+            self._functions[self.path, name] += 1
+            if name in _READS and self.path in self.spanning and len(self._counts) > 1:
+                raise Unrepairable("its Python decides on a value taken from the whole batch")
+        if name not in self._repairs:
             return function(*args, **kwargs)
-        locate = partial(self._extent, site)
-        apart = site.function in self._by_utterance
+        site = self.site(name)
+        apart = name in _PEAKS or self._rungs.get(self.path) == APART
         told = self._plan.convention.kind != "tensor"
-        operation = Operation(
-            site.function, function, args, kwargs, locate, self.caller, apart, told
-        )
-        return REPAIRS[site.function](operation)
+        locate = partial(self._extent, site)
+        operation = Operation(name, function, args, kwargs, locate, self.caller, apart, told)
+        result = REPAIRS[name](operation)
+        if operation.spans_batch:
+            self.spanning.add(self.path)
+        if any(extent.was_needed for extent in operation.extents):
+            self.masked.add(self.path)
+            self._require_no_checkpoint()
+        return result
 
-    def _extent(self, site: Site, position: int, tensor: Tensor | None) -> Extent | None:
+    def _extent(self, site: Site, position: int | str, tensor: Tensor | None) -> Extent | None:
         axes = self._plan.axes((site, position), self._width, self._training)
-        if axes is not None and axes.folded:
-            tensor = None
+        tensor = None if axes is None or axes.folded else tensor
         if axes is not None and tensor is not None and not self._fits(axes, tensor):
-            self._plan.survey(self._width)
+            self._plan.extend(self._width)
             axes = self._plan.axes((site, position), self._width, self._training)
             if axes is not None and not self._fits(axes, tensor):
-                raise self._cannot(
-                    site,
-                    f"its call of {site.function} got shape {tuple(tensor.shape)}, which does not "
-                    "follow from the input's length. Move random changes of length out of it",
-                )
-        if axes is not None and axes.lost and self._counts.min() < self._width:
-            self._refuse_lost(site)
-        if axes is None or axes.batch_dim is None:
+                raise Unrepairable("the sizes of its tensors do not follow from the input's length")
+        if axes is None:
             return None
-        counts, sizes = {}, {}
+        lost = axes.lost if self._counts.min() < self._width else frozenset()
+        if lost and site.function == "batch_norm" and self._training:
+            raise self._refuse(
+                self.path,
+                "in training its statistics would count padding, since no formula says which "
+                "steps of its input are real",
+            )
+        extent = Extent(axes.batch_dim, {}, {}, lost, axes.tiled, axes.folded)
         for axis, formula in axes.time.items():
-            counts[axis], sizes[axis] = self._map(formula)
-            if axes.tiled:
-                counts[axis] = counts[axis].repeat(axes.rows)
-            elif axes.rows > 1:
-                counts[axis] = counts[axis].repeat_interleave(axes.rows)
-            if tensor is not None:
-                sizes[axis] = tensor.shape[axis]
-        extent = Extent(axes.batch_dim, counts, sizes, axes.left_pads, axes.folded)
-        if self._training and not self._replayable and extent.padded():
-            self._refuse_checkpointing(site)
+            counts, size = self._map(formula)
+            if axes.rows > 1:
+                counts = (
+                    counts.repeat(axes.rows) if axes.tiled else counts.repeat_interleave(axes.rows)
+                )
+            extent.counts[axis] = counts
+            extent.sizes[axis] = size if tensor is None else tensor.shape[axis]
         return extent
 
     def _map(self, formula: Formula) -> tuple[Tensor, int]:
@@ -111,34 +158,17 @@ class Repairing(SiteMode):
                 return False
         return True
 
-    def _refuse_lost(self, site: Site) -> None:
-        """Elsewhere the audit judges a tensor whose real part is unknown; it cannot in training."""
-        if site.function == "batch_norm":
-            raise self._cannot(
-                site,
-                "in training its statistics would count padding, since no formula says which "
-                "steps of its input are real. Give it batch × channels × time, use "
-                "lengthwise.nn.BatchNorm, or put it in eval mode",
-            )
-
-    def _refuse_checkpointing(self, site: Site) -> None:
-        frame: FrameType | None = sys._getframe()
+    def _require_no_checkpoint(self) -> None:
+        frame: FrameType | None = sys._getframe() if self._may_recompute else None
         while frame is not None and frame is not self._entry:
             if frame.f_code.co_filename == checkpoint.__file__:
-                raise self._cannot(
-                    site,
-                    "gradient checkpointing would run it again without the repairs. Seal the "
-                    "checkpointed block itself, or put the checkpoint around the sealed module",
-                )
+                raise Unrepairable("gradient checkpointing would run it again without the repairs")
             frame = frame.f_back
-
-    def _cannot(self, site: Site, reason: str) -> SealError:
-        return SealError(f"Cannot seal {self._names.get(site.module, 'the module')}: {reason}.")
 
     @contextmanager
     def checkpoints_replayed(self) -> Iterator[None]:
         """Have Hugging Face's gradient checkpointing repeat the repairs when it recomputes."""
-        held = [vars(module) for module in self._names if module is not None]
+        held = [vars(module) for module in self.modules.values() if self._training]
         originals = [(state, state.get(_HUGGING_FACE_CHECKPOINT)) for state in held]
         originals = [(state, original) for state, original in originals if original]
         for state, original in originals:
@@ -150,17 +180,19 @@ class Repairing(SiteMode):
                 state[_HUGGING_FACE_CHECKPOINT] = original
 
     def _checkpoint(self, original: Any, block: Any, *args: Any, **kwargs: Any) -> Any:
-        seen, runs = self._seen.copy(), itertools.count()
+        before, runs = copy.copy(self), itertools.count()
+        before.seen, before._may_recompute = self.seen.copy(), False
 
         def replay(*args: Any, **kwargs: Any) -> Any:
             if next(runs) == 0:
                 return block(*args, **kwargs)
-            again = copy.copy(self)
-            again._seen, again._replayable = seen.copy(), True
-            return again.run(partial(block, *args, **kwargs))
+            again = copy.copy(before)
+            again.seen = before.seen.copy()
+            with again.watching():
+                return block(*args, **kwargs)
 
-        outer, self._replayable = self._replayable, True
+        outer, self._may_recompute = self._may_recompute, False
         try:
             return original(replay, *args, **kwargs)
         finally:
-            self._replayable = outer
+            self._may_recompute = outer

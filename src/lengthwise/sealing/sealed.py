@@ -1,23 +1,35 @@
 """The module that `seal` returns."""
 
+import warnings
 from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import nn
 
+from lengthwise.errors import ConfigError, SealError
+from lengthwise.nn.functional import is_recomputing
 from lengthwise.padded import PaddedData
 from lengthwise.padded.data import require_padded
-from lengthwise.sealing.attempts import Attempt, find_attempt, share_state
-from lengthwise.sealing.verifying import verifying_batch
-from lengthwise.tracking.calling import Convention, Function, Stage, describe, layout_of, unwrap
+from lengthwise.probing.conventions import Convention, Function, Stage, describe, layout_of, unwrap
+from lengthwise.probing.observers import observed_call
+from lengthwise.probing.settings import Settings
+from lengthwise.probing.threads import in_sandbox, serving
+from lengthwise.sealing.checked import CheckedProgram
+from lengthwise.sealing.program import Program
+
+_CHECK_EVERY = 100
 
 
 class _Attempts:
-    """What is known by layout of input. It refers to the original's submodules, so no copy does."""
+    """What is known of a module. It refers to the original's submodules, so no copy does."""
 
     def __init__(self) -> None:
-        self.by_layout: dict[Hashable, Attempt] = {}
+        self.by_layout: dict[Hashable, CheckedProgram] = {}
+        self.latest: Program | None = None
+        self.settings: Settings | None = None
+        self.batches = 0
+        self.announced: set[str | None] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Attempts, ()
@@ -28,33 +40,93 @@ class Sealed(nn.Module):
 
     ignores_padding = True
     original: nn.Module
+    _fallback = True
+    _check_every: int | None = _CHECK_EVERY
 
     def __init__(self, module: nn.Module, convention: Convention) -> None:
         super().__init__()
-        share_state(self, module)
+        # The original stays out of these tables, so that no key gains a prefix.
+        for table in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
+            vars(self)[table] = vars(module)[table]
+        vars(self)["original"] = module
+        self.training = module.training
         self._convention = convention
         self._attempts = _Attempts()
+
+    @property
+    def repairs(self) -> dict[str, str]:
+        """By dotted name, each submodule's rung: "untouched", "masked" or "alone".
+
+        The module's own code has the empty name. Before the first batch there is no entry.
+        """
+        program = self._attempts.latest
+        return {path: program.rung(path) for path in sorted(program.modules)} if program else {}
 
     def forward(self, padded: PaddedData) -> Any:
         """The module's main output with exact counts; a plain tensor if it pools time away."""
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._run)(padded)
-        return self._run(padded)
+        return observed_call(self, self._run, (padded,), {})
 
     def _run(self, padded: PaddedData) -> Any:
-        padded = require_padded(padded, "A sealed module")
-        return self._attempt(padded)(padded)
+        padded, known = require_padded(padded, "A sealed module"), self._attempts
+        if is_recomputing() and (checked := known.by_layout.get(layout_of(padded))):
+            return checked.program(padded)
+        with serving(self):
+            periodic = None
+            if self._check_every and not in_sandbox():
+                known.batches += 1
+                turn, phase = divmod(known.batches, self._check_every)
+                periodic = None if phase else turn
+            while True:
+                stands, output = self._prepared(padded, periodic).attempt(padded)
+                if stands:
+                    return output
 
-    def _attempt(self, padded: PaddedData) -> Attempt:
-        known, layout = self._attempts.by_layout, layout_of(padded)
-        attempt = known.get(layout)
-        if (
-            attempt is None
-            or list(attempt.names) != list(self.original.modules())
-            or (not attempt.verified and verifying_batch(padded, attempt.plan))
+    def _prepared(self, padded: PaddedData, periodic: int | None = None) -> CheckedProgram:
+        known, layout, outdated = self._attempts, layout_of(padded), None
+        settings = known.settings = known.settings or Settings(self.original)
+        if settings.changed():
+            outdated, known.by_layout = known.by_layout.get(layout), {}
+        if (checked := known.by_layout.get(layout)) is None or not checked.has_same_hooks(padded):
+            checked = CheckedProgram(self.original, self._convention, padded, bool(outdated))
+            known.by_layout[layout] = checked
+            if outdated and _outline(outdated.program) == _outline(checked.program):
+                settings.had_no_effect()
+        known.latest = checked.program
+        checked.prepare(padded, periodic)
+        self._announce(checked.program)
+        return checked
+
+    def _announce(self, program: Program) -> None:
+        """Warn once of each fallback, or refuse it."""
+        news: dict[str | None, str] = {}
+        for path in program.alone_paths():
+            problem = f"{program.title(path)} cannot be masked: {program.reasons[path]}."
+            if not self._fallback:
+                raise SealError(
+                    f"In {describe(self.original)}, {problem} Allow fallback=True to run it on "
+                    "each utterance alone, or have it take a PaddedData."
+                )
+            if path not in self._attempts.announced:
+                sizes = [
+                    sum(map(torch.numel, m.parameters())) for m in (program.modules[path], self)
+                ]
+                news[path] = (
+                    f"{problem} It runs on each utterance alone, which is exact, but costs a call "
+                    f"for each in place of one for the batch, for {sizes[0]:,} of {sizes[1]:,} "
+                    "parameters."
+                )
+        if not (
+            program.true_lengths or program.convention.kind == "relative" or "" in program.reasons
         ):
-            known[layout] = find_attempt(self.original, self._convention, padded)
-        return known[layout]
+            news[None] = (
+                "Its own use of lengths is not exact, so it is told that every step is real."
+            )
+        for path, text in news.items():
+            if path not in self._attempts.announced and not in_sandbox():
+                self._attempts.announced.add(path)
+                warnings.warn(f"Sealed {describe(self.original)}: {text}", stacklevel=4)
 
     def train(self, mode: bool = True) -> "Sealed":
         self.original.train(mode)
@@ -75,13 +147,23 @@ class Sealed(nn.Module):
         return describe(self.original)
 
 
-def seal(module: nn.Module | Stage, example: PaddedData | None = None) -> nn.Module:
+def _outline(program: Program) -> object:
+    return repr(program.output), program.plan and program.plan.formulas, program.rungs
+
+
+def seal(
+    module: nn.Module | Stage,
+    example: PaddedData | None = None,
+    *,
+    fallback: bool = True,
+    check_every: int | None = _CHECK_EVERY,
+) -> nn.Module:
     """Make a module give each utterance the counts and values that it gets alone.
 
     The result takes and returns `PaddedData` (a tensor, if time is pooled away), shares the
     parameters and has the same `state_dict`. `module` itself is not changed, and stays reachable
-    as `.original`. The first batch is audited, later ones of a new kind are spot-checked, and
-    `SealError` names a layer that is still wrong.
+    as `.original`. Each submodule is left untouched, masked or, with a warning, run on each
+    utterance alone; `.repairs` says which. That is verified before the first batch runs.
 
     >>> conv = nn.Sequential(nn.Conv1d(4, 4, 3, padding=1), nn.GroupNorm(2, 4))
     >>> seal(conv)(PaddedData.from_counts(torch.randn(2, 4, 20), [20, 12], time_dim=2)).counts
@@ -90,11 +172,19 @@ def seal(module: nn.Module | Stage, example: PaddedData | None = None) -> nn.Mod
     Args:
         module: A module or function. If it takes lengths, `WithRelative` or `WithCounts` says
             whether they are relative or counts.
-        example: A batch on which to do that audit now.
+        example: A batch on which to verify it now.
+        fallback: If False, raise `SealError` where a submodule would run alone.
+        check_every: Compare an utterance with running alone every so many batches; 0 for never.
     """
+    if check_every is not None and (not isinstance(check_every, int) or check_every < 0):
+        raise ConfigError(f"check_every is a number of batches, or 0, but got {check_every!r}.")
     stage, convention = unwrap(module)
     if not isinstance(stage, Sealed):
         stage = Sealed(stage if isinstance(stage, nn.Module) else Function(stage), convention)
+    stage._fallback &= fallback
+    if check_every != _CHECK_EVERY:
+        stage._check_every = check_every
     if example is not None:
-        stage._attempt(require_padded(example, "seal"))
+        with serving(stage):
+            stage._prepared(require_padded(example, "seal"))
     return stage

@@ -50,6 +50,10 @@ def _reduced_axes(operation: Operation) -> tuple[Extent, list[int]] | None:
     if dim is None or isinstance(dim, bool):
         if operation.name in _TAKES_NO_WHOLE:
             return None
+        # A loss on merged frames may be no part of the result, and the check of values can tell.
+        operation.spans_batch = bool(extent.counts or extent.lost)
+        if extent.lost:
+            return None
         if operation.whole_by_utterance and extent.counts and tensor.ndim > 1:
             return extent, _keep_utterances_apart(operation, extent, position)
         dim = range(tensor.ndim)

@@ -24,7 +24,7 @@ def convolution(operation: Operation) -> Any:
 
 def cleared(operation: Operation) -> Any:
     extent = operation.extent()
-    return operation.run(extent and extent.filled(operation.input, extent.counts))
+    return operation.run(extent and extent.filled(operation.input, extent.padded()))
 
 
 def max_pool(operation: Operation) -> Any:
@@ -72,31 +72,13 @@ def pad(operation: Operation) -> Any:
         axis, (left, right) = tensor.ndim - 1 - pair, amounts[2 * pair : 2 * pair + 2]
         if extent is None or not extent.padded([axis]):
             continue
-        if output is not None and axis in output.left_pads:
-            tensor = _with_own_left(operation, tensor, extent, output, axis)
-            amounts[2 * pair : 2 * pair + 2] = 0, 0
-        elif mode != "constant":
+        if mode != "constant":
             tensor = _with_own_edges(tensor, extent, axis, left, right, mode)
             amounts[2 * pair : 2 * pair + 2] = 0, 0
         elif _reaches_past_end(extent, output, axis, left):
             tensor = extent.filled(tensor, [axis], operation.get(3, "value") or 0)
     operation.set(1, "pad", amounts)
     return operation.run(tensor)
-
-
-def _with_own_left(
-    operation: Operation, tensor: Tensor, extent: Extent, output: Extent, axis: int
-) -> Tensor:
-    pair = 2 * (tensor.ndim - 1 - axis)
-    size = tensor.shape[axis] + int(sum(operation.get(1, "pad")[pair : pair + 2]))
-    totals = output.counts.get(axis, size) - extent.counts[axis]
-    lefts = torch.from_numpy(output.left_pads[axis](totals.numpy())).to(tensor.device)
-    steps = torch.arange(size, device=tensor.device) - lefts[:, None]
-    counts, mode = extent.steps(axis, tensor)[1], operation.get(2, "mode", default="constant")
-    if mode != "constant":
-        return extent.gathered(tensor, axis, edge_sources(steps, counts, mode))
-    real = extent.table(axis, (steps >= 0) & (steps < counts), tensor)
-    return extent.gathered(tensor, axis, steps).masked_fill(~real, operation.get(3, "value") or 0)
 
 
 def _reaches_past_end(extent: Extent, output: Extent | None, axis: int, left: int) -> bool:

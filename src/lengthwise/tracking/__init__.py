@@ -1,6 +1,6 @@
 """Exact counts through any module."""
 
-from lengthwise.tracking.calling import WithCounts, WithRelative
+from lengthwise.probing.conventions import WithCounts, WithRelative
 from lengthwise.tracking.chain import Chain
 from lengthwise.tracking.maps import LengthMap, length_map
 

@@ -11,11 +11,12 @@ from torch import nn
 from lengthwise.errors import LengthError
 from lengthwise.padded import PaddedData
 from lengthwise.padded.data import require_padded
-from lengthwise.tracking.calling import (
+from lengthwise.probing.conventions import (
     Function,
     Stage,
     unwrap,
 )
+from lengthwise.probing.threads import serving
 from lengthwise.tracking.link import Link
 
 
@@ -91,7 +92,10 @@ class Chain(nn.Sequential):
     def forward(self, padded: PaddedData) -> Any:
         """Run the stages. The result has exact counts, and relative lengths derived from them."""
         links = {name: self._link(name) for name in list(self._modules)}
-        if torch.compiler.is_compiling() and any(link.awaits_probing for link in links.values()):
+        if not torch.compiler.is_compiling():
+            with serving(self):
+                return self._run(padded, links)
+        if any(link.awaits_probing for link in links.values()):
             # Probing in mid-loop would make the compiler give up on this method for good.
             return torch.compiler.disable(self._run)(padded, links)
         return self._run(padded, links)

@@ -17,7 +17,7 @@ Series = tuple[int, ...]
 
 _MOST_STRIDES_TRIED = 4096
 _FEWEST_LEVELS = 3
-# A shorter stride has too many edges to ask about each; the survey tests a sample of them.
+# A shorter stride has too many edges to ask about each; the probe search tests a sample of them.
 _LONG_STRIDE = 16
 _STRIDED = (*CONVOLUTIONS, "stft", "unfold")
 

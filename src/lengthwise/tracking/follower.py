@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from lengthwise.tracking.calling import Convention, Stage
-from lengthwise.tracking.probing import Prober
+from lengthwise.probing.conventions import Convention, Stage
+from lengthwise.probing.settings import Settings
+from lengthwise.tracking.probe_search import NotDetermined
+from lengthwise.tracking.prober import Prober
 from lengthwise.tracking.stage_map import StageMap
-from lengthwise.tracking.survey import NotDetermined
 
 _by_handle: "weakref.WeakValueDictionary[int, Follower]" = weakref.WeakValueDictionary()
 _handles = itertools.count()
@@ -31,18 +32,24 @@ class Follower:
     _maps: dict[bool, StageMap] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        self._settings = Settings(self.stage)
         first = self.current_map()
         self.time_dim, self.batch_dim, self.rank = first.time_dim, first.batch_dim, first.rank
         self.handle = next(_handles)
         _by_handle[self.handle] = self
 
     def current_map(self) -> StageMap:
-        """The map for the mode that the stage is in."""
-        if self.stage.training not in self._maps:
+        """The map for the mode that the stage is in, and for its present settings."""
+        training, outdated = self.stage.training, None
+        if self._settings.changed():
+            outdated, self._maps = self._maps.get(training), {}
+        if (found := self._maps.get(training)) is None:
             axes = self.example_time_dim, self.example_batch_dim
             prober = Prober(self.target, self.convention, self.example, *axes)
-            self._maps[self.stage.training] = StageMap(prober, self.name)
-        return self._maps[self.stage.training]
+            found = self._maps[training] = StageMap(prober, self.name)
+            if repr(found) == repr(outdated):
+                self._settings.had_no_effect()
+        return found
 
     def follow(self, counts: Tensor, width: int, size: int, ids: Sequence[str] | None) -> Tensor:
         """The output counts, given that the stage turned `width` steps into `size`."""
@@ -51,8 +58,8 @@ class Follower:
         try:
             return torch.from_numpy(found.follow(counts.numpy(), width, size, ids))
         except NotDetermined:
-            # Old probes disagree with new ones: perhaps a setting of the stage was changed.
-            del self._maps[self.stage.training]
+            # Old probes disagree with new ones: perhaps a setting that is no attribute changed.
+            self._maps = {}
         return torch.from_numpy(self.current_map().follow(counts.numpy(), width, size, ids))
 
 

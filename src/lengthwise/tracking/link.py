@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lengthwise.errors import LengthError
 from lengthwise.padded import PaddedData, to_counts
-from lengthwise.tracking.calling import (
+from lengthwise.probing.conventions import (
     Convention,
     Function,
     describe,
@@ -18,6 +18,7 @@ from lengthwise.tracking.calling import (
     main_output,
     returned_lengths,
 )
+from lengthwise.probing.masks import resolved
 from lengthwise.tracking.follower import Follower, follow_compiled
 
 _MOST_LAYOUTS = 16
@@ -55,6 +56,8 @@ class Link:
                 f"{self._title(name)} has batch_first={self._batch_first}, but the batch is on "
                 f"axis {batch_dim}, so it would run across utterances. Change batch_first."
             )
+        if self.convention.kind == "mask":
+            self.convention = resolved(module, self.convention, padded, batch_dim)
         try:
             returned = self.convention.call(module, padded, batch_dim)
         except Exception as error:
@@ -101,7 +104,7 @@ class Link:
     def _stated_counts(
         self, returned: Any, output: Tensor, follower: Follower, batch_size: int
     ) -> Tensor | None:
-        """Counts that the stage returns are its word. Relative lengths are only a last resort."""
+        """Trust the counts that the stage returns. Relative lengths are only a last resort."""
         lengths = returned_lengths(returned, batch_size)
         if lengths is None or self.convention.kind not in ("counts", "relative"):
             return None

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from lengthwise.errors import LengthError
+from lengthwise.padded import PaddedData
 from lengthwise.padded.conversions import checked_counts
-from lengthwise.tracking.calling import Stage, describe, unwrap
-from lengthwise.tracking.probing import Prober, Refusal
+from lengthwise.probing.conventions import Stage, describe, unwrap
+from lengthwise.probing.masks import resolved
+from lengthwise.tracking.prober import Prober, Refusal
 from lengthwise.tracking.stage_map import StageMap
 
 
@@ -65,6 +67,11 @@ def length_map(module: Stage, example: Tensor, time_dim: int = 1) -> LengthMap:
     time_dim %= example.ndim
     name = describe(stage)
     batch_dim = int(time_dim == 0) if example.ndim > 1 else None
+    if convention.kind == "mask" and batch_dim is not None:
+        whole = PaddedData(
+            example.movedim(batch_dim, 0), [1.0] * example.shape[batch_dim], time_dim or 1
+        )
+        convention = resolved(stage, convention, whole, batch_dim)
     try:
         found = StageMap(Prober(stage, convention, example, time_dim, batch_dim), name)
     except LengthError as error:

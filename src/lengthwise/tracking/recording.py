@@ -1,19 +1,21 @@
 """Recording the shapes inside one forward pass, without paying for its arithmetic."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from lengthwise.padded import PaddedData
+from lengthwise.probing.nested import is_dense, leaves
+from lengthwise.probing.observers import Observer, Site, without_modes
 from lengthwise.tracking.arithmetic import Notes, watched
-from lengthwise.tracking.sites import Site, SiteMode
 from lengthwise.tracking.steps import Interpolate, SincResample, Step
 
 Shape = tuple[int, ...]
-# A site, and the position of an argument or OUTPUT.
-Slot = tuple[Site, int]
+# A site, and the position of a function's argument or OUTPUT, or the path of a submodule's tensor.
+Slot = tuple[Site, int | str]
 OUTPUT = -1
 
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
@@ -29,36 +31,47 @@ class Trace:
     # Sizes that come out of floating-point arithmetic, which no amount of probing pins down.
     rules: dict[Site, list[Step]] = field(default_factory=dict)
     notes: Notes = field(default_factory=dict)
-    pads: dict[Site, list[int]] = field(default_factory=dict)
     output: Shape = ()
 
 
-class Recorder(SiteMode):
-    """Fills a `Trace`. With `hollow`, the costly operations return zeros of the right shape."""
+class Recorder(Observer):
+    """Fills a `Trace`. With `shapes_only`, the costly operations return zeros of the right shape."""
 
-    def __init__(self, hollow: bool) -> None:
-        super().__init__()
+    def __init__(self, modules: Mapping[str, nn.Module], shapes_only: bool) -> None:
+        super().__init__(modules)
         self.trace = Trace()
-        self._hollow = hollow
+        self._shapes_only = shapes_only
 
-    def visit(self, site: Site, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        given = [*args, *kwargs.values()][:_RECORDED_ARGUMENTS]
-        if site.function == "pad" and all(isinstance(amount, int) for amount in given[1]):
-            self.trace.pads[site] = [int(amount) for amount in given[1]]
-        if site.function in ("cat", "concat", "concatenate"):
+    def on_module(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        site = self.site("forward")
+        self._note_tensors(site, {"args": args, "kwargs": kwargs})
+        result = run(*args, **kwargs)
+        self._note_tensors(site, {"result": result})
+        return result
+
+    def _note_tensors(self, site: Site, value: object) -> None:
+        with without_modes():
+            for path, leaf in leaves(value):
+                data = leaf.data if isinstance(leaf, PaddedData) else leaf
+                if is_dense(data):
+                    self.trace.shapes[site, path] = tuple(data.shape)
+
+    def on_function(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        site, given = self.site(name), [*args, *kwargs.values()][:_RECORDED_ARGUMENTS]
+        if name in ("cat", "concat", "concatenate"):
             given = list(given[0])
-        before = [tuple(value.shape) if _is_dense(value) else None for value in given]
-        result = _hollow_result(site.function, function, args, kwargs) if self._hollow else None
+        before = [tuple(value.shape) if is_dense(value) else None for value in given]
+        result = _shaped_zeros(name, function, args, kwargs) if self._shapes_only else None
         if result is None:
             result = function(*args, **kwargs)
         for position, shape in enumerate(before):
             if shape is not None:
                 self.trace.shapes[site, position] = shape
         first = result[0] if isinstance(result, tuple) and result else result
-        if _is_dense(first):
+        if is_dense(first):
             self.trace.shapes[site, OUTPUT] = tuple(first.shape)
             self._note_rule(site, kwargs)
-        return self._watched(result) if site.function == "size" else result
+        return self._watched(result) if name == "size" else result
 
     def _watched(self, sizes: Any) -> Any:
         if isinstance(sizes, torch.Size):
@@ -79,13 +92,9 @@ class Recorder(SiteMode):
             self.trace.rules[site] = [SincResample(names["orig_freq"], names["new_freq"], dtype)]
 
 
-def _is_dense(value: object) -> bool:
-    return isinstance(value, Tensor) and not value.is_nested
-
-
-def _hollow_result(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def _shaped_zeros(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Let the real kernel check a sliver of the input and say the shape; None to run it whole."""
-    if len(args) < 2 or not _is_dense(data := args[0]):
+    if len(args) < 2 or not is_dense(data := args[0]):
         return None
     if (name in CONVOLUTIONS and data.ndim == args[1].ndim) or (name == "linear" and data.ndim > 1):
         empty = function(data[:0], *args[1:], **kwargs)

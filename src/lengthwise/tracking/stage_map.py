@@ -9,16 +9,16 @@ from torch import Tensor
 from lengthwise.errors import LengthError
 from lengthwise.padded.data import name_utterances
 from lengthwise.tracking.fitting import Derivation
-from lengthwise.tracking.probing import Prober, Refusal
+from lengthwise.tracking.probe_search import NotDetermined, ProbeSearch, not_determined
+from lengthwise.tracking.prober import Prober, Refusal
 from lengthwise.tracking.steps import Counts, Formula
-from lengthwise.tracking.survey import NotDetermined, Survey, not_determined
 
 # A formula that a batch confirms at its full width is tested again once the width has grown so.
 _RETEST_GROWTH = 2
 
 
 class StageMap:
-    """A formula where the survey finds one, and otherwise the module's answer for each count.
+    """A formula where the search finds one, and otherwise the module's answer for each count.
 
     Attributes:
         time_dim: The output's time axis; None if the module pools time away.
@@ -35,14 +35,13 @@ class StageMap:
         self._answers: dict[int, int] = {}
         self.undetermined: NotDetermined | None = None
         with self.probing():
-            self.survey = Survey(prober)
-            layout = self.survey.layout()
-            self.time_dim, self.batch_dim = layout.time_dim, layout.batch_dim or 0
-            self.min_length = self.survey.min_length
-            self._first_shape = self.survey.traces[self.min_length].output
+            self.search = ProbeSearch(prober)
+            self.time_dim, self.batch_dim = self.search.output_axes()
+            self.min_length = self.search.min_length
+            self._first_shape = self.search.traces[self.min_length].output
             self.rank = len(self._first_shape)
             self._establish(prober.example_length)
-        self._confirmed = max(self.survey.traces)
+        self._confirmed = max(self.search.traces)
 
     @property
     def _formula(self) -> Formula | None:
@@ -50,7 +49,7 @@ class StageMap:
 
     @contextmanager
     def probing(self) -> Iterator[None]:
-        """The block in which the survey may be used. Its errors come out naming the stage."""
+        """The block in which the search may be used. Its errors come out naming the stage."""
         try:
             with self._prober.session():
                 yield
@@ -68,10 +67,10 @@ class StageMap:
     def _establish(self, reach: int) -> None:
         if self.time_dim is None:
             return
-        self._rule = self.survey.establish(self.time_dim, reach)
-        self._exceptions = self.survey.exceptions()
+        self._rule = self.search.establish(self.time_dim, reach)
+        self._exceptions = self.search.exceptions()
         try:
-            self.survey.check_determined(thorough=self._formula is None)
+            self.search.check_determined(thorough=self._formula is None)
         except NotDetermined as error:
             # Kept for later: a stage that returns its own counts needs only the layout.
             self.undetermined = error
@@ -106,6 +105,12 @@ class StageMap:
             and self.undetermined is None
         )
 
+    def off_formula(self, counts: Counts) -> list[int]:
+        """Those of these counts for which the module, when asked, departs from the formula."""
+        if self._rule is None or not (self._rule.hand_computed or self._exceptions):
+            return []
+        return counts[self._apply(counts, None) != self._rule.formula(counts)].tolist()
+
     def require_map(self) -> None:
         """Raise unless the output has counts that follow from the input's."""
         if self.undetermined is not None:
@@ -119,10 +124,10 @@ class StageMap:
             agrees = self._formula.at(length) == size
             if agrees and length <= self._confirmed:
                 return
-            if not agrees or length > _RETEST_GROWTH * self.survey.reach:
+            if not agrees or length > _RETEST_GROWTH * self.search.reach:
                 with self.probing():
                     if not agrees:
-                        self.survey.probe(length)
+                        self.search.probe(length)
                     self._establish(length)
                 self.require_map()
             self._confirmed = max(self._confirmed, length)
@@ -150,7 +155,7 @@ class StageMap:
     def check_minimum(self, counts: Counts, ids: Sequence[str] | None) -> None:
         """Raise, naming the utterances, if a count is too short for the stage."""
         short = counts < self.min_length
-        if short.any() and len(self.survey.traces) == 1:
+        if short.any() and len(self.search.traces) == 1:
             raise LengthError(
                 f"{self._name} accepts only {self.min_length} steps on axis "
                 f"{self._prober.time_dim}, so it does not take that axis for time. Transpose the "

@@ -12,16 +12,15 @@ import numpy as np
 from torch import nn
 
 from lengthwise.auditing.report import Report
-from lengthwise.auditing.sandbox import sandboxed
-from lengthwise.auditing.subject import shown_name
-from lengthwise.callbacks.steps import data_checks
-from lengthwise.callbacks.steps.batches import Fields
-from lengthwise.callbacks.steps.capture import Capture, inside_compiled
-from lengthwise.callbacks.steps.replay import replay
-from lengthwise.callbacks.steps.timeline import Timeline
+from lengthwise.auditing.steps import data_checks
+from lengthwise.auditing.steps.batches import Fields
+from lengthwise.auditing.steps.capture import Capture, inside_compiled, is_sealed
+from lengthwise.auditing.steps.replay import replay
+from lengthwise.auditing.steps.timeline import Timeline
 from lengthwise.errors import ConfigError
 from lengthwise.padded import PaddedData
-from lengthwise.sealing.sealed import Sealed
+from lengthwise.probing.reachable import shown_name
+from lengthwise.probing.sandbox import Sandbox
 
 NO_INPUTS = (
     "The batch has no padded input with lengths that could be recognised. Say where they are "
@@ -40,7 +39,7 @@ class Scope:
     def validate(self, model: nn.Module) -> None:
         """Refuse stages that the model does not have, or that cannot be run by themselves."""
         names = {shown_name(name): module for name, module in model.named_modules()}
-        seals = [name for name, module in names.items() if isinstance(module, Sealed)]
+        seals = [name for name, module in names.items() if is_sealed(module)]
         for stage in self.stages or ():
             if outer := next((name for name in seals if stage.startswith(f"{name}.")), None):
                 raise ConfigError(
@@ -61,7 +60,7 @@ class StepCheck:
     def __init__(self, model: nn.Module, padded: PaddedData, scope: Scope) -> None:
         self.model, self.padded, self.scope = model, padded, scope
         self.rows = _spread(padded.host_counts.tolist(), scope.max_utterances)
-        self.capture = Capture(len(padded.data), self.rows, scope.stages)
+        self.capture = Capture(model, len(padded.data), self.rows, scope.stages)
         self.timeline = Timeline(padded, self.rows)
         # What a rehearsal raised.
         self.failure: Exception | None = None
@@ -80,10 +79,14 @@ class StepCheck:
 
     def rehearse(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         """Run the step on the side: on a copy of the batch, uncompiled, leaving no trace."""
-        with sandboxed(self.model, self.padded.data.device):
+
+        def watched() -> None:
+            with self.capture.watching(is_eager=True):
+                step(*copy.deepcopy(args), **kwargs)
+
+        with Sandbox(self.model, self.padded.data.device) as sandbox:
             try:
-                with self.capture.watching(self.model, is_eager=True):
-                    step(*copy.deepcopy(args), **kwargs)
+                sandbox.run(watched, training=True)
             except Exception as error:  # the calls made so far may well show why
                 self.failure = error
 
@@ -95,7 +98,7 @@ class StepCheck:
                 gc.disable()
                 stack.callback(gc.enable)
             report = replay(self.capture.calls, self.timeline, **options)
-        called = {call.name for call in self.capture.calls if call.module is not None}
+        called = {seen.name for seen in self.capture.calls if seen.call.stage is not None}
         if missed := [stage for stage in self.scope.stages or () if stage not in called]:
             report.notes.append(f"The step did not call {', '.join(missed)} on a padded tensor.")
         elif not called:

@@ -7,101 +7,86 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from lengthwise.auditing.claims import Claim, is_mask, read_claim
-from lengthwise.auditing.layout import Layout, Shape, find_layouts
-from lengthwise.auditing.ports import Port
-from lengthwise.auditing.runner import ROOT, Boundary, Call, Conditions, Runner, Visitor
+from lengthwise.auditing.layout import Layout, Shape, find_layouts, stage_tolerance
+from lengthwise.auditing.runner import ROOT, Boundary, Conditions, Runner, Stack, Visitor
+from lengthwise.probing.length_detection import Lengths, find_lengths, is_mask
+from lengthwise.probing.nested import Flat
 
 RESULT = Boundary(ROOT, True)
-
-# Times a tensor's largest magnitude. Each is a few times what one layer's rounding reaches;
-# errors do not add up over layers, because stages are compared on identical inputs.
-_TOLERANCES = {torch.float64: 5e-7, torch.float16: 8e-3, torch.bfloat16: 3e-2}
-_FLOAT32_TOLERANCE = 5e-5
-_TF32_TOLERANCE = 2e-3
+_ZERO = torch.zeros((), device="cpu")
 
 
 @dataclass
-class Sight:
+class View:
     """What is remembered of a boundary: no values, except lengths."""
 
     shapes: dict[str, Shape] = field(default_factory=dict)
-    claims: dict[str, Claim] = field(default_factory=dict)
+    lengths: dict[str, Lengths] = field(default_factory=dict)
     stated: dict[str, tuple[str, int]] = field(default_factory=dict)
     # Alone, and beside lengths: the tensors and axes whose last step is all zero.
     zero_ends: set[tuple[str, int]] = field(default_factory=set)
 
     @classmethod
-    def of(cls, port: Port, rows: int) -> "Sight":
-        sight = cls(stated=port.stated)
-        for path, tensor in port.tensors.items():
-            if claim := read_claim(path, tensor, rows):
-                sight.claims[path] = claim
-            if not (is_mask(path, tensor) or (claim and _is_lengths(claim, port))):
-                sight.shapes[path] = tuple(tensor.shape)
-        return sight
+    def of(cls, flat: Flat, rows: int, returned: bool = False) -> "View":
+        view = cls(lengths=find_lengths(flat, rows, returned), stated=flat.stated)
+        for path, tensor in flat.tensors.items():
+            found = view.lengths.get(path)
+            if not (is_mask(path, tensor) or (found and (found.certain or len(flat.tensors) > 1))):
+                view.shapes[path] = tuple(tensor.shape)
+        return view
 
 
-def _is_lengths(claim: Claim, port: Port) -> bool:
-    return claim.named or len(port.tensors) > 1
-
-
-class Trace:
-    """One run: a sight of each boundary, in execution order, and a copy of the result."""
+class Run:
+    """One run: a view of each boundary, in execution order, and a copy of the result."""
 
     def __init__(
         self, runner: Runner, rows: Sequence[int], width: int, conditions: Conditions
     ) -> None:
-        self.sights: dict[Boundary, Sight] = {}
-        self.result = Port()
+        self.views: dict[Boundary, View] = {}
+        self.result = Flat()
         self.nbytes = 0
         self._rows = len(rows)
         self._is_alone = len(set(rows)) == 1
-        outcome = runner.run(rows, width, conditions, self._visit, fingerprint=True)
-        assert outcome is not None
-        self.outcome = outcome
+        self.observed = runner.run(rows, width, conditions, self._visit)
         self.calls = Counter(
-            (at.call[:-1], at.call[-1][0]) for at in self.sights if at.call and at.out
+            (at.call[:-1], at.call[-1][0]) for at in self.views if at.call and at.out
         )
 
-    def _visit(self, boundary: Boundary, port: Port) -> None:
-        sight = self.sights[boundary] = Sight.of(port, self._rows)
-        if self._is_alone and sight.claims:
-            sight.zero_ends = _zero_ends(sight, port)
+    def _visit(self, boundary: Boundary, flat: Flat) -> None:
+        had_lengths = boundary.out and bool(self.views[boundary._replace(out=False)].lengths)
+        view = self.views[boundary] = View.of(flat, self._rows, had_lengths)
+        if self._is_alone and view.lengths:
+            view.zero_ends = _zero_ends(view, flat)
         if boundary.out:
-            self.nbytes += sum(tensor.nbytes for tensor in port.tensors.values())
+            self.nbytes += sum(tensor.nbytes for tensor in flat.tensors.values())
         if boundary == RESULT:
-            self.result = snapshot(port)
+            self.result = replace(flat, tensors={p: t.clone() for p, t in flat.tensors.items()})
 
 
-def _zero_ends(sight: Sight, port: Port) -> set[tuple[str, int]]:
-    counts = [claim.values[0] for claim in sight.claims.values() if claim.kind != "relative"]
-    axes = sight.stated.values() or [
-        (path, axis) for path, shape in sight.shapes.items() for axis in range(len(shape))
+def _zero_ends(view: View, flat: Flat) -> set[tuple[str, int]]:
+    counts = [lengths.values[0] for lengths in view.lengths.values() if lengths.kind != "relative"]
+    axes = view.stated.values() or [
+        (path, axis) for path, shape in view.shapes.items() for axis in range(len(shape))
     ]
     return {
         (path, axis)
         for path, axis in axes
         if counts
-        and port.tensors[path].shape[axis] > max(min(counts), 0)
-        and not port.tensors[path].select(axis, -1).any()
+        and flat.tensors[path].shape[axis] > max(min(counts), 0)
+        and not flat.tensors[path].select(axis, -1).any()
     }
 
 
-def snapshot(port: Port) -> Port:
-    """A copy that later work in place cannot change."""
-    return replace(port, tensors={path: tensor.clone() for path, tensor in port.tensors.items()})
-
-
-class Survey:
+class PairedRuns:
     """A batch and its utterances, lined up boundary by boundary.
 
     Attributes:
         rows: The batch positions that make up the batch here.
-        batch: The trace of the batch.
-        alone: By batch position, the traces of the utterances alone.
+        batch: The run of the batch.
+        alone: By batch position, the runs of the utterances alone.
         refused: By batch position, what the module raised for an utterance alone.
         copies: How many copies of an utterance make it "alone": one, unless the module needs more.
+        strictness: What the usual tolerance is divided by.
         needs_width: Whether the module takes one width only, so that padding stays on alone.
         healed: The calls whose NaN and inf are removed in later runs, so that they do not spread.
         unlocated: The calls whose input has a merged batch axis, in an order that stays in doubt.
@@ -112,40 +97,40 @@ class Survey:
         self.runner, self.conditions = runner, conditions
         # With a single row, nothing would tell the batch axis from any other axis of size 1.
         self.rows = list(rows) if len(rows) > 1 else [*rows, *rows]
-        self.batch = Trace(runner, self.rows, runner.subject.width, conditions)
-        self.alone: dict[int, Trace] = {}
+        self.batch = Run(runner, self.rows, runner.call.width, conditions)
+        self.alone: dict[int, Run] = {}
         self.refused: dict[int, Exception] = {}
-        self.copies = 1
+        self.copies = self.strictness = 1
         self.needs_width = False
-        self.healed: set[Call] = set()
-        self.unlocated: set[Call] = set()
-        self.children: dict[Call, list[Call]] = defaultdict(list)
+        self.healed: set[Stack] = set()
+        self.unlocated: set[Stack] = set()
+        self.children: dict[Stack, list[Stack]] = defaultdict(list)
         self._layouts: dict[Boundary, dict[str, list[Layout]]] = {}
 
     def add_alone(self, items: Sequence[int]) -> None:
         """Run these utterances alone, longest first."""
-        counts = self.runner.subject.counts
+        counts = self.runner.call.counts
         longest, *others = sorted(set(items), key=lambda item: (-counts[item], item))
-        self._trace_alone(longest)
+        self._run_alone(longest)
         # Batch statistics refuse a single row, and a careless `squeeze()` drops its batch axis.
         if longest in self.refused or _ranks(self.alone[longest]) != _ranks(self.batch):
             self.copies = 3 if len(self.rows) == 2 else 2
             self.alone.clear()
             self.refused.clear()
-            self._trace_alone(longest)
+            self._run_alone(longest)
         for item in others:
-            self._trace_alone(item)
+            self._run_alone(item)
         if self.refused and self._takes_one_width(min(self.refused, key=counts.__getitem__)):
             self.needs_width = True
             for item in list(self.refused):
                 del self.refused[item]
-                self._trace_alone(item)
+                self._run_alone(item)
         self.alone = dict(sorted(self.alone.items()))
         self._pair_calls()
 
-    def part(self, rows: Sequence[int]) -> "Survey":
+    def part(self, rows: Sequence[int]) -> "PairedRuns":
         """A smaller batch of utterances that have been run alone already."""
-        part = Survey(self.runner, rows, self.conditions)
+        part = PairedRuns(self.runner, rows, self.conditions)
         if self.copies == len(part.rows):
             part.add_alone(rows)
         else:
@@ -156,60 +141,58 @@ class Survey:
         return part
 
     def _pair_calls(self) -> None:
-        for at in self.batch.sights:
+        for at in self.batch.views:
             if at.call and at.out and self._is_called_alike(at.call):
                 self.children[at.call[:-1]].append(at.call)
 
     def _takes_one_width(self, item: int) -> bool:
-        subject = self.runner.subject
+        call = self.runner.call
         try:
-            Trace(self.runner, [item] * self.copies, subject.width + 1, self.conditions)
+            Run(self.runner, [item] * self.copies, call.width + 1, self.conditions)
         except Exception:
-            return all(subject.counts[each] == subject.width for each in self.alone)
+            return all(call.counts[each] == call.width for each in self.alone)
         return False
 
-    def _width_alone(self, item: int) -> int:
-        return self.runner.subject.width if self.needs_width else self.runner.subject.counts[item]
+    def width_alone(self, item: int) -> int:
+        return self.runner.call.width if self.needs_width else self.runner.call.counts[item]
 
-    def _trace_alone(self, item: int) -> None:
-        rows, width = [item] * self.copies, self._width_alone(item)
+    def _run_alone(self, item: int) -> None:
+        rows, width = [item] * self.copies, self.width_alone(item)
         try:
-            self.alone[item] = Trace(self.runner, rows, width, self.conditions)
+            self.alone[item] = Run(self.runner, rows, width, self.conditions)
         except Exception as error:  # most often an utterance shorter than a kernel
             self.refused[item] = error.with_traceback(None)
 
-    def _is_called_alike(self, call: Call) -> bool:
+    def _is_called_alike(self, call: Stack) -> bool:
         """False inside a loop over frames or utterances, where calls cannot be paired."""
         key = (call[:-1], call[-1][0])
-        return all(trace.calls[key] == self.batch.calls[key] for trace in self.alone.values())
+        return all(run.calls[key] == self.batch.calls[key] for run in self.alone.values())
 
-    def is_paired(self, call: Call) -> bool:
+    def is_paired(self, call: Stack) -> bool:
         """Whether this call of the batch has a counterpart alone, as have all around it."""
         return all(self._is_called_alike(call[: at + 1]) for at in range(len(call)))
 
     def layouts(self, boundary: Boundary) -> dict[str, list[Layout]]:
         """For each tensor here that has a batch axis, where the utterances may lie in it."""
         if boundary not in self._layouts:
-            sights = {i: t.sights[boundary] for i, t in self.alone.items() if boundary in t.sights}
+            views = {i: t.views[boundary] for i, t in self.alone.items() if boundary in t.views}
             found = {}
-            for path, shape in self.batch.sights.get(boundary, Sight()).shapes.items():
-                alone = {
-                    i: sight.shapes[path] for i, sight in sights.items() if path in sight.shapes
-                }
+            for path, shape in self.batch.views.get(boundary, View()).shapes.items():
+                alone = {i: view.shapes[path] for i, view in views.items() if path in view.shapes}
                 if layouts := find_layouts(shape, len(self.rows), alone, self.copies):
-                    found[path] = [self._within_counts(each, path, sights) for each in layouts]
+                    found[path] = [self._within_counts(each, path, views) for each in layouts]
             self._layouts[boundary] = found
         return self._layouts[boundary]
 
-    def _within_counts(self, layout: Layout, path: str, sights: dict[int, Sight]) -> Layout:
+    def _within_counts(self, layout: Layout, path: str, views: dict[int, View]) -> Layout:
         """An utterance alone can have padding too, after a stage that pads to a fixed size."""
         real, time = dict(layout.real), layout.time
-        for item, sight in sights.items():
-            name = next((n for n, (data, _) in sight.stated.items() if data == path), None)
-            if name not in sight.claims or item not in real:
+        for item, view in views.items():
+            name = next((n for n, (data, _) in view.stated.items() if data == path), None)
+            if name not in view.lengths or item not in real:
                 continue
-            time, shape = sight.stated[name][1], real[item]
-            count = min(shape[time], int(sight.claims[name].values[0]))
+            time, shape = view.stated[name][1], real[item]
+            count = min(shape[time], int(view.lengths[name].values[0]))
             real[item] = (*shape[:time], count, *shape[time + 1 :])
         return replace(layout, real=real, time=time)
 
@@ -220,53 +203,74 @@ class Survey:
 
     def tolerance(self, dtype: torch.dtype) -> float:
         """The largest difference that counts as rounding, as a fraction of a tensor's scale."""
-        on_cpu = self.runner.subject.device.type == "cpu"
-        usual = _FLOAT32_TOLERANCE if on_cpu else _TF32_TOLERANCE
-        return max(_TOLERANCES.get(each, usual) for each in (dtype, *self.batch.outcome.halves))
+        return max(map(stage_tolerance, (dtype, *self.batch.observed.halves))) / self.strictness
+
+    def compared(self) -> set[int]:
+        """The utterances that can be found in some call's result, and are not all NaN alone."""
+        found: set[int] = set()
+        for at in reversed(self.batch.views):
+            if at.out and len(found) < len(self.alone) and self.is_paired(at.call):
+                found.update(item for each in self.layouts(at).values() for item in each[0].real)
+        blank = {i for i in found if all(t.isnan().all() for t in self._results(i) or [_ZERO])}
+        return found - blank
+
+    def _results(self, item: int) -> list[Tensor]:
+        return list(self.alone[item].result.tensors.values())
+
+    def cut_short(self) -> list[int]:
+        """Those whose first result is larger alone than their row of the batch."""
+        batch = next(iter(self.batch.result.tensors.values()), _ZERO).shape
+        firsts = {item: (*self._results(item), _ZERO)[0].shape for item in self.alone}
+        return [
+            item
+            for item, shape in firsts.items()
+            if (batch[:1], shape[:1], len(shape)) == ((len(self.rows),), (self.copies,), len(batch))
+            and any(alone > room for alone, room in zip(shape[1:], batch[1:], strict=True))
+        ]
 
     def run_batch(
         self,
         visit: Visitor,
-        watched: Container[Call] | None,
+        watched: Container[Stack] | None,
         conditions: Conditions | None = None,
         extra_width: int = 0,
     ) -> None:
         """Run the batch again, with NaN and inf removed from the results of `healed` calls."""
 
-        def heal_and_visit(boundary: Boundary, port: Port) -> None:
+        def heal_and_visit(boundary: Boundary, flat: Flat) -> None:
             if boundary.out and boundary.call in self.healed:
-                for tensor in port.tensors.values():
+                for tensor in flat.tensors.values():
                     if tensor.is_floating_point():
                         tensor.data = tensor.nan_to_num(0, 0, 0)
             if watched is None or boundary.call in watched:
-                visit(boundary, port)
+                visit(boundary, flat)
 
-        width = self.runner.subject.width + extra_width
+        width = self.runner.call.width + extra_width
         shown = None if self.healed else watched
         self.runner.run(self.rows, width, conditions or self.conditions, heal_and_visit, shown)
 
-    def run_alone(self, item: int, visit: Visitor, watched: Container[Call] | None) -> None:
+    def run_alone(self, item: int, visit: Visitor, watched: Container[Stack] | None) -> None:
         """Run one utterance alone again."""
-        width = self._width_alone(item)
+        width = self.width_alone(item)
         self.runner.run([item] * self.copies, width, self.conditions, visit, watched)
 
-    def record(self, calls: Container[Call], extra_width: int = 0) -> dict[Boundary, Port]:
+    def record(self, calls: Container[Stack], extra_width: int = 0) -> dict[Boundary, Flat]:
         """Copies of what crosses the boundaries of these calls in the batch."""
-        ports: dict[Boundary, Port] = {}
+        recorded: dict[Boundary, Flat] = {}
         last: list[Tensor] = []
 
-        def keep(boundary: Boundary, port: Port) -> None:
+        def keep(boundary: Boundary, flat: Flat) -> None:
             # Most results are the next call's argument: one copy serves both.
             tensors = {
                 path: next((old for old in last if _same(old, tensor)), None)
-                for path, tensor in port.tensors.items()
+                for path, tensor in flat.tensors.items()
             }
-            copies = {p: port.tensors[p].clone() if t is None else t for p, t in tensors.items()}
+            copies = {p: flat.tensors[p].clone() if t is None else t for p, t in tensors.items()}
             last[:] = copies.values()
-            ports[boundary] = replace(port, tensors=copies)
+            recorded[boundary] = replace(flat, tensors=copies)
 
         self.run_batch(keep, calls, extra_width=extra_width)
-        return ports
+        return recorded
 
 
 def _same(first: Tensor, second: Tensor) -> bool:
@@ -274,5 +278,5 @@ def _same(first: Tensor, second: Tensor) -> bool:
     return alike and torch.equal(first, second)
 
 
-def _ranks(trace: Trace) -> list[int]:
-    return [tensor.ndim for tensor in trace.result.tensors.values()]
+def _ranks(run: Run) -> list[int]:
+    return [tensor.ndim for tensor in run.result.tensors.values()]

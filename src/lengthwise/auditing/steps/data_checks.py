@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from lengthwise.auditing.drift import Miscounts
+from lengthwise.auditing.drift import Miscounts, with_miscounts
 from lengthwise.auditing.findings import Finding
-from lengthwise.auditing.wording import miscount
-from lengthwise.callbacks.steps.timeline import Axis
+from lengthwise.auditing.steps.timeline import StepAxis
 from lengthwise.padded import PaddedData
 from lengthwise.padded.data import name_utterances
 
@@ -53,13 +52,15 @@ def check_loader(
         ),
     ]
     return [
-        miscount("drift", stage, "data", wrong, padded.ids, problem, remedy)
+        with_miscounts(
+            Finding("drift", stage, [], padded.ids, "data"), "drift", wrong, problem, remedy
+        )
         for stage, wrong, problem, remedy in checks
         if wrong
     ]
 
 
-def ctc_room_in_batch(axis: Axis, needs: dict[int, int], ids: list[str] | None) -> str | None:
+def ctc_room_in_batch(axis: StepAxis, needs: dict[int, int], ids: list[str] | None) -> str | None:
     """A warning if some utterance of the batch has fewer frames than CTC needs for its target."""
     short = [item for item, need in needs.items() if axis.counts[item] + axis.slack < need]
     if not short:

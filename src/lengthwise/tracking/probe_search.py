@@ -2,14 +2,13 @@
 
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 
 from lengthwise.errors import LengthError
 from lengthwise.tracking.arithmetic import Calculation, Exceptions, calculations
 from lengthwise.tracking.fitting import Derivation, Series, derive
-from lengthwise.tracking.probing import ROWS, Prober, Refusal
+from lengthwise.tracking.prober import ROWS, Prober, Refusal
 from lengthwise.tracking.recording import OUTPUT, Shape, Trace
 
 MOST_PROBES = 200
@@ -24,6 +23,7 @@ _PROBES_A_ROUND = 5
 # Unevenly spaced, so that they do not all fall on one phase of a longer period.
 _HAND_COMPUTED_EDGES = (2, 3, 5, 8, 11, 15, 20, 26, 33, 41, 50, 60, 71, 83, 96)
 _REPEATS = 16
+_TEXTS = 4
 _CONTENT_STEPS = 4000
 _PRODUCTS = ("matmul", "__matmul__", "bmm", "einsum")
 
@@ -32,15 +32,7 @@ class NotDetermined(LengthError):
     """The output's length is not a function of the input's."""
 
 
-@dataclass(frozen=True)
-class Layout:
-    """Where the output has its time (None: pooled away) and its batch (None: unknown)."""
-
-    time_dim: int | None
-    batch_dim: int | None
-
-
-class Survey:
+class ProbeSearch:
     """The probes of one stage, and what follows from them. Use it inside `prober.session()`.
 
     Attributes:
@@ -80,9 +72,9 @@ class Survey:
         limit = max(_SEARCH_ELEMENTS // self.prober.step_size, 16)
         ladder = [4**power for power in range(9) if 4**power <= limit]
         high = next((n for n in sorted({*ladder, example} - {0}) if self.probe(n)), None)
-        if high is None and self.prober.hollow:
-            # Perhaps the stage checks its own values, and dislikes the zeros of a hollow run.
-            self.prober.hollow = False
+        if high is None and self.prober.shapes_only:
+            # Perhaps the stage checks its own values, and dislikes the zeros of a run for shapes only.
+            self.prober.shapes_only = False
             self.refusals.clear()
             return self._find_minimum()
         if high is None:
@@ -114,7 +106,7 @@ class Survey:
     def _look_for_late_growth(self) -> None:
         """An output padded to a minimum or to whole chunks looks fixed to short probes."""
         first, length = self.traces[self.min_length], max(self.traces)
-        far = _FAR_ELEMENTS // self.prober.step_size
+        far = 0 if self._only_pools() else _FAR_ELEMENTS // self.prober.step_size
         while length < far and len({trace.output for trace in self.traces.values()}) == 1:
             length = min(4 * length, far)
             trace = self.probe(length) if self.prober.is_cheap(length) else None
@@ -134,8 +126,8 @@ class Survey:
                 self.probe(length)
             self.min_length = self._shortest_accepted(min(self.traces))
 
-    def layout(self) -> Layout:
-        """Tell the output's time axis by which one grows, and its batch axis likewise."""
+    def output_axes(self) -> tuple[int | None, int]:
+        """The output's time axis (None: pooled away) and batch axis, told by which ones grow."""
         shapes = [trace.output for trace in self.traces.values()]
         growing = [axis for axis, sizes in enumerate(zip(*shapes)) if len(set(sizes)) > 1]  # noqa: B905
         if len(growing) > 1 or len({len(shape) for shape in shapes}) > 1:
@@ -144,14 +136,13 @@ class Survey:
                 f"{self.traces[max(self.traces)].output} as the input grows. Make it one module "
                 "with the stage after it"
             )
-        batch_dim = self._batch_axis(growing)
-        return Layout(growing[0] if growing else self._fixed_axis(shapes[0]), batch_dim)
+        return growing[0] if growing else self._fixed_axis(shapes[0]), self._batch_axis(growing)
 
-    def _batch_axis(self, growing: list[int]) -> int | None:
+    def _batch_axis(self, growing: list[int]) -> int:
         if self.prober.batch_dim is None:
-            return None
+            return 0
         shape = self.traces[self.min_length].output
-        wider = self.wider_trace(self.min_length).output
+        wider = self.prober.run(self.min_length, ROWS + 1).output
         axes = [axis for axis, sizes in enumerate(zip(shape, wider)) if sizes == (ROWS, ROWS + 1)]  # noqa: B905
         if len(axes) != 1 or axes == growing:
             raise LengthError(
@@ -159,10 +150,6 @@ class Survey:
                 f"{ROWS + 1} give {wider}. Make it one module with the stage that restores the axis"
             )
         return axes[0]
-
-    def wider_trace(self, length: int) -> Trace:
-        """The trace of an accepted count with one more utterance, which shows the batch axes."""
-        return self.prober.run(length, ROWS + 1)
 
     def _fixed_axis(self, shape: Shape) -> int | None:
         """With nothing growing, time was either pooled away or padded to a fixed size."""
@@ -251,6 +238,8 @@ class Survey:
         loud = torch.ones(length)
         middle = (torch.arange(length) * 3 // length == 1).float()
         trials: list[tuple[int, torch.Tensor | None]] = [(length, loud), (length, middle)]
+        if not self.prober.is_signal:  # two random texts may well last equally long
+            trials += [(length, loud)] * _TEXTS
         if thorough:
             longest = max((n for n in self.traces if self.prober.is_cheap(n)), default=length)
             trials += [(longest, None)] * _REPEATS

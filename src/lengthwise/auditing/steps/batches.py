@@ -1,21 +1,22 @@
 """Finding the audio, its lengths and the ids in anyone's batch."""
 
-from collections.abc import Iterator, Mapping
+from collections import namedtuple
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lengthwise.auditing.claims import Claim, read_claim
-from lengthwise.auditing.ports import is_number_list, join, parts
 from lengthwise.errors import ConfigError
 from lengthwise.padded import PaddedBatch, PaddedData
+from lengthwise.probing.length_detection import Lengths, read_lengths
+from lengthwise.probing.nested import is_column, is_number_list, join, leaves
 
 _INPUT_NAMES = ("wav", "sig", "audio", "feats", "features", "inputs", "input_values", "src_tokens")
 # Best first: beside an `utt_id`, fairseq's `id` holds row numbers.
 _ID_NAMES = ("utt_id", "utt_ids", "uttid", "id", "ids", "key", "keys", "cut")
-_DEEPEST = 3
+_Pair = namedtuple("_Pair", "data lengths")
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Fields:
 
     def read(self, batch: Any) -> PaddedData | None:
         """The batch's inputs with their counts and ids, or None if they cannot be found."""
-        found = dict(_walk(batch, "", 0))
+        found = _fields(batch)
         inputs = follow(batch, self.inputs, "inputs") if self.inputs else _guess_inputs(found)
         if isinstance(inputs, PaddedData) and not (self.lengths or self.ids) and inputs.ids:
             return inputs
@@ -64,16 +65,16 @@ class Fields:
         return None if lengths is None else self._padded(data, lengths, ids)
 
     def _padded(self, data: Tensor, lengths: Tensor, ids: list[Any] | None) -> PaddedData:
-        claim = read_claim("lengths" if lengths.ndim == 1 else "mask", lengths, len(data))
-        if claim is None:
+        said = read_lengths("lengths" if lengths.ndim == 1 else "mask", lengths, len(data))
+        if said is None:
             raise ConfigError(
                 f"lengths={self.lengths!r} holds a tensor of shape {tuple(lengths.shape)}, not "
                 f"relative lengths, counts or a mask for {len(data)} utterances."
             )
-        axis = self.time_dim or _time_axis(data, claim)
-        if claim.kind == "relative":
+        axis = self.time_dim or _time_axis(data, said)
+        if said.kind == "relative":
             return PaddedData(data, lengths, axis, ids)
-        return PaddedData.from_counts(data, claim.counts(0), axis, ids)
+        return PaddedData.from_counts(data, said.counts(0), axis, ids)
 
     def _ids(self, batch: Any, found: dict[str, Any], size: int) -> list[Any] | None:
         if self.ids:
@@ -81,7 +82,7 @@ class Fields:
         listed = {
             path: value.tolist() if isinstance(value, Tensor) else list(value)
             for path, value in found.items()
-            if _is_column(value) or (isinstance(value, Tensor) and value.ndim == 1)
+            if is_column(value) or (isinstance(value, Tensor) and value.ndim == 1)
         }
         listed = {path: values for path, values in listed.items() if len(values) == size}
         names = {path.rpartition(".")[2].lower(): path for path in reversed(listed)}
@@ -109,7 +110,7 @@ def follow(batch: Any, path: str, option: str) -> Any:
         try:
             value = _step(value, name)
         except (AttributeError, LookupError):
-            paths = ", ".join(dict(_walk(batch, "", 0))) or "nothing that has a name"
+            paths = ", ".join(_fields(batch)) or "nothing that has a name"
             raise ConfigError(
                 f"{option}={path!r} leads nowhere: there is no {name!r}. The batch has {paths}."
             ) from None
@@ -130,22 +131,23 @@ def _is_padded(value: Any) -> bool:
     return isinstance(value, PaddedData) or getattr(value, "_fields", None) == ("data", "lengths")
 
 
-def _is_column(value: Any) -> bool:
-    """Whether this is a list with one plain entry for each utterance."""
-    containers = (Tensor, PaddedData, Mapping, tuple, list)
-    return isinstance(value, list | tuple) and not any(isinstance(v, containers) for v in value)
-
-
-def _walk(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Tensor) or _is_padded(value) or _is_column(value):
-        yield path, value
-    elif depth < _DEEPEST:
-        held = value.as_dict() if isinstance(value, PaddedBatch) else parts(value)
-        if not held and not depth:  # SpeechBrain's batch, and other plain classes
-            held = getattr(value, "__dict__", {})
-        for name, part in held.items():
-            if not str(name).startswith("_"):
-                yield from _walk(part, join(path, name), depth + 1)
+def _fields(batch: Any) -> dict[str, Any]:
+    """By dotted path, the batch's tensors, padded fields and columns."""
+    if isinstance(batch, PaddedBatch):
+        batch = batch.as_dict()
+    elif not isinstance(batch, Mapping | tuple | list | PaddedData | Tensor):
+        batch = getattr(batch, "__dict__", batch)  # SpeechBrain's batch, and other plain classes
+    found = {}
+    for path, leaf in leaves(batch):
+        if isinstance(leaf, PaddedBatch):
+            found.update({join(path, name): each for name, each in _fields(leaf).items()})
+        elif isinstance(leaf, Tensor | PaddedData) or is_column(leaf):
+            found[path] = leaf
+    # SpeechBrain's padded field is a pair, which goes by the field's own name.
+    for path in [path.removesuffix(".data") for path in found if path.endswith(".data")]:
+        if f"{path}.lengths" in found:
+            found[path] = _Pair(found.pop(f"{path}.data"), found.pop(f"{path}.lengths"))
+    return {path: leaf for path, leaf in found.items() if not path.startswith("_")}
 
 
 def _guess_inputs(found: dict[str, Any]) -> Any:
@@ -163,26 +165,26 @@ def _guess_lengths(found: dict[str, Any], data: Tensor) -> Tensor | None:
     fitting, loose = [], []
     for path, value in found.items():
         tensor = torch.tensor(value) if is_number_list(value) else value
-        claim = isinstance(tensor, Tensor) and tensor.ndim and read_claim(path, tensor, len(data))
-        if not claim:
+        said = isinstance(tensor, Tensor) and tensor.ndim and read_lengths(path, tensor, len(data))
+        if not said:
             continue
-        longest = claim.width or max(claim.values)
-        if claim.kind == "relative" or longest in data.shape[1:]:
-            fitting.append((not claim.named, tensor))
-        elif claim.kind == "counts" and claim.named and longest < max(data.shape[1:]) < 4 * longest:
+        longest = said.width or max(said.values)
+        if said.kind == "relative" or longest in data.shape[1:]:
+            fitting.append((not said.certain, tensor))
+        elif said.kind == "counts" and said.certain and longest < max(data.shape[1:]) < 4 * longest:
             loose.append(tensor)
     fitting.sort(key=lambda each: each[0])
     return next(iter([tensor for _, tensor in fitting] + loose), None)
 
 
-def _time_axis(data: Tensor, claim: Claim) -> int:
-    longest = claim.width or max(claim.values)
+def _time_axis(data: Tensor, said: Lengths) -> int:
+    longest = said.width or max(said.values)
     axes = [axis for axis in range(1, data.ndim) if data.shape[axis] > max(longest - 1, 1)] or [1]
     axes = [axis for axis in axes if data.shape[axis] == longest] or axes
     if len(axes) == 1:
         return axes[0]
-    shortest = claim.values.index(min(claim.values))
-    share = min(claim.values) / (max(claim.values) or 1)
+    shortest = said.values.index(min(said.values))
+    share = min(said.values) / (max(said.values) or 1)
     return next((axis for axis in axes if ends_flat(data[shortest], axis - 1, share)), axes[0])
 
 

@@ -1,8 +1,11 @@
 """Asking a module what it returns for an utterance of a given length."""
 
+import copy
+import itertools
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,10 +13,11 @@ from torch import Tensor, nn
 
 from lengthwise.errors import LengthError
 from lengthwise.padded import PaddedData
-from lengthwise.tracking.calling import Convention, Stage, main_output
-from lengthwise.tracking.isolation import modules_within, untraced
+from lengthwise.probing.call import autocast_type
+from lengthwise.probing.conventions import Convention, Stage, main_output
+from lengthwise.probing.reachable import modules_within, submodules
+from lengthwise.probing.sandbox import Sandbox
 from lengthwise.tracking.recording import Recorder, Trace
-from lengthwise.tracking.sites import aside
 
 # Two rows, so that `squeeze()` and batch statistics behave as they do in a real batch.
 ROWS = 2
@@ -48,10 +52,12 @@ class Prober:
         self.time_dim = time_dim
         self.batch_dim = batch_dim
         self.example_length = example.shape[time_dim]
-        self.hollow = True
-        self._modes = [
-            (module, module.training and not in_eval_mode) for module in modules_within(stage)
-        ]
+        self.is_signal = example.is_floating_point() or example.is_complex()
+        self.shapes_only = True
+        self._training = set() if in_eval_mode else _in_training(stage)
+        self._autocast = autocast_type(example.device)
+        self._modules = submodules(stage)
+        self._seeds, self._knows_hooks = itertools.count(), False
         seed = example.detach().narrow(time_dim, 0, min(self.example_length, _SEED_STEPS))
         seed = seed if batch_dim is None else seed.narrow(batch_dim, 0, 1)
         shape = [1 if axis == time_dim else size for axis, size in enumerate(seed.shape)]
@@ -60,14 +66,23 @@ class Prober:
         self._smallest: tuple[int, Trace] | None = None
         self._largest: tuple[int, Trace] | None = None
 
+    def in_present_mode(self) -> "Prober":
+        """The same prober, for the modes that the stage is in now."""
+        other = copy.copy(self)
+        other._training = _in_training(self.stage)
+        return other
+
     @contextmanager
     def session(self) -> Iterator[None]:
         """The block in which to probe. The stage is in the mode that it had with the example."""
-        with aside(), untraced(self.stage, self._seed.device):
-            for module, training in self._modes:
-                # In training, batch norm refuses one frame and may wait for other ranks.
-                is_norm = isinstance(module, nn.modules.batchnorm._BatchNorm)
-                module.training = training and not is_norm
+        device = self._seed.device
+        autocast = torch.autocast(device.type, self._autocast) if self._autocast else nullcontext()
+        with Sandbox(self.stage, device) as box, autocast:
+            self._box = box
+            if not self._knows_hooks:
+                length = self._seed.shape[self.time_dim]
+                self._box.judge_hooks(lambda: self._call(self._utterances(length, ROWS, None)))
+                self._knows_hooks = True
             yield
 
     def run(self, length: int, rows: int = ROWS, content: Tensor | None = None) -> Trace:
@@ -116,9 +131,15 @@ class Prober:
     def _utterances(self, length: int, rows: int, content: Tensor | None) -> Any:
         steps = torch.arange(length, device=self._seed.device) % self._seed.shape[self.time_dim]
         data = self._seed.index_select(self.time_dim, steps)
-        if content is not None and data.is_floating_point():
+        if content is not None:
             gains = content.view([-1 if axis == self.time_dim else 1 for axis in range(data.ndim)])
-            data = torch.randn_like(data) * gains.to(data)
+            noise = torch.Generator().manual_seed(next(self._seeds))
+            if self.is_signal:
+                data = torch.randn(data.shape, generator=noise).to(data) * gains.to(data)
+            else:  # tokens up to the example's largest, which the module is known to accept
+                low, high = int(self._seed.min()), int(self._seed.max())
+                tokens = torch.randint(min(low, 1), high + 1, data.shape, generator=noise)
+                data = torch.where(gains > 0, tokens, high).to(data)
         return self._as_input(data.expand(self.shape(length, rows)).contiguous())
 
     def _trace_fake(self, length: int, rows: int) -> Trace:
@@ -126,23 +147,23 @@ class Prober:
 
         outline = self._seed.new_zeros(()).expand(self.shape(length, rows))
         given = self._as_input(outline)
-        # A fresh scratch state, lest the module keep a fake tensor for the next probe.
-        with untraced(self.stage), FakeTensorMode(allow_non_fake_inputs=True):
+        with (mode := FakeTensorMode(allow_non_fake_inputs=True)):
             fake = torch.zeros(given.data.shape, dtype=outline.dtype, device=outline.device)
-            return self._trace(fake if given is outline else given.with_data(fake), True)
+        return self._trace(fake if given is outline else given.with_data(fake), True, mode)
 
-    def _trace(self, given: Any, hollow: bool) -> Trace:
-        recorder = Recorder(hollow and self.hollow)
+    def _trace(self, given: Any, shapes_only: bool, mode: Any = None) -> Trace:
+        recorder = Recorder(self._modules, shapes_only and self.shapes_only)
+        call, seed = partial(self._call, given, mode), next(self._seeds)
         try:
-            returned = recorder.run(self._call, given)
+            returned = self._box.run(call, recorder, training=self._training, seed=seed)
+            output = main_output(returned)
+            shape = [] if output is None else list(output.data.shape)
+            if isinstance(output, PaddedData):
+                shape[output.time_dim] = int(output.host_counts[0])
         except Exception as error:
             raise Refusal(f"{type(error).__name__}: {error}") from error
-        output = main_output(returned)
         if output is None:
             raise LengthError(f"it returns {type(returned).__name__}, with no tensor to measure")
-        shape = list(output.data.shape)
-        if isinstance(output, PaddedData):
-            shape[output.time_dim] = int(output.host_counts[0])
         recorder.trace.output = tuple(shape)
         return recorder.trace
 
@@ -155,7 +176,14 @@ class Prober:
         time_dim = self.time_dim + (self.time_dim < batch_dim)
         return PaddedData.from_counts(data.movedim(batch_dim, 0), counts, time_dim)
 
-    def _call(self, given: Any) -> Any:
-        if isinstance(given, Tensor):
-            return self.stage(given)
-        return self.convention.call(self.stage, given, self.batch_dim or 0)
+    def _call(self, given: Any, mode: Any = None) -> Any:
+        with mode or nullcontext():
+            if isinstance(given, Tensor):
+                return self.stage(given)
+            return self.convention.call(self.stage, given, self.batch_dim or 0)
+
+
+def _in_training(stage: Stage) -> set[nn.Module]:
+    """Batch norm is left out, since in training it refuses one frame."""
+    norm = nn.modules.batchnorm._BatchNorm
+    return {each for each in modules_within(stage) if each.training and not isinstance(each, norm)}

@@ -1,0 +1,1 @@
+"""Running other people's models on the side: `Call`, `Sandbox` and `Observer`."""

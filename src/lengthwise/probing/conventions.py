@@ -1,0 +1,213 @@
+"""How to hand a stage its lengths, and how to read what it returns."""
+
+import inspect
+import re
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from torch import Tensor, nn
+
+from lengthwise.errors import LengthError
+from lengthwise.padded import PaddedData
+
+Stage = Callable[..., Any]
+# "mask" is a batch × time mask whose meaning is still to be found, as one of the two after it.
+Kind = Literal[
+    "tensor",
+    "padded",
+    "relative",
+    "counts",
+    "attention_mask",
+    "mask",
+    "true_for_real",
+    "true_for_padding",
+]
+
+_LENGTHS_NAME = re.compile(r"(^|_)([a-z]?lens|len|lengths?|counts)$")
+_SETTING_NAME = re.compile(r"^(max|min|hop|win|window|frame|chunk|context|target)_(len|length)$")
+_MASK_NAME = re.compile(r"(x_|xs_|.*pad_|.*padding_)?masks?")
+_KIND_BY_PACKAGE: dict[str, Kind] = {"speechbrain": "relative", "torchaudio": "counts"}
+_MAIN_OUTPUTS = ("last_hidden_state", "logits")
+
+
+@dataclass(frozen=True)
+class Convention:
+    """What a stage wants beside its data, and the argument (None: the second) that takes it."""
+
+    kind: Kind
+    argument: str | None = None
+
+    def call(self, stage: Stage, padded: PaddedData, batch_dim: int = 0) -> Any:
+        """Call `stage` on `padded`, with the batch moved to `batch_dim`."""
+        args, kwargs = self.arguments(padded, batch_dim)
+        return stage(*args, **kwargs)
+
+    def arguments(
+        self, padded: PaddedData, batch_dim: int = 0
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The positional and keyword arguments of that call."""
+        if self.kind == "padded":
+            return (padded,), {}
+        data = padded.data.movedim(0, batch_dim) if batch_dim else padded.data
+        if self.kind == "tensor":
+            return (data,), {}
+        if self.kind in ("relative", "counts"):
+            lengths = padded.lengths if self.kind == "relative" else padded.counts
+        elif self.kind == "attention_mask":
+            lengths = padded.mask().long()
+        else:
+            lengths = padded.mask() if self.kind == "true_for_real" else ~padded.mask()
+        if self.argument is None:
+            return (data, lengths), {}
+        return (data,), {self.argument: lengths}
+
+
+class Function(nn.Module):
+    """A plain function as a stage."""
+
+    def __init__(self, function: Stage) -> None:
+        super().__init__()
+        self.func = function
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.func(*args, **kwargs)
+
+    def extra_repr(self) -> str:
+        return describe(self.func)
+
+
+class _WithLengths(nn.Module):
+    kind: ClassVar[Kind]
+
+    def __init__(self, module: nn.Module | Stage, argument: str | None = None) -> None:
+        super().__init__()
+        if not callable(module):
+            raise TypeError(f"{type(self).__name__} takes a module or function, got {module!r}.")
+        self.module = module
+        self.argument = argument or lengths_argument(module)
+
+    def forward(self, data: Tensor, lengths: Tensor) -> Any:
+        if self.argument is None:
+            return self.module(data, lengths)
+        return self.module(data, **{self.argument: lengths})
+
+
+class WithRelative(_WithLengths):
+    """Says that the lengths argument of `module` takes relative lengths.
+
+    `argument` names it; by default it is the one named like lengths, or else the second.
+    In a `Chain`, the wrapper adds nothing to the `state_dict` keys.
+    """
+
+    kind = "relative"
+
+
+class WithCounts(_WithLengths):
+    """Says that the lengths argument of `module` takes counts.
+
+    `argument` names it; by default it is the one named like lengths, or else the second.
+    In a `Chain`, the wrapper adds nothing to the `state_dict` keys.
+    """
+
+    kind = "counts"
+
+
+def unwrap(stage: Stage) -> tuple[Stage, Convention]:
+    """The callable inside `WithRelative` or `WithCounts`, if any, and how it is called."""
+    if isinstance(stage, _WithLengths):
+        return stage.module, Convention(stage.kind, stage.argument)
+    return stage, convention_of(stage)
+
+
+def convention_of(stage: Stage) -> Convention:
+    """How `stage` is called. Raises where it takes lengths, and the kind is anyone's guess."""
+    if isinstance(stage, _WithLengths):
+        return Convention(stage.kind)
+    parameters = _parameters(stage)
+    if parameters and "PaddedData" in str(parameters[0].annotation):
+        return Convention("padded")
+    package = str(getattr(_forward(stage), "__module__", "")).partition(".")[0]
+    if argument := lengths_argument(stage):
+        if package in _KIND_BY_PACKAGE:
+            return Convention(_KIND_BY_PACKAGE[package], argument)
+        raise LengthError(
+            f"{describe(stage)} takes `{argument}`, which could be relative lengths or counts. Say "
+            "which: wrap it in lengthwise.WithRelative(...) or lengthwise.WithCounts(...), or in "
+            "torch.nn.Sequential(...) to pass none."
+        )
+    for parameter in parameters[1:]:
+        if parameter.name.endswith("key_padding_mask"):
+            return Convention("true_for_padding", parameter.name)
+        # The inner layers of these packages use the name for an additive, square mask.
+        inner = package in ("transformers", "torchaudio") and not hasattr(stage, "main_input_name")
+        if parameter.name == "attention_mask" and not inner:
+            return Convention("attention_mask", parameter.name)
+    for parameter in parameters[1:]:
+        if _MASK_NAME.fullmatch(parameter.name) and parameter.default in (None, parameter.empty):
+            return Convention("mask", parameter.name)
+    return Convention("tensor")
+
+
+def is_optional(stage: Stage, argument: str | None) -> bool:
+    """Whether this argument of `stage` is None by default."""
+    return any(each.name == argument and each.default is None for each in _parameters(stage))
+
+
+def lengths_argument(stage: Stage) -> str | None:
+    """The name of the argument of `stage` that takes lengths, relative or counts, if one does."""
+    for parameter in _parameters(stage)[1:]:
+        annotation = str(parameter.annotation)
+        is_setting = (
+            _SETTING_NAME.match(parameter.name)
+            or parameter.default not in (None, parameter.empty)
+            or (re.search(r"\bint\b", annotation) and not re.search(r"Tensor|\[int", annotation))
+            or "Optional[int]" in annotation
+        )
+        if _LENGTHS_NAME.search(parameter.name) and not is_setting:
+            return parameter.name
+    return None
+
+
+def main_output(output: Any) -> Tensor | PaddedData | None:
+    """The signal in what a stage returned: of a tuple or dictionary, the leading tensor."""
+    if isinstance(output, Tensor | PaddedData):
+        return output
+    if isinstance(output, Mapping):
+        named = [output[key] for key in _MAIN_OUTPUTS if key in output]
+        output = named or list(output.values())
+    return main_output(output[0]) if isinstance(output, tuple | list) and output else None
+
+
+def returned_lengths(output: Any, batch_size: int) -> Tensor | None:
+    """The lengths, relative or counts, of a stage that returns `(data, lengths, ...)`."""
+    lengths = output[1] if isinstance(output, tuple | list) and len(output) > 1 else None
+    return lengths if isinstance(lengths, Tensor) and lengths.shape == (batch_size,) else None
+
+
+def layout_of(padded: PaddedData) -> tuple[Hashable, ...]:
+    """All that probing depends on: everything about a batch but its size, counts and values."""
+    data = padded.data
+    others = tuple(size for axis, size in enumerate(data.shape) if 0 < axis != padded.time_dim)
+    return others, padded.time_dim, data.dtype, data.device.type
+
+
+def describe(stage: object) -> str:
+    """A stage's class or function name, for messages."""
+    if isinstance(stage, _WithLengths):
+        return describe(stage.module)
+    function = getattr(stage, "func", stage)
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def _forward(stage: Stage) -> Stage:
+    stage = getattr(stage, "_orig_mod", stage)  # torch.compile's wrapper hides the signature
+    stage = stage.func if isinstance(stage, Function) else stage
+    return stage.forward if isinstance(stage, nn.Module) else stage
+
+
+def _parameters(stage: Stage) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(_forward(stage)).parameters.values())
+    except (TypeError, ValueError):  # built-in functions have no signature
+        return []

@@ -1,0 +1,107 @@
+"""Telling the hooks that are part of a model from those that only watch it."""
+
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+from lengthwise.probing.nested import Flat
+from lengthwise.probing.threads import in_sandbox
+
+# Weight norm and pruning compute weights in hooks, and transformers collects outputs with them.
+_NEEDED = ("torch.nn.utils", "transformers.utils")
+# These move shards, and a sandbox has whole weights.
+_NOT_NEEDED = ("torch.distributed",)
+# By hook and by whether its model was training: whether it is part of the model.
+_verdicts: dict[Hashable, bool] = {}
+
+
+class Gate:
+    """Takes a hook's place during a sandbox, and skips it there once it is known only to watch."""
+
+    def __init__(self, hook: Callable[..., Any], key: tuple[int, int, bool]) -> None:
+        self.hook, self.key = hook, key
+        self.fired = self.acted = False
+
+    @property
+    def verdict(self) -> bool | None:
+        """Whether the hook is part of the model; None until it has been judged."""
+        return False if _source(self.hook).startswith(_NOT_NEEDED) else _verdicts.get(self.key)
+
+    def __call__(self, module: nn.Module, *args: Any) -> Any:
+        verdict = self.verdict if in_sandbox() else True
+        if verdict is not None:
+            return self.hook(module, *args) if verdict else None
+        tensors = [each for each in Flat.of(args).tensors.values() if not each.is_inference()]
+        versions = [each._version for each in tensors]
+        result = self.hook(module, *args)
+        self.fired = True
+        self.acted |= result is not None and not any(result is each for each in args)
+        self.acted |= versions != [each._version for each in tensors]
+        return result
+
+
+def _tables(modules: Iterable[nn.Module]) -> list[dict[int, Any]]:
+    tables = [torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks]
+    tables += [table for each in modules for table in (each._forward_pre_hooks, each._forward_hooks)]
+    return [table for table in tables if table]
+
+
+def hook_numbers(modules: Iterable[nn.Module]) -> list[int]:
+    """Changes whenever a forward hook that these modules run is added or removed."""
+    return [number for table in _tables(modules) for number in table]
+
+
+def _source(hook: Any) -> str:
+    return str(getattr(getattr(hook, "func", hook), "__module__", ""))
+
+
+def install_gates(stack: ExitStack, modules: list[nn.Module]) -> list[Gate]:
+    """Gate the forward hooks of these modules and the global ones, until `stack` closes."""
+    training, gates = any(module.training for module in modules), []
+    for table in _tables(modules):
+        for number, hook in list(table.items()):
+            if not isinstance(hook, Gate) and not _source(hook).startswith(_NEEDED):
+                table[number] = Gate(hook, (number, id(hook), training))
+                stack.callback(_put_back, table, number, hook)
+            gates += [table[number]] * isinstance(table[number], Gate)
+    return gates
+
+
+def _put_back(table: dict[int, Any], number: int, hook: Any) -> None:
+    if number in table:
+        table[number] = hook
+
+
+def judge_hooks(gates: list[Gate], run: Callable[[], Any], again: bool = False) -> None:
+    """Judge the new hooks, or `again` all, by one pass with them and one without."""
+    for gate in gates if again else ():
+        _verdicts.pop(gate.key, None)
+    new = [gate for gate in gates if gate.verdict is None]
+    if not new or (with_hooks := _outcome(run)) is None:
+        return
+    _verdicts.update({gate.key: gate.acted for gate in new if gate.fired})
+    watchers = [gate.key for gate in new if gate.fired and not gate.acted]
+    if watchers and not _are_equal(with_hooks, _outcome(run)):
+        _verdicts.update(dict.fromkeys(watchers, True))
+
+
+def _outcome(run: Callable[[], Any]) -> Any:
+    try:
+        return Flat.of(run()).tensors
+    except (
+        Exception
+    ):  # with the hooks, the caller meets this error itself; without, they are needed
+        return None
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    # Not to the last bit: some kernels add up in a different order each time.
+    return (
+        second is not None
+        and first.keys() == second.keys()
+        and all(first[path].shape == second[path].shape for path in first)
+        and all(first[path].allclose(second[path], 1e-5, 1e-7, True) for path in first)
+    )

@@ -1,0 +1,79 @@
+"""Finding and naming the modules and generators that a module holds or a function refers to."""
+
+import functools
+import inspect
+from typing import Any
+
+from torch import nn
+
+from lengthwise.probing.conventions import Function
+from lengthwise.probing.nested import join
+
+_CLOSURE_DEPTH = 3
+
+
+def reachable(stage: object) -> list[Any]:
+    """The stage, its submodules, and what the functions among them refer to."""
+    found: dict[int, Any] = {}
+
+    def visit(value: object, depth: int) -> None:
+        if isinstance(value, nn.Module):
+            fresh = [module for module in value.modules() if id(module) not in found]
+            found.update((id(module), module) for module in fresh)
+            # A copy of the attributes, since another thread may be adding one.
+            referred = [held for m in fresh for held in [*vars(m).values()] if callable(held)]
+        else:
+            found[id(value)] = value
+            referred = _referred_to(value)
+        for held in referred if depth else ():
+            visit(held, depth - 1)
+
+    visit(stage, _CLOSURE_DEPTH)
+    return list(found.values())
+
+
+def modules_within(stage: object) -> list[nn.Module]:
+    return [each for each in reachable(stage) if isinstance(each, nn.Module)]
+
+
+def submodules(stage: object) -> dict[str, nn.Module]:
+    """The modules inside a module, or those that a function refers to, by dotted name."""
+    stage = stage.func if isinstance(stage, Function) else stage
+    if isinstance(stage, nn.Module):
+        return {shown_name(n): module for n, module in stage.named_modules() if shown_name(n)}
+    found = modules_within(stage)
+    held = {id(child) for module in found for child in module.children()}
+    outermost = [module for module in found if id(module) not in held]
+    labels = {id(value): name for name, value in _variables(stage).items()}
+    named = {}
+    for at, top in enumerate(outermost):
+        label = labels.get(id(top), f"{type(top).__name__}{at}") if len(outermost) > 1 else ""
+        named.update({shown_name(join(label, n)): module for n, module in top.named_modules()})
+    return named
+
+
+def shown_name(name: str) -> str:
+    """A dotted name without the level that `torch.compile` adds."""
+    return ".".join(part for part in name.split(".") if part not in ("", "_orig_mod"))
+
+
+def _variables(function: object) -> dict[str, Any]:
+    if not inspect.isfunction(function) or function.__module__ == "lengthwise.probing.observers":
+        return {}
+    try:
+        names = inspect.getclosurevars(function)
+    except ValueError:  # a cell that is not filled yet
+        return {}
+    return {**names.globals, **names.nonlocals}
+
+
+def _referred_to(function: object) -> list[Any]:
+    if isinstance(function, functools.partial):
+        return [function.func, *function.args, *function.keywords.values()]
+    if inspect.ismethod(function) or inspect.isbuiltin(function):
+        return [function.__self__]
+    if inspect.isfunction(function):
+        return [*_variables(function).values(), *(function.__defaults__ or ())]
+    if callable(function) and not inspect.isclass(function):
+        return list(getattr(function, "__dict__", {}).values())
+    return []

@@ -1,0 +1,157 @@
+"""Many runs of one module, each from the same state, that leave no trace."""
+
+import random
+from collections.abc import Callable, Container, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from lengthwise.probing import hooks, ranks
+from lengthwise.probing.determinism import FixedDraws
+from lengthwise.probing.observers import Observer, unobserved
+from lengthwise.probing.reachable import reachable
+from lengthwise.probing.state import Snapshot, borrow_generator, own_generators
+from lengthwise.probing.threads import borrowing, in_sandbox, uncompiled
+
+# Codebooks and running statistics are sometimes frozen parameters that `forward` updates.
+_LARGEST_FROZEN_STATE = 2**18
+
+
+class Sandbox:
+    """Here a stage runs without gradients, compilation, TF32, logging, watching hooks or ranks.
+
+    Afterwards its buffers, attributes, modes and hooks, and the random state, are as before.
+
+    Args:
+        stage: A module or function.
+        device: Where its input is.
+        all_ranks: Whether every rank is here, so that sharded weights can be gathered. Otherwise
+            they are filled out with copies of this rank's shard.
+
+    Attributes:
+        training: The modules that were in training mode.
+        has_generators: Whether the stage has random generators of its own.
+    """
+
+    def __init__(self, stage: object, device: torch.device, all_ranks: bool = False) -> None:
+        self.stage, self.device, self._all_ranks = stage, device, all_ranks
+
+    def __enter__(self) -> "Sandbox":
+        with ExitStack() as stack:
+            is_outermost = not in_sandbox()
+            if is_outermost:
+                stack.enter_context(borrowing(self.stage))
+            for context in (unobserved(), torch.inference_mode(False), torch.no_grad()):
+                stack.enter_context(context)
+            self._owners = reachable(self.stage)
+            self.modules = [each for each in self._owners if isinstance(each, nn.Module)]
+            self.training = {module for module in self.modules if module.training}
+            self._gates = hooks.install_gates(stack, self.modules)
+            stack.callback(Snapshot(self._owners).restore)
+            if is_outermost:
+                self._isolate(stack)
+            generators = own_generators(self._owners)
+            self.has_generators = bool(generators)
+            devices = {p.device for m in self.modules for p in m.parameters(recurse=False)}
+            generators += [d for d in devices | {self.device} if d.type not in ("cpu", "meta")]
+            generators += [random, np.random, torch.default_generator]
+            self._seeders = [borrow_generator(stack, each) for each in generators]
+            self.keep_state()
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._stack.close()
+
+    def _isolate(self, stack: ExitStack) -> None:
+        stack.enter_context(uncompiled())
+        stack.enter_context(_full_precision(self.device))
+        # Autocast would hand the real pass the weights that it cast here, which have no gradient.
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        if self._all_ranks:
+            ranks.gather_weights(self.modules)
+        stack.enter_context(ranks.without_ranks())
+        if not self._all_ranks:
+            ranks.gather_weights(self.modules)
+        self._swap_weights(_copy_if_frozen)
+        for module in self.modules:
+            if isinstance(module, nn.RNNBase):  # cuDNN's dropout has a state that cannot be saved
+                module.dropout = 0.0
+            if hasattr(type(module), "log_dict"):  # a LightningModule
+                vars(module).update(dict.fromkeys(("log", "log_dict", "print"), _do_nothing))
+
+    def _swap_weights(self, change: Callable[[Tensor], Tensor]) -> None:
+        swapped: dict[int, Any] = {}
+        for module in self.modules:
+            table = {} if isinstance(module, torch.jit.ScriptModule) else module._parameters
+            old = {name: w for name, w in table.items() if w is not None and not is_lazy(w)}
+            new = {name: change(weight) for name, weight in old.items()}
+            # cuDNN would move a recurrent layer's remaining weights to lie beside the new ones.
+            whole = isinstance(module, nn.RNNBase) and any(new[n] is not old[n] for n in old)
+            for name, weight in old.items():
+                if whole or new[name] is not weight:
+                    values = weight.clone() if new[name] is weight else new[name]
+                    copy = nn.Parameter(values, weight.requires_grad)
+                    table[name] = swapped.setdefault(id(weight), copy)
+
+    def swap_weights(self, change: Callable[[Tensor], Tensor]) -> None:
+        """From now on, run with `change(weight)` in place of each weight."""
+        self._start.restore()
+        self._swap_weights(change)
+        self.keep_state()
+
+    def keep_state(self) -> None:
+        """Make the present state the one that every run starts from."""
+        self._start = Snapshot(self._owners)
+
+    def judge_hooks(self, call: Callable[[], Any], again: bool = False) -> set[int]:
+        """The hooks that are part of the model, found by making `call`. The others fall silent."""
+        hooks.judge_hooks(self._gates, lambda: self.run(call, FixedDraws(), training=True), again)
+        return {gate.key[0] for gate in self._gates if gate.verdict}
+
+    def run(
+        self,
+        call: Callable[[], Any],
+        *observers: Observer,
+        training: bool | Container[nn.Module] = False,
+        seed: int = 0,
+    ) -> Any:
+        """Make a call in eval mode, in the owner's modes, or with just these modules training."""
+        self._start.lend()
+        chosen = (self.training if training else ()) if isinstance(training, bool) else training
+        for module in self.modules:
+            # Not `train()`: some modules override it to change their weights.
+            if module.training != (module in chosen):
+                module.training = module in chosen
+        for set_seed in self._seeders:
+            set_seed(seed)
+        with ExitStack() as stack:
+            for observer in observers:
+                stack.enter_context(observer.watching())
+            return call()
+
+
+@contextmanager
+def _full_precision(device: torch.device) -> Iterator[None]:
+    """TF32 rounds a batch and an utterance differently, by enough to hide a leak."""
+    backends = torch.backends
+    on_cuda = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)  # type: ignore[attr-defined]
+    with ExitStack() as stack:
+        for switch in on_cuda if device.type == "cuda" else ():
+            stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+            switch.fp32_precision = "ieee"
+        yield
+
+
+def _copy_if_frozen(weight: Tensor) -> Tensor:
+    is_state = not weight.requires_grad and weight.numel() <= _LARGEST_FROZEN_STATE
+    return weight.clone() if is_state else weight
+
+
+def _do_nothing(*args: Any, **kwargs: Any) -> None:
+    return None

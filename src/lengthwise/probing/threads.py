@@ -1,0 +1,127 @@
+"""Keeping a sandbox out of the way of other threads.
+
+A sandbox changes modules in place, so passes of a `Chain` or sealed module over the same modules
+wait for it, and it for them. What it silences, it silences in its own thread only.
+"""
+
+import logging
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+
+from lengthwise.probing.reachable import modules_within
+
+_PATIENCE_SECONDS = 1800
+_changed = threading.Condition()
+# By thread: the stage that it is running for real, and the one that it has in a sandbox.
+_serving: dict[int, object] = {}
+_borrowed: dict[int, object] = {}
+_eager_users: list[ExitStack] = []
+
+
+def in_sandbox() -> bool:
+    """Whether this thread is inside a sandbox."""
+    return threading.get_ident() in _borrowed
+
+
+def _wait_for(condition: Callable[[], bool]) -> None:
+    if not _changed.wait_for(condition, _PATIENCE_SECONDS):
+        raise TimeoutError(
+            "Another thread has kept this module for half an hour. A module that is probed may "
+            "not hand a Chain or a sealed module to threads of its own: run it once beforehand."
+        )
+
+
+def _is_free(stage: object, holders: dict[int, object]) -> bool:
+    held = {id(module) for other in holders.values() for module in modules_within(other)}
+    return not held or held.isdisjoint(map(id, modules_within(stage)))
+
+
+@contextmanager
+def serving(stage: object) -> Iterator[None]:
+    """The block of a real pass. Any number of threads may be in one."""
+    me = threading.get_ident()
+    if me in _serving or me in _borrowed:
+        yield
+        return
+    with _changed:
+        _wait_for(lambda: _is_free(stage, _borrowed))
+        _serving[me] = stage
+    try:
+        yield
+    finally:
+        with _changed:
+            _serving.pop(me, None)
+            _changed.notify_all()
+
+
+@contextmanager
+def borrowing(stage: object) -> Iterator[None]:
+    """The block of a sandbox. There is one at a time, since it seeds the global generators."""
+    me = threading.get_ident()
+    with _changed:
+        # This thread's own pass is paused, so nobody need wait for it.
+        paused = {me: _serving.pop(me)} if me in _serving else {}
+        _changed.notify_all()
+        _wait_for(lambda: not _borrowed)
+        _borrowed[me] = stage
+    try:
+        with _changed:
+            _wait_for(lambda: _is_free(stage, _serving))
+        with _silenced():
+            yield
+    finally:
+        with _changed:
+            _borrowed.clear()
+            _serving.update(paused)
+            _changed.notify_all()
+
+
+class _InSandbox:
+    """Takes the place of a warning filter's pattern."""
+
+    def match(self, text: str) -> bool:
+        return in_sandbox()
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    make_record, filters = logging.getLogRecordFactory(), warnings.filters
+    ignore = ("ignore", _InSandbox(), Warning, None, 0)
+
+    def below_every_level(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = make_record(*args, **kwargs)
+        record.levelno = -1 if in_sandbox() else record.levelno
+        return record
+
+    logging.setLogRecordFactory(below_every_level)
+    filters.insert(0, ignore)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        logging.setLogRecordFactory(make_record)
+        for each in (filters, warnings.filters):
+            with suppress(ValueError):
+                each.remove(ignore)  # type: ignore[attr-defined]
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """Compiled code runs eagerly here. The switch is global, so the last thread out resets it."""
+    with _changed:
+        stack = _eager_users[0] if _eager_users else ExitStack()
+        if not _eager_users and "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        _eager_users.append(stack)
+    try:
+        yield
+    finally:
+        with _changed:
+            _eager_users.pop()
+            if not _eager_users:
+                stack.close()

@@ -1,0 +1,176 @@
+"""Choosing a program for one layout of input, and keeping it exact as batches come."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from lengthwise.errors import LengthError, SealError
+from lengthwise.nn.functional import is_distributed
+from lengthwise.padded import PaddedData
+from lengthwise.probing import ranks
+from lengthwise.probing.call import some_of
+from lengthwise.probing.conventions import Convention, describe, is_optional
+from lengthwise.probing.hooks import hook_numbers
+from lengthwise.probing.masks import resolved
+from lengthwise.probing.sandbox import Sandbox
+from lengthwise.sealing.ladder import Ladder, failure
+from lengthwise.sealing.operation import Unrepairable
+from lengthwise.sealing.plan import Plan, output_map
+from lengthwise.sealing.program import Program
+from lengthwise.sealing.repairing import ALONE, REPAIRS
+
+
+class CheckedProgram:
+    """The program that runs least alone, verified on a sample of `padded` and on each new kind."""
+
+    def __init__(self, module: nn.Module, convention: Convention, padded: PaddedData, rejudge: bool) -> None:
+        self._module, self._modes = module, {False}
+        self._modes_run: set[bool] = set()
+        with self._sandbox(padded, all_ranks=True) as box:
+            self._convention = resolved(module, convention, padded)
+            self._acting_hooks = self._judge_hooks(box, padded, rejudge)
+            self._ladder, self.program = self._choose(box, self._convention, padded)
+        self._hooks = hook_numbers(self.program.modules.values())
+
+    def _judge_hooks(self, box: Sandbox, padded: PaddedData, again: bool = False) -> set[int]:
+        return box.judge_hooks(lambda: self._convention.call(self._module, _copy(padded)), again)
+
+    def has_same_hooks(self, padded: PaddedData) -> bool:
+        """False if a hook that is part of the model has been added or removed."""
+        before, self._hooks = self._hooks, hook_numbers(self.program.modules.values())
+        if before == self._hooks:
+            return True
+        with self._sandbox(padded) as box:
+            return self._judge_hooks(box, padded) == self._acting_hooks
+
+    def _sandbox(self, padded: PaddedData, all_ranks: bool = False) -> Sandbox:
+        return Sandbox(self._module, padded.data.device, all_ranks)
+
+    def _choose(
+        self, box: Sandbox, convention: Convention, padded: PaddedData
+    ) -> tuple[Ladder | None, Program]:
+        module, ladders, reasons = self._module, [], []
+        for way, true_lengths in _ways(module, convention):
+            try:
+                plan = Plan(module, way, padded, REPAIRS)
+            except LengthError as error:
+                reasons.append(str(error).rstrip("."))
+                continue
+            ladders.append(
+                Ladder(Program(module, convention, plan.output, plan, true_lengths), padded)
+            )
+            ladders[-1].start(box, padded)
+            if not ladders[-1].program.alone_paths():
+                break
+        if ladder := min(ladders, key=lambda each: _share_alone(each.program), default=None):
+            return ladder, ladder.program
+        try:
+            output = output_map(module, convention, padded, batch_dim=None)
+        except LengthError as error:
+            raise SealError(f"Cannot seal {describe(module)}. {error}") from error
+        return None, Program(
+            module, convention, output, rungs={"": ALONE}, reasons={"": reasons[0]}
+        )
+
+    @property
+    def ladder(self) -> Ladder | None:
+        """None once the whole module runs alone, which needs no check."""
+        return None if self.program.rungs.get("") == ALONE else self._ladder
+
+    def prepare(self, padded: PaddedData, periodic: int | None = None) -> None:
+        """Make the checks that are due before a pass. `periodic` picks an utterance to compare."""
+        program, training = self.program, self.program.training
+        if program.convention.kind != "padded":
+            program.output.check_minimum(padded.host_counts.numpy(), padded.ids)
+        program.require_meaning()
+        if (ladder := self.ladder) and (periodic is not None or training not in self._modes):
+            with self._sandbox(padded, all_ranks=True) as box:
+                self._judge_hooks(box, padded)
+                if training not in self._modes:
+                    ladder.verify_training(box)
+                if periodic is not None and padded.host_counts.any():
+                    ladder.check(box, [_pair(padded, periodic)])
+            self._modes.add(training)
+        if ladder := self.ladder:
+            self._check(padded, ladder.coverage.samples(padded))
+        program.require_meaning()
+
+    def _check(self, padded: PaddedData, batches: list[PaddedData], hooks: bool = False) -> bool:
+        """Verify on these samples of `padded`, and `hooks` anew. True if a submodule moved."""
+        if not batches or not (ladder := self.ladder):
+            return False
+        with self._sandbox(padded) as box:
+            self._judge_hooks(box, padded, hooks)
+            return ladder.check(box, batches)
+
+    def attempt(self, padded: PaddedData) -> tuple[bool, Any]:
+        """One real pass. Says whether its output stands; if not, a submodule has moved down."""
+        ladder = self.ladder
+        try:
+            output, calls = self.program.run(padded)
+        except Unrepairable as error:
+            assert ladder is not None
+            with self._sandbox(padded):
+                ladder.demote(failure(error))
+            self._check(padded, [_pair(padded, 0)])
+        except (SealError, torch.OutOfMemoryError):
+            raise
+        except Exception:
+            # If the utterances run alone, the fault is the seal's and not the caller's.
+            if not self._check(padded, [_copy(padded)]):
+                raise
+        else:
+            has_run = (training := self.program.training) in self._modes_run
+            self._modes_run.add(training)
+            if ladder is None or not (new := calls - ladder.coverage.calls):
+                return True, output
+            batches = ladder.coverage.samples(padded, is_new=True)
+            # A hook that only watched so far may have begun to act.
+            places = {self.program.modules[place[0]] for place, _ in new}
+            if not self._check(padded, batches, has_run and bool(hook_numbers(places))):
+                ladder.coverage.calls |= calls if batches else set()
+                return True, output
+        self._require_repeatable()
+        return False, None
+
+    def _require_repeatable(self) -> None:
+        modules = self.program.modules.values()
+        syncs = any(isinstance(each, nn.SyncBatchNorm) and each.training for each in modules)
+        if is_distributed() and (syncs or any(map(ranks.is_sharded, modules))):
+            path, reason = next(reversed(self.program.reasons.items()))
+            raise SealError(
+                f"Cannot seal {self.program.title(path)} for this batch: {reason}. The pass "
+                "communicates with other ranks, so this rank cannot repeat it. Give seal an "
+                "example of this kind on every rank."
+            )
+
+
+def _ways(module: nn.Module, convention: Convention) -> Iterator[tuple[Convention, bool]]:
+    """With the model's own use of lengths, or with the repairs doing that job without it."""
+    if convention.kind in ("tensor", "padded"):
+        return iter([(convention, True)])
+    without = Convention("tensor") if is_optional(module, convention.argument) else convention
+    both = [(convention, True), (without, False)]
+    # Relative lengths go stale at the first stride.
+    return iter(both[::-1] if convention.kind == "relative" else both)
+
+
+def _share_alone(program: Program) -> int:
+    return sum(program.rung(path) == ALONE for path in program.modules)
+
+
+def _copy(padded: PaddedData) -> PaddedData:
+    return some_of(padded, range(len(padded.data))).cleared()
+
+
+def _pair(padded: PaddedData, turn: int) -> PaddedData:
+    """A copy of the longest utterance and, by turns, of another that is shorter or is cut so."""
+    counts = padded.host_counts.tolist()
+    longest = max(counts)
+    others = [row for row, count in enumerate(counts) if 0 < count < longest] or range(len(counts))
+    row = others[turn % len(others)]
+    count = counts[row] if counts[row] < longest else max(longest * 5 // 7, 1)
+    return some_of(padded, [counts.index(longest), row], [longest, count], longest).cleared()
