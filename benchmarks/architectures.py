@@ -297,7 +297,7 @@ ARCHITECTURES = {
 
 @torch.no_grad()
 def architecture(name):
-    """The module in eval mode, and its `Input`. Weights that start constant would hide leaks."""
+    """The module in eval mode, and its `Input`. Constant or tiny weights would hide leaks."""
     torch.manual_seed(0)
     make, given = ARCHITECTURES[name]
     module = make().eval()
@@ -305,4 +305,9 @@ def architecture(name):
     for weight in (*module.parameters(), *codebooks):
         if (weight == weight.flatten()[0]).all():
             weight.add_(0.1 * torch.randn_like(weight))
+        elif weight.ndim > 1 and weight.std() < (usual := (2 * weight[0].numel()) ** -0.5):
+            weight.mul_(usual / weight.std())
+    for inner in module.modules():
+        if type(inner).__name__ == "StatisticsPooling":  # it adds noise, even in eval mode
+            inner._get_gauss_noise = lambda shape, device: 0
     return module, given

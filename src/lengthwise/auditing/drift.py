@@ -72,6 +72,17 @@ def describes(
     return lengths.certain or (grows and 4 * ordered[-1] >= axis.width)
 
 
+def is_doubtful(lengths: Lengths, width: int, beyond: float) -> bool:
+    """Whether a call's wrong lengths are a fault only if its result is wrong too.
+
+    Counts `beyond` the axis may be an earlier one's, for the callee to convert. A mask that hides
+    nothing may be no mask of lengths.
+    """
+    if lengths.kind == "mask":
+        return set(lengths.values) == {width}
+    return max(lengths.values) > beyond * width
+
+
 def other_widths(shapes: Iterable[Sequence[int]], width: int) -> set[int]:
     """The widths of those sequences of a call, such as tokens, that lack this time axis."""
     return {shape[1] for shape in shapes if len(shape) > 1 and width not in shape}

@@ -145,7 +145,7 @@ class Examination:
     def _examine(self, runs: PairedRuns, values: bool = True) -> None:
         """Judge the lengths in use and, unless they are known to be right, the values."""
         seen = sightings.find_sightings(runs)
-        doubtful = [each for each in seen if each.wrong and each.overshoots]
+        doubtful = [each for each in seen if each.wrong and each.is_doubtful]
         if (self.leaks and values) or doubtful:
             explained = ExplainedDifferences()
             sightings.explain_differences(runs, seen, explained)

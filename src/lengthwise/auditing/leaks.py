@@ -7,6 +7,7 @@ a second fault still shows, and rounding errors do not add up.
 """
 
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import torch
@@ -102,6 +103,8 @@ class _Comparison:
         alone, batch = flat.tensors[path], self.recorded[boundary].tensors[path]
         if not alone.numel() or 0 in layouts[0].real[self.item]:
             return
+        if alone.shape != self.runs.alone[self.item].views[boundary].shapes[path]:
+            return  # its size depends on values, and those have been replaced
         self.compared.add(boundary)
         tolerance = self.runs.tolerance(alone.dtype)
         tried = []
@@ -192,7 +195,8 @@ def find_leaks(runs: PairedRuns, items: list[int], explained: ExplainedDifferenc
         for item in pending:
             unopened[item] = {**latest[item].differences, **unopened[item]}
             latest[item] = _Comparison(runs, recorded, item)
-            runs.run_alone(item, latest[item], watched[item])
+            with suppress(Exception):  # it may fail on the batch's values; what was seen stands
+                runs.run_alone(item, latest[item], watched[item])
     leaks, wrong = _blame(runs, latest, unopened, explained)
     right = {at.call for each in latest.values() for at in each.compared if at.out}
     right -= {at.call for each in unopened.values() for at in each if at.out}

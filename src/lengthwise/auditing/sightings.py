@@ -31,9 +31,8 @@ class Sighting:
     harmful: set[int] = field(default_factory=set)
 
     @property
-    def overshoots(self) -> bool:
-        """Counts beyond the axis may be those of an earlier axis, for the callee to convert."""
-        return not self.boundary.out and max(self.lengths.counts(self.width)) > self.width
+    def is_doubtful(self) -> bool:
+        return not self.boundary.out and drift.is_doubtful(self.lengths, self.width, 1)
 
 
 @dataclass
@@ -68,7 +67,7 @@ def find_sightings(runs: PairedRuns) -> list[Sighting]:
             ]
             if options:
                 sightings.append(next((each for each in options if not each.wrong), options[0]))
-    return [each for each in sightings if not _is_converted(each, sightings)]
+    return [each for each in sightings if not _is_for_later(runs, each, sightings)]
 
 
 class _Truth:
@@ -112,10 +111,14 @@ class _Truth:
         return sighting
 
 
-def _is_converted(sighting: Sighting, sightings: list[Sighting]) -> bool:
-    call = sighting.boundary.call
+def _is_for_later(runs: PairedRuns, sighting: Sighting, sightings: list[Sighting]) -> bool:
+    """Whether these are the counts of the callee's result, or counts that it converts rightly."""
+    call, lengths = sighting.boundary.call, sighting.lengths
+    result = runs.timed(Boundary(call, True)) if sighting.wrong and lengths.kind == "counts" else None
+    if result and not sighting.boundary.out and not miscounts(assumed(lengths, runs.rows, 0), result[1].counts):
+        return True
     inside = (each for each in sightings if each.boundary.call[: len(call)] == call)
-    return sighting.overshoots and any(not each.wrong for each in inside)
+    return sighting.is_doubtful and lengths.kind != "mask" and any(not each.wrong for each in inside)
 
 
 def explain_differences(

@@ -4,7 +4,7 @@ import functools
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import FrameType
@@ -61,7 +61,7 @@ class Observer(TorchFunctionMode):
         self.paths = {id(module): path for path, module in self.modules.items()}
         self.path = ""
         self.caller: FrameType | None = None
-        self.seen: Counter[Hashable] = Counter()
+        self.seen: Counter[tuple[str, str, Any]] = Counter()
         self._running: nn.Module | None = None
 
     def on_function(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

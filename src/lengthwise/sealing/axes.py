@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from lengthwise.probing.observers import Site
 from lengthwise.tracking.fitting import Series
 from lengthwise.tracking.prober import ROWS, Prober, Refusal
@@ -12,6 +14,8 @@ from lengthwise.tracking.steps import Formula
 
 # These put the whole batch after itself; a reshape keeps an utterance's rows together.
 _TILING = ("cat", "concat", "concatenate", "repeat", "tile")
+# How many different sizes a formula has to get right, if it is wrong for shorter probes.
+_FEWEST = 6
 _FOLDING = ("reshape", "view", "flatten")
 
 
@@ -26,6 +30,7 @@ class Axes:
         time: The formula of each time axis's counts.
         lost: The axes that vary in a way that the above do not describe.
         folded: Whether the above describe the tensor before its first two axes were merged.
+        least: The input count from which the formulas hold: very short inputs may be padded apart.
     """
 
     batch_dim: int | None
@@ -34,6 +39,7 @@ class Axes:
     time: dict[int, Formula]
     lost: frozenset[int] = frozenset()
     folded: bool = False
+    least: int = 0
 
 
 class AxesReader:
@@ -42,7 +48,7 @@ class AxesReader:
     def __init__(self, traces: dict[int, Trace], prober: Prober, formulas: list[Formula]) -> None:
         self._traces, self._prober, self._formulas = traces, prober, formulas
         self._rows: dict[int, _Rows] = {}
-        self._matches: dict[tuple[Series, Series], Formula | None] = {}
+        self._matches: dict[tuple[Series, Series], tuple[Formula, int] | None] = {}
 
     def read(self, slot: Slot) -> Axes | None:
         """The axes at a slot; None if the probes do not show them."""
@@ -60,13 +66,14 @@ class AxesReader:
                 batch_dim, 0, False, {}, frozenset(varying)
             )
         found = {axis: self._formula_of(lengths, sizes) for axis, sizes in varying.items()}
-        time = {axis: formula for axis, formula in found.items() if formula is not None}
+        time = {axis: match[0] for axis, match in found.items() if match}
         return Axes(
             batch_dim,
             0 if batch_dim is None else shapes[0][batch_dim] // ROWS,
             rows.origin(slot, _TILING) is not None,
             time,
             frozenset(varying.keys() - time.keys()),
+            least=max((match[1] for match in found.values() if match), default=0),
         )
 
     def _unfolded(self, slot: Slot, lengths: Series) -> Axes | None:
@@ -80,7 +87,7 @@ class AxesReader:
             return None
         if shapes[fold, 0][0] * shapes[fold, 0][1] != shapes[slot][0]:
             return None
-        return Axes(axes.batch_dim, axes.rows, axes.tiled, axes.time, folded=True)
+        return Axes(axes.batch_dim, axes.rows, axes.tiled, axes.time, folded=True, least=axes.least)
 
     def _rows_at(self, length: int) -> _Rows:
         if length not in self._rows:
@@ -91,10 +98,15 @@ class AxesReader:
             self._rows[length] = _Rows(self._traces[length], wide)
         return self._rows[length]
 
-    def _formula_of(self, lengths: Series, sizes: Series) -> Formula | None:
+    def _formula_of(self, lengths: Series, sizes: Series) -> tuple[Formula, int] | None:
+        """The formula that fits all sizes, or all but the shortest, and the count where it starts."""
         if (lengths, sizes) not in self._matches:
-            fitting = (each for each in self._formulas if tuple(map(each.at, lengths)) == sizes)
-            self._matches[lengths, sizes] = next(fitting, None)
+            counts, starts = np.array(lengths), {}
+            for formula in self._formulas:
+                beyond = counts[counts > counts[formula(counts) != sizes].max(initial=0)]
+                if len(beyond) == len(counts) or len(set(formula(beyond))) >= _FEWEST:
+                    starts[formula] = 0 if len(beyond) == len(counts) else int(beyond.min())
+            self._matches[lengths, sizes] = min(starts.items(), key=lambda m: m[1], default=None)
         return self._matches[lengths, sizes]
 
 

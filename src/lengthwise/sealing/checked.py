@@ -1,7 +1,6 @@
 """Choosing a program for one layout of input, and keeping it exact as batches come."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -129,7 +128,7 @@ class CheckedProgram:
                 return True, output
             batches = ladder.coverage.samples(padded, is_new=True)
             # A hook that only watched so far may have begun to act.
-            places = {self.program.modules[place[0]] for place, _ in new}
+            places = {self.program.modules[path] for path, _ in new}
             if not self._check(padded, batches, has_run and bool(hook_numbers(places))):
                 ladder.coverage.calls |= calls if batches else set()
                 return True, output

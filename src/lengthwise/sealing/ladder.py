@@ -1,6 +1,6 @@
 """Finding each submodule's rung: untouched, masked or alone, the first that is shown exact."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
@@ -21,7 +21,7 @@ from lengthwise.sealing import samples
 from lengthwise.sealing.alone import utterances
 from lengthwise.sealing.operation import Unrepairable
 from lengthwise.sealing.program import Program, lineage
-from lengthwise.sealing.repairing import ALONE, APART, UNTOUCHED
+from lengthwise.sealing.repairing import ALONE, APART, UNTOUCHED, Calls
 
 # By path, why a submodule's present rung will not do.
 Faults = dict[str, str]
@@ -52,7 +52,7 @@ class Ladder:
         self._tried: set[tuple[str, str]] = set()
         self._spared: set[str] = set()
         self._in_float32 = True
-        self._calls: set[Hashable] = set()
+        self._calls: Calls = set()
 
     def start(self, box: Sandbox, padded: PaddedData) -> None:
         """Verify the program for the first time."""
@@ -132,11 +132,10 @@ class Ladder:
         self.coverage = samples.Coverage(self._plan)
 
     def _options(self, path: str, to_the_end: bool) -> Iterator[tuple[str, str]]:
-        if not to_the_end and self.program.rungs.get(path) != UNTOUCHED:
-            if path in self.program.spanning:
-                yield path, APART
-            elif exact := [each for each in lineage(path) if each in self._exact]:
-                yield exact[-1], UNTOUCHED
+        if not to_the_end and path in self.program.spanning:
+            yield path, APART
+        elif not to_the_end and not self._exact.isdisjoint(lineage(path)):
+            yield path, UNTOUCHED  # perhaps it is the repairs that break it
         yield path, ALONE
 
     @cached_property
@@ -161,13 +160,9 @@ class Ladder:
 
     def _spare_the_exact(self, box: Sandbox, truth: Truth) -> None:
         """Leave untouched what masks itself. Behind a stride its mask might be right by luck."""
-        program, doubtful = self.program, self._plan.strided | self.program.spanning
-        around = [
-            {each for path in paths for each in lineage(path)}
-            for paths in (program.masked, doubtful)
-        ]
-        candidates = around[0] - around[1] - {p for path in program.rungs for p in lineage(path)}
-        if not candidates or not (spared := candidates & self._exact):
+        program = self.program
+        candidates = program.masked - self._plan.strided - program.spanning - program.rungs.keys()
+        if not (spared := {path for path in candidates if self._exact.intersection(lineage(path))}):
             return
         before = program.rungs, program.masked
         program.rungs, program.masked = {**dict.fromkeys(spared, UNTOUCHED), **before[0]}, set()

@@ -100,10 +100,8 @@ class Operation:
 
     def locate(self, position: int, tensor: Tensor | None) -> Extent | None:
         """The real part of an argument or of the result; None if it has no batch axis."""
-        extent = self.find_extent(position, tensor)
-        if extent is None or extent.batch_dim is None:
-            return None
-        self.extents.append(extent)
+        if extent := self.find_extent(position, tensor):
+            self.extents.append(extent)
         return extent
 
     @property

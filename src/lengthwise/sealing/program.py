@@ -1,6 +1,5 @@
 """One way to run a module for one layout of input: its plan, its lengths and its rungs."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -16,7 +15,7 @@ from lengthwise.probing.reachable import submodules
 from lengthwise.probing.threads import uncompiled
 from lengthwise.sealing import alone
 from lengthwise.sealing.plan import Plan
-from lengthwise.sealing.repairing import ALONE, MASKED, Repairing
+from lengthwise.sealing.repairing import ALONE, MASKED, UNTOUCHED, Calls, Repairing
 from lengthwise.tracking.stage_map import StageMap
 
 
@@ -60,19 +59,17 @@ class Program:
         return any(module.training for module in self._everything)
 
     def holder(self, path: str) -> str | None:
-        """The outermost submodule, this or one around it, that is untouched or runs alone."""
-        own = (each for each in lineage(path) if self.rungs.get(each) in ("untouched", ALONE))
-        return next(own, None)
+        """The outermost submodule, this or one around it, that runs alone."""
+        return next((each for each in lineage(path) if self.rungs.get(each) == ALONE), None)
 
     def alone_paths(self) -> list[str]:
         return [p for p, rung in self.rungs.items() if rung == ALONE and self.holder(p) == p]
 
     def rung(self, path: str) -> str:
-        """What a submodule gets: "untouched", "masked" or "alone"."""
-        holder = self.holder(path)
-        if holder is not None and self.rungs[holder] == ALONE:
+        """What a submodule's own code gets: "untouched", "masked" or "alone"."""
+        if self.holder(path) is not None:
             return ALONE
-        return MASKED if path in self.masked else "untouched"
+        return MASKED if path in self.masked else UNTOUCHED
 
     def title(self, path: str) -> str:
         kind = describe(self.modules[path])
@@ -113,7 +110,7 @@ class Program:
     def __call__(self, padded: PaddedData) -> Any:
         return self.run(padded)[0]
 
-    def run(self, padded: PaddedData) -> tuple[Any, set[Hashable]]:
+    def run(self, padded: PaddedData) -> tuple[Any, Calls]:
         """The main output with exact counts, and the calls that the pass made."""
         plan, rungs, training = self.plan, self.rungs, self.training
         if plan is None or rungs.get("") == ALONE:

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -22,6 +22,8 @@ from lengthwise.sealing.axes import Axes
 from lengthwise.sealing.operation import Extent, Operation, Unrepairable
 from lengthwise.sealing.plan import Plan
 from lengthwise.tracking.steps import Formula
+
+Calls = set[tuple[str, Hashable]]
 
 REPAIRS = windows.REPAIRS | statistics.REPAIRS | sequences.REPAIRS | singular.REPAIRS
 # APART is masked too, with every reduction of a whole tensor made one for each utterance.
@@ -61,50 +63,57 @@ class Repairing(Observer):
         self._plan, self._rungs, self._training, self._refuse = plan, rungs, training, refuse
         self._counts, self._width = padded.host_counts.numpy(), padded.width
         self._mapped: dict[Formula, tuple[Tensor, int]] = {}
-        self._repairs: Any = _FOR_TRAINING if rungs.get("") == UNTOUCHED else REPAIRS
+        self._is_repairing = True
         self._functions: Counter[tuple[str, str]] = Counter()
+        self._visited = {""}
         self._entry = sys._getframe(1)
         self._may_recompute = training or torch.is_grad_enabled()
         self.masked: set[str] = set()
         self.spanning: set[str] = set()
 
-    def calls(self) -> set[Hashable]:
-        """What the pass called, and roughly how often, so that new code or a longer loop shows."""
-        often = {(place, times.bit_length()) for place, times in self._functions.items()}
-        return often | {(place, times > 1) for place, times in self.seen.items()}
+    def calls(self) -> Calls:
+        """What each submodule called, and roughly how often, so that another path or loop shows."""
+        own: dict[str, set[Hashable]] = defaultdict(set)
+        for (path, name), times in self._functions.items():
+            own[path].add((name, times.bit_length()))
+        for place, times in self.seen.items():
+            own[place[0]].add((place, times > 1))
+        return {(path, frozenset(own[path])) for path in self._visited}
 
     def on_module(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if not self._repairs:
+        if not self._is_repairing:
             return run(*args, **kwargs)
-        outer, rung = self._repairs, self._rungs.get(self.path)
+        self._visited.add(self.path)
         try:
-            if rung == ALONE:
+            if self._rungs.get(self.path) == ALONE:
                 return self._alone(run, {"args": args, "kwargs": kwargs})
-            if rung == UNTOUCHED or getattr(module, "ignores_padding", False):
-                self._repairs = _FOR_TRAINING if rung else ()
+            self._is_repairing = self.path not in self._plan.sound
             return run(*args, **kwargs)
         except (Exception, Unrepairable) as error:
             vars(error).setdefault("failed_in", self.path)
             raise
         finally:
-            self._repairs = outer
+            self._is_repairing = True
 
     def _alone(self, run: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         self._require_no_checkpoint()
-        locate, self._repairs = partial(self._extent, self.site("forward")), ()
+        locate, self._is_repairing = partial(self._extent, self.site("forward")), False
         relative = self._plan.convention.kind == "relative"
         with alone.guarded(self._training, partial(self._refuse, self.path)):
             return alone.part_alone(run, arguments, locate, self._counts.tolist(), relative)
 
     def on_function(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if self._repairs:
-            self._functions[self.path, name] += 1
-            if name in _READS and self.path in self.spanning and len(self._counts) > 1:
-                raise Unrepairable("its Python decides on a value taken from the whole batch")
-        if name not in self._repairs:
+        if not self._is_repairing:
             return function(*args, **kwargs)
-        site = self.site(name)
-        apart = name in _PEAKS or self._rungs.get(self.path) == APART
+        self._functions[self.path, name] += 1
+        if name in _READS and self.path in self.spanning and len(self._counts) > 1:
+            raise Unrepairable("its Python decides on a value taken from the whole batch")
+        if name not in REPAIRS:
+            return function(*args, **kwargs)
+        site, rung = self.site(name), self._rungs.get(self.path)
+        if rung == UNTOUCHED and name not in _FOR_TRAINING:
+            return function(*args, **kwargs)
+        apart = name in _PEAKS or rung == APART
         told = self._plan.convention.kind != "tensor"
         locate = partial(self._extent, site)
         operation = Operation(name, function, args, kwargs, locate, self.caller, apart, told)
@@ -118,15 +127,16 @@ class Repairing(Observer):
 
     def _extent(self, site: Site, position: int | str, tensor: Tensor | None) -> Extent | None:
         axes = self._plan.axes((site, position), self._width, self._training)
-        tensor = None if axes is None or axes.folded else tensor
-        if axes is not None and tensor is not None and not self._fits(axes, tensor):
+        if axes is None or (axes.batch_dim is None and site.function != "forward"):
+            return None
+        tensor = None if axes.folded else tensor
+        if tensor is not None and not self._fits(axes, tensor):
             self._plan.extend(self._width)
             axes = self._plan.axes((site, position), self._width, self._training)
-            if axes is not None and not self._fits(axes, tensor):
+            if axes is None or not self._fits(axes, tensor):
                 raise Unrepairable("the sizes of its tensors do not follow from the input's length")
-        if axes is None:
-            return None
-        lost = axes.lost if self._counts.min() < self._width else frozenset()
+        lost = axes.lost.union(axes.time if self._counts.min() < axes.least else ())
+        lost = lost if self._counts.min() < self._width else frozenset()
         if lost and site.function == "batch_norm" and self._training:
             raise self._refuse(
                 self.path,
@@ -151,7 +161,7 @@ class Repairing(Observer):
         return self._mapped[formula]
 
     def _fits(self, axes: Axes, tensor: Tensor) -> bool:
-        for axis, formula in axes.time.items():
+        for axis, formula in axes.time.items() if self._width >= axes.least else ():
             counts, size = self._map(formula)
             # A module that knows the lengths may cut a tensor to the longest utterance.
             if axis >= tensor.ndim or tensor.shape[axis] not in (size, int(counts.max())):

@@ -7,6 +7,7 @@ import torch
 
 from lengthwise.padded import PaddedData
 from lengthwise.sealing.plan import Plan
+from lengthwise.sealing.repairing import Calls
 
 # The first sample's longest utterance is cut to about this many values. The others fall short of
 # it by these shares and by their row, so that they meet a stride in every phase.
@@ -49,7 +50,7 @@ class Coverage:
         self._plan = plan
         self._widest, self._shortest = 0, np.inf
         self._seen: set[Hashable] = set()
-        self.calls: set[Hashable] = set()
+        self.calls: Calls = set()
 
     def add(self, checked: PaddedData) -> None:
         """Note a batch that needs no further check."""
@@ -60,13 +61,20 @@ class Coverage:
     def _kinds(self, padded: PaddedData) -> dict[Hashable, int]:
         """With a count for each, the ways in which the model's Python treats these counts."""
         counts = np.append(np.sort(padded.host_counts.numpy()), padded.width)
-        counts = counts[counts >= self._plan.output.min_length]
+        counts = counts[counts >= min(self._plan.output.min_length, padded.width)]
         kinds: dict[Hashable, int] = {n: n for n in self._plan.output.off_formula(counts)}
         for branch in self._plan.branches:
             *taken, in_batch = branch(counts).tolist()
             kinds.update(
                 zip([(branch, in_batch, side) for side in taken], counts.tolist(), strict=False)
             )
+        # The model turns its relative lengths into counts, and may round down, up or to the nearest.
+        relative = (counts / padded.width).astype(np.float32)
+        for formula in self._plan.formulas if self._plan.convention.kind == "relative" else ():
+            true = formula(counts)
+            scaled = relative * np.float32(true[-1])
+            errors = np.sign([way(scaled) - true for way in (np.floor, np.rint, np.ceil)]).T
+            kinds.update({(formula, *e): n for e, n in zip(errors.tolist(), counts.tolist(), strict=True)})
         return kinds
 
     def samples(self, padded: PaddedData, is_new: bool = False) -> list[PaddedData]:
@@ -75,8 +83,11 @@ class Coverage:
         if not real or real == [width]:
             return []
         counts = {count for kind, count in self._kinds(padded).items() if kind not in self._seen}
-        if is_new or width > _RETEST_GROWTH * self._widest:
-            counts |= {width - 1, width * 5 // 7, min(real)}
+        growth = 1 if self._plan.hides_branches else _RETEST_GROWTH
+        if is_new or width > growth * self._widest:
+            counts |= {width - 1, width * 5 // 7}
+            # Short utterances agreed with narrower batches, which may have taken another path.
+            self._shortest = np.inf
         if min(real) < self._shortest:
             counts.add(min(real))
         usable = sorted(count for count in counts if count >= self._plan.output.min_length)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lengthwise.auditing.drift import SLACK, assumed
+from lengthwise.auditing.drift import SLACK, assumed, is_doubtful, miscounts
 from lengthwise.auditing.examination import Examination
 from lengthwise.auditing.findings import without_repeats
 from lengthwise.auditing.paired_runs import RESULT
@@ -43,18 +43,17 @@ def replay(calls: list[StageCall], timeline: Timeline, **options: Any) -> Report
 
 def _replay_call(total: Report, seen: StageCall, timeline: Timeline, options: Any) -> None:
     call, name = seen.call, seen.name or "forward"
-    call.ids = timeline.ids
+    call.ids, sizes = timeline.ids, {size for shape in seen.result.shapes.values() for size in shape}
     if located := timeline.locate(call):
         axis, time_dim, paths = located
-        far = {path for path in paths if max(call.lengths[path].values) > _FAR_BEYOND * axis.width}
-        call.set_time(time_dim, axis.counts, paths - far)
-        if far and call.stage is not None and Examination(call, pictures=False).run().ok:
-            paths -= far
+        doubtful = {p for p in paths if _is_doubtful(call, p, axis, sizes)}
+        call.set_time(time_dim, axis.counts, paths - doubtful)
+        if doubtful and call.stage is not None and Examination(call, pictures=False).run().ok:
+            paths -= doubtful
         call.set_time(time_dim, axis.counts, paths)
         total.findings += timeline.judge(seen, axis, paths) if seen.is_audited else []
     if call.stage is None:
         return
-    sizes = {size for shape in seen.result.shapes.values() for size in shape}
     examination = Examination(call, name=seen.name, sizes=sizes, **options)
     report = examination.run()
     # Whether rounding matters depends on what the rest of the step does.
@@ -72,6 +71,14 @@ def _replay_call(total: Report, seen: StageCall, timeline: Timeline, options: An
     timeline.sizes |= sizes
     if located and report.utterances:
         _follow(timeline, located[0], seen, examination, report)
+
+
+def _is_doubtful(call: Call, path: str, axis: StepAxis, sizes: set[int]) -> bool:
+    """Besides the usual doubts: wrong counts that fit an axis of the result may be meant for it."""
+    said = assumed(call.lengths[path], call.rows, axis.width)
+    fit = (not miscounts(said, scaled(axis, size), SLACK) for size in sizes - {axis.width})
+    is_far = bool(miscounts(said, axis.counts, SLACK))
+    return is_far and (is_doubtful(call.lengths[path], axis.width, _FAR_BEYOND) or any(fit))
 
 
 def _follow(
