@@ -2,13 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint kaldi
+.PHONY: demo test test-gpu lint kaldi
 
 demo: $(VENV)/.runtime
 	$(BIN)/lengthwise demo
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+test-gpu: $(VENV)/.dev
+	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "There is no CUDA device.")'
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 tests/gpu
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

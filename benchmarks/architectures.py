@@ -17,10 +17,14 @@ FRAMES = [83, 70, 57, 46]
 BINS = 24
 # Whichever of these a configuration of transformers has, it gets.
 SMALL = {
-    **dict.fromkeys(("hidden_size", "d_model", "intermediate_size", "encoder_ffn_dim", "ffn_dim"), 32),
+    **dict.fromkeys(
+        ("hidden_size", "d_model", "intermediate_size", "encoder_ffn_dim", "ffn_dim"), 32
+    ),
     **dict.fromkeys(("num_hidden_layers", "encoder_layers", "encoder_num_hidden_layers"), 2),
     **dict.fromkeys(("num_attention_heads", "num_key_value_heads", "encoder_attention_heads"), 2),
-    **dict.fromkeys(("num_mel_bins", "feature_projection_input_dim", "input_feat_per_channel"), BINS),
+    **dict.fromkeys(
+        ("num_mel_bins", "feature_projection_input_dim", "input_feat_per_channel"), BINS
+    ),
     **dict.fromkeys(("subsampling_conv_channels", "conv_channels", "classifier_proj_size"), 16),
     "decoder_attention_heads": 2,
     "head_dim": 16,
@@ -46,7 +50,9 @@ class Input:
     def batch(self, counts=None):
         padded = batch(counts or self.counts, *self.features, time_dim=self.time_dim)
         if self.vocabulary:
-            return padded.with_data(torch.randint_like(padded.data, 1, self.vocabulary).long()).cleared()
+            return padded.with_data(
+                torch.randint_like(padded.data, 1, self.vocabulary).long()
+            ).cleared()
         return padded
 
 
@@ -109,7 +115,13 @@ def torchaudio_wav2vec2(builder, **options):
     convolutions = [(16, 10, 5), *[(16, 3, 2)] * 4, (16, 2, 2), (16, 2, 2)]
     sizes = {"embed_dim": 32, "pos_conv_kernel": 16, "pos_conv_groups": 2, "num_layers": 2}
     sizes |= {"num_heads": 2, "ff_interm_features": 32, "layer_norm_first": False, **options}
-    rates = ("projection_dropout", "attention_dropout", "ff_interm_dropout", "dropout", "layer_drop")
+    rates = (
+        "projection_dropout",
+        "attention_dropout",
+        "ff_interm_dropout",
+        "dropout",
+        "layer_drop",
+    )
     return ta(
         f"models.{builder}",
         extractor_mode="group_norm",
@@ -121,7 +133,13 @@ def torchaudio_wav2vec2(builder, **options):
 
 
 def asr_encoder(kind, attention):
-    sizes = {"d_model": 32, "nhead": 2, "num_encoder_layers": 2, "num_decoder_layers": 0, "d_ffn": 32}
+    sizes = {
+        "d_model": 32,
+        "nhead": 2,
+        "num_encoder_layers": 2,
+        "num_decoder_layers": 0,
+        "d_ffn": 32,
+    }
     sizes |= {"kernel_size": 7, "csgu_linear_units": 32, "normalize_before": True, "causal": False}
     model = sb(
         "lobes.models.transformer.TransformerASR.TransformerASR",
@@ -131,7 +149,9 @@ def asr_encoder(kind, attention):
         attention_type=attention,
         **sizes,
     )
-    return lw.WithRelative(sb("lobes.models.transformer.TransformerASR.EncoderWrapper", model), "wav_lens")
+    return lw.WithRelative(
+        sb("lobes.models.transformer.TransformerASR.EncoderWrapper", model), "wav_lens"
+    )
 
 
 def dual_path(block):
@@ -175,11 +195,20 @@ TRANSFORMERS = {
     ),
     "wav2vec 2.0 Conformer": (P(hf, "wav2vec2_conformer", "Wav2Vec2ConformerModel"), WAV),
     "wav2vec 2.0 Conformer, rotary": (
-        P(hf, "wav2vec2_conformer", "Wav2Vec2ConformerForCTC", position_embeddings_type="rotary", vocab_size=9),
+        P(
+            hf,
+            "wav2vec2_conformer",
+            "Wav2Vec2ConformerForCTC",
+            position_embeddings_type="rotary",
+            vocab_size=9,
+        ),
         WAV,
     ),
     "Wav2Vec2-BERT": (P(hf, "wav2vec2_bert", "Wav2Vec2BertModel"), FEATURES),
-    "Wav2Vec2-BERT, adapter": (P(hf, "wav2vec2_bert", "Wav2Vec2BertModel", add_adapter=True), FEATURES),
+    "Wav2Vec2-BERT, adapter": (
+        P(hf, "wav2vec2_bert", "Wav2Vec2BertModel", add_adapter=True),
+        FEATURES,
+    ),
     "HuBERT": (P(hf, "hubert", "HubertModel"), WAV),
     "WavLM": (P(hf, "wavlm", "WavLMModel"), WAV),
     "WavLM, x-vector": (P(hf, "wavlm", "WavLMForXVector", **XVECTOR), WAV),
@@ -193,34 +222,67 @@ TRANSFORMERS = {
     "SpeechT5, speech encoder": (P(hf, "speecht5", "SpeechT5EncoderWithSpeechPrenet"), WAV),
     "SpeechT5, text encoder": (P(hf, "speecht5", "SpeechT5EncoderWithTextPrenet"), TOKENS),
     "SeamlessM4T": (P(hf, "seamless_m4t", "SeamlessM4TSpeechEncoder", **SEAMLESS), FEATURES),
-    "SeamlessM4T v2": (P(hf, "seamless_m4t_v2", "SeamlessM4Tv2SpeechEncoder", **SEAMLESS), FEATURES),
+    "SeamlessM4T v2": (
+        P(hf, "seamless_m4t_v2", "SeamlessM4Tv2SpeechEncoder", **SEAMLESS),
+        FEATURES,
+    ),
     "Moonshine": (P(hf, "moonshine", "MoonshineEncoder", **HEADS), WAV),
     "Parakeet": (P(hf, "parakeet", "ParakeetEncoder"), FEATURES),
     "Nemotron": (P(hf, "nemotron_asr_streaming", "NemotronAsrStreamingEncoder"), FEATURES),
     "LASR": (P(hf, "lasr", "LasrEncoder", conv_kernel_size=8), FEATURES),
     "Granite Speech": (
-        P(hf, "granite_speech", "GraniteSpeechCTCEncoder", "GraniteSpeechEncoderConfig", context_size=20, **GRANITE),
+        P(
+            hf,
+            "granite_speech",
+            "GraniteSpeechCTCEncoder",
+            "GraniteSpeechEncoderConfig",
+            context_size=20,
+            **GRANITE,
+        ),
         FEATURES,
     ),
     "EnCodec, encoder": (P(hf, "encodec", "EncodecModel", part="encoder", **CODEC), CHANNEL),
     "EnCodec, not causal": (
-        P(hf, "encodec", "EncodecModel", part="encoder", use_causal_conv=False, norm_type="time_group_norm", **CODEC),
+        P(
+            hf,
+            "encodec",
+            "EncodecModel",
+            part="encoder",
+            use_causal_conv=False,
+            norm_type="time_group_norm",
+            **CODEC,
+        ),
         CHANNEL,
     ),
-    "EnCodec, decoder": (P(hf, "encodec", "EncodecModel", part="decoder", **CODEC), Input([31, 26, 19, 12], (16,), 2)),
+    "EnCodec, decoder": (
+        P(hf, "encodec", "EncodecModel", part="decoder", **CODEC),
+        Input([31, 26, 19, 12], (16,), 2),
+    ),
     "Mimi, encoder": (P(hf, "mimi", "MimiModel", part="encoder", **MIMI), SHORT_CHANNEL),
     "Mimi, decoder": (P(hf, "mimi", "MimiModel", part="decoder", **MIMI), Input(FRAMES, (32,), 2)),
     "Mimi, codes": (P(hf, "mimi", "MimiModel", **MIMI), SHORT_CHANNEL),
     "DAC, encoder": (P(hf, "dac", "DacModel", part="encoder", **DAC), CHANNEL),
-    "DAC, decoder": (P(hf, "dac", "DacModel", part="decoder", **DAC), Input([21, 16, 13, 9], (32,), 2)),
+    "DAC, decoder": (
+        P(hf, "dac", "DacModel", part="decoder", **DAC),
+        Input([21, 16, 13, 9], (32,), 2),
+    ),
     "VibeVoice, encoder": (
         P(hf, "vibevoice_acoustic_tokenizer", "VibeVoiceAcousticTokenizerEncoderModel", **VIBE),
         SHORT_CHANNEL,
     ),
-    "HiFi-GAN (SpeechT5)": (P(hf, "speecht5", "SpeechT5HifiGan", resblock_dilation_sizes=[[1, 3]] * 2, **VOCODER), FEATURES),
-    "VITS, text encoder": (lambda: TextEncoder(hf("vits", "VitsModel", part="text_encoder", **VITS)), TOKENS),
+    "HiFi-GAN (SpeechT5)": (
+        P(hf, "speecht5", "SpeechT5HifiGan", resblock_dilation_sizes=[[1, 3]] * 2, **VOCODER),
+        FEATURES,
+    ),
+    "VITS, text encoder": (
+        lambda: TextEncoder(hf("vits", "VitsModel", part="text_encoder", **VITS)),
+        TOKENS,
+    ),
     "VITS": (P(hf, "vits", "VitsModel", **VITS), TOKENS),
-    "FastSpeech 2": (P(hf, "fastspeech2_conformer", "FastSpeech2ConformerModel", **FASTSPEECH), TOKENS),
+    "FastSpeech 2": (
+        P(hf, "fastspeech2_conformer", "FastSpeech2ConformerModel", **FASTSPEECH),
+        TOKENS,
+    ),
 }
 
 
@@ -238,10 +300,18 @@ class TextEncoder(nn.Module):
 TASNET = {"enc_num_feats": 16, "msk_num_feats": 8, "msk_num_hidden_feats": 16, "msk_num_layers": 3}
 TORCHAUDIO = {
     "Conformer": (P(ta, "models.Conformer", BINS, 2, 32, 2, 15), FEATURES),
-    "Conformer, group norm": (P(ta, "models.Conformer", BINS, 2, 32, 2, 7, use_group_norm=True), FEATURES),
+    "Conformer, group norm": (
+        P(ta, "models.Conformer", BINS, 2, 32, 2, 7, use_group_norm=True),
+        FEATURES,
+    ),
     "Emformer": (P(ta, "models.Emformer", BINS, 2, 32, 2, 4, right_context_length=1), FEATURES),
     "wav2vec 2.0": (P(torchaudio_wav2vec2, "wav2vec2_model"), WAV),
-    "WavLM": (lambda: Through(torchaudio_wav2vec2("wavlm_model", num_buckets=16, max_distance=40), nn.Module.__call__), WAV),
+    "WavLM": (
+        lambda: Through(
+            torchaudio_wav2vec2("wavlm_model", num_buckets=16, max_distance=40), nn.Module.__call__
+        ),
+        WAV,
+    ),
     "DeepSpeech": (P(ta, "models.DeepSpeech", BINS, 16, 9), Input(FRAMES, (1, BINS), 2)),
     "Wav2Letter": (P(ta, "models.Wav2Letter", 9, "mfcc", BINS), BINS_FIRST),
     "Conv-TasNet": (P(ta, "models.ConvTasNet", msk_num_stacks=1, **TASNET), SHORT_CHANNEL),
@@ -258,12 +328,35 @@ CRDNN = {"cnn_channels": (4, 4), "rnn_neurons": 8, "rnn_layers": 2, "dnn_neurons
 ECAPA = {"channels": [16] * 4 + [48], "attention_channels": 8, "se_channels": 8, "lin_neurons": 8}
 SHAPE = (2, 50, BINS)
 SPEECHBRAIN = {
-    "CRDNN": (P(sb, "lobes.models.CRDNN.CRDNN", input_shape=SHAPE, time_pooling=True, **CRDNN), FEATURES),
-    "x-vector": (P(sb, "lobes.models.Xvector.Xvector", in_channels=BINS, tdnn_channels=[16] * 5, lin_neurons=8), FEATURES),
+    "CRDNN": (
+        P(sb, "lobes.models.CRDNN.CRDNN", input_shape=SHAPE, time_pooling=True, **CRDNN),
+        FEATURES,
+    ),
+    "x-vector": (
+        P(
+            sb,
+            "lobes.models.Xvector.Xvector",
+            in_channels=BINS,
+            tdnn_channels=[16] * 5,
+            lin_neurons=8,
+        ),
+        FEATURES,
+    ),
     "ECAPA-TDNN": (P(sb, "lobes.models.ECAPA_TDNN.ECAPA_TDNN", BINS, **ECAPA), FEATURES),
-    "ResNet": (P(sb, "lobes.models.ResNet.ResNet", BINS, channels=[8, 8, 8, 8], lin_neurons=8), FEATURES),
+    "ResNet": (
+        P(sb, "lobes.models.ResNet.ResNet", BINS, channels=[8, 8, 8, 8], lin_neurons=8),
+        FEATURES,
+    ),
     "convolutional front end": (
-        P(sb, "lobes.models.convolution.ConvolutionFrontEnd", SHAPE, 2, 1, out_channels=(4, 4), strides=(2, 2)),
+        P(
+            sb,
+            "lobes.models.convolution.ConvolutionFrontEnd",
+            SHAPE,
+            2,
+            1,
+            out_channels=(4, 4),
+            strides=(2, 2),
+        ),
         FEATURES,
     ),
     "Transformer": (P(asr_encoder, "transformer", "regularMHA"), FEATURES),
@@ -271,17 +364,50 @@ SPEECHBRAIN = {
     "Conformer, rotary": (P(asr_encoder, "conformer", "RoPEMHA"), FEATURES),
     "Branchformer": (P(asr_encoder, "branchformer", "RelPosMHAXL"), FEATURES),
     "ContextNet": (
-        P(sb, "lobes.models.ContextNet.ContextNet", SHAPE, 16, [16] * 3, num_blocks=3, num_layers=2, inner_dim=4, strides=[1, 2, 1], residuals=[True] * 3),
+        P(
+            sb,
+            "lobes.models.ContextNet.ContextNet",
+            SHAPE,
+            16,
+            [16] * 3,
+            num_blocks=3,
+            num_layers=2,
+            inner_dim=4,
+            strides=[1, 2, 1],
+            residuals=[True] * 3,
+        ),
         FEATURES,
     ),
-    "ESPnet's VGG": (P(sb, "lobes.models.ESPnetVGG.ESPnetVGG", SHAPE, cnn_channels=[4, 4], rnn_layers=1, rnn_neurons=8, projection_neurons=8), FEATURES),
+    "ESPnet's VGG": (
+        P(
+            sb,
+            "lobes.models.ESPnetVGG.ESPnetVGG",
+            SHAPE,
+            cnn_channels=[4, 4],
+            rnn_layers=1,
+            rnn_neurons=8,
+            projection_neurons=8,
+        ),
+        FEATURES,
+    ),
     "LiGRU": (P(sb, "nnet.RNN.LiGRU", 8, SHAPE, bidirectional=True), FEATURES),
     "SincNet": (P(sb, "nnet.CNN.SincConv", 8, 65, in_channels=1, stride=4), SHORT_WAV),
     "wav2vec 2.0 latents": (P(sb, "lobes.models.wav2vec.W2VLatentExtractor", [16] * 7), WAV),
     "Fbank with deltas": (P(sb, "lobes.features.Fbank", deltas=True, n_mels=BINS), WAV),
     "MetricGAN": (P(sb, "lobes.models.MetricGAN.EnhancementGenerator", BINS), FEATURES),
     "HiFi-GAN": (
-        P(sb, "lobes.models.HifiGAN.HifiganGenerator", BINS, 1, "1", [[1, 3, 5]], [3], [8, 4], 16, [4, 2]),
+        P(
+            sb,
+            "lobes.models.HifiGAN.HifiganGenerator",
+            BINS,
+            1,
+            "1",
+            [[1, 3, 5]],
+            [3],
+            [8, 4],
+            16,
+            [4, 2],
+        ),
         BINS_FIRST,
     ),
     "SepFormer": (P(dual_path, ("SBTransformerBlock", 1, 16, 2, 16)), SHORT_WAV),
@@ -290,7 +416,11 @@ SPEECHBRAIN = {
 
 ARCHITECTURES = {
     f"{name} ({library})": entry
-    for library, entries in (("transformers", TRANSFORMERS), ("torchaudio", TORCHAUDIO), ("SpeechBrain", SPEECHBRAIN))
+    for library, entries in (
+        ("transformers", TRANSFORMERS),
+        ("torchaudio", TORCHAUDIO),
+        ("SpeechBrain", SPEECHBRAIN),
+    )
     for name, entry in entries.items()
 }
 

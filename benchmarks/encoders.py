@@ -113,7 +113,9 @@ def main():
     print(f"Of {verdicts.total()}: {dict(verdicts)}")
     if options.write:
         table = "\n".join(lines) + "\n"
-        PAGE.write_text(re.sub(r"\| architecture \|.*\n(\|.*\n)+", lambda _: table, PAGE.read_text()))
+        PAGE.write_text(
+            re.sub(r"\| architecture \|.*\n(\|.*\n)+", lambda _: table, PAGE.read_text())
+        )
 
 
 if __name__ == "__main__":

@@ -12,8 +12,8 @@ from transformers import Wav2Vec2Config
 from transformers.models.wav2vec2.modeling_wav2vec2 import Wav2Vec2FeatureEncoder
 
 import lengthwise as lw
-from lengthwise.recipes import CTCModel
 from lengthwise.probing.conventions import convention_of
+from lengthwise.recipes import CTCModel
 
 RATE, VOCABULARY, REPEATS = 8000, 20, 300
 

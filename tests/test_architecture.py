@@ -9,6 +9,7 @@ SOURCE = Path(lengthwise.__file__).parent
 ROWS = [
     {"errors", "lazy"},
     {"padded"},
+    {"probing"},
     {"tracking", "kaldi"},
     {"nn", "losses", "compat", "masks"},
     {"data", "auditing"},

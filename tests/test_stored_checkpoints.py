@@ -43,3 +43,9 @@ def test_training_resumes_from_it(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", DEFAULT_MODELS)
 def test_the_default_models_keep_their_weights_names_and_shapes(name):
     assert shapes_of(name) == json.loads((STORED / "weights_v1.json").read_text())[name]
+
+
+def test_a_chain_and_a_sealed_module_that_were_pickled_whole_still_run():
+    stored = torch.load(Path(__file__).parent / "stored" / "modules_v1.pt", weights_only=False)
+    found = stored["module"](stored["input"])
+    torch.testing.assert_close(found.unpad(), stored["output"].unpad())

@@ -102,12 +102,13 @@ def test_an_audit_leaves_no_trace():
         hooks = [
             (len(m._forward_hooks), len(m._forward_pre_hooks), m.training) for m in module.modules()
         ]
-        rest = (random.getstate(), np.random.get_state()[2], len(module.seen), len(hooked), hooks)
+        rest = (random.getstate(), np.random.get_state()[2], len(module.seen), hooks)
         return [tensor.tolist() for tensor in tensors], rest, module.norm.weight.grad
 
     before = copy.deepcopy(state())
     assert stages(audit(module, padded)) == [("leak", "norm")]
     assert state() == before
+    assert len(hooked) == 2, "the real call, and one that tells that the hook only watches"
     loss.backward()
 
 

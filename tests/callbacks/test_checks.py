@@ -337,14 +337,15 @@ def test_training_is_bit_identical_with_the_checks_on(precision):
         trainer = foreign.trainer(callbacks, max_steps=4, precision=precision)
         foreign.said(lambda: trainer.fit(model, foreign.loader(shuffle=True), foreign.loader()))
         tensors = {**model.state_dict(), **trainer.callback_metrics, "rng": torch.get_rng_state()}
-        rest = (random.random(), np.random.rand(), hooked, model.middle.history)
-        return tensors, rest, [module.training for module in model.modules()]
+        rest = (random.random(), np.random.rand(), model.middle.history)
+        return tensors, rest, [module.training for module in model.modules()], len(hooked)
 
     checks = both(every_n_steps=2)
     plain, checked = train([]), train(checks)
     assert ("leak", "middle.norm.layer") in found(checks[1])
     torch.testing.assert_close(checked[0], plain[0], rtol=0, atol=0)
-    assert checked[1:] == plain[1:]
+    assert checked[1:3] == plain[1:3]
+    assert checked[3] == plain[3] + 1, "one call tells that the hook only watches"
 
 
 @pytest.mark.parametrize("part", ["model", "wrapped stage", "stage in place"])

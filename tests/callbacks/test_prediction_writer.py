@@ -8,8 +8,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from lengthwise import PaddedBatch
-from lengthwise.callbacks.prediction_writer import PredictionWriter
 from lengthwise.auditing.steps.batches import Fields
+from lengthwise.callbacks.prediction_writer import PredictionWriter
 from lengthwise.compat import to_fairseq
 from lengthwise.errors import ConfigError, CorpusError
 

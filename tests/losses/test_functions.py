@@ -1,5 +1,7 @@
 """The functions beside SpeechBrain's own, and the right values where SpeechBrain's are wrong."""
 
+import warnings
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -149,3 +151,19 @@ def test_wrong_calls_are_refused():
         losses.l1_loss(scores, scores, reduction="average")
     with pytest.raises(ConfigError, match="The blank is 6"):
         losses.ctc_loss(scores, targets, LENGTHS, LENGTHS, 6)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["ctc_loss", "nll_loss", "kldiv_loss"])
+def test_raw_logits_draw_a_warning_and_log_probabilities_none(name, dtype):
+    logits, targets, lengths = (
+        3 * torch.randn(2, 9, 500),
+        torch.randint(1, 6, (2, 9)),
+        torch.ones(2),
+    )
+    rest = (lengths, lengths / 3, 0) if name == "ctc_loss" else (lengths, 0.1)
+    with pytest.warns(UserWarning, match=f"{name} takes log-probabilities.*log_softmax"):
+        getattr(losses, name)(logits.to(dtype), targets, *rest)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        getattr(losses, name)(logits.to(dtype).log_softmax(-1), targets, *rest)

@@ -22,14 +22,18 @@ def features(*counts):
         lambda x: torch.cat([chunk - chunk.mean(2, True) for chunk in x.split(50, 2)], 2),
         lambda x: x * 2 if x.shape[2] > 60 else x,
         lambda x: x * 2 if x.size(2) == 55 else x,
+        lambda x: x * (2 if len(x[0, 0]) > 60 else 1),
     ],
-    ids=["chunks", "long inputs", "one length"],
+    ids=["chunks", "long inputs", "one length", "by len"],
 )
-def test_what_only_a_later_batch_reaches_is_refused_then(function):
-    sealed = seal(Apply(function), features(41, 30))
+def test_what_only_a_later_batch_reaches_falls_back_then(function):
+    module, later = Apply(function), features(70, 55, 30)
+    sealed, strict = (seal(module, features(41, 30), fallback=each) for each in (True, False))
+    with pytest.warns(UserWarning, match="Apply cannot be masked"):
+        assert_equals_alone(sealed, module, later)
     for _ in range(2):
-        with pytest.raises(SealError, match="still has a leak"):
-            sealed(features(70, 55, 30))
+        with pytest.raises(SealError, match="Apply cannot be masked"):
+            strict(later)
 
 
 def test_spot_checks_are_rare_and_leave_no_trace():

@@ -94,6 +94,7 @@ ON_FEATURES = {
     "mean and deviation": lambda: Apply(lambda x: (x - x.mean(2, True)) / x.std(-1, keepdim=True)),
     "statistics": lambda: Apply(lambda x: torch.cat(torch.var_mean(x, dim=2, correction=0), 1)),
     "peaks": lambda: Apply(lambda x: x.amax(2) + x.min(2).values + x.logsumexp(2) + x.sum(2)),
+    "tallies": lambda: Apply(lambda x: x[..., 0] * (x > -0.5).sum(2) + (x.abs() < 0.9).all(2)),
     "median": lambda: Apply(lambda x: x.median(2).values),
     "unit length": lambda: Apply(lambda x: F.normalize(x, dim=2) / x.norm(dim=2, keepdim=True)),
     "whole-tensor norm": lambda: Apply(lambda x: (x - x.mean()) / x.std() / x.abs().max()),
@@ -117,6 +118,7 @@ ON_FEATURES = {
     "windowed attention": lambda: Attention(windowed),
     "attention by hand": lambda: Attention(by_hand),
 }
+RUN_ALONE = ("padding by parity", "reflection by parity", "left padding to a multiple", "stacking")
 ON_SAMPLES = {
     "mel": lambda: T.MelSpectrogram(n_mels=10),
     "zero-padded spectrogram": lambda: T.Spectrogram(64, pad_mode="constant"),
@@ -129,8 +131,8 @@ ON_SAMPLES = {
 }
 
 
-def assert_equals_alone(sealed, module, padded, tolerance=1e-5):
-    output = sealed(padded.cleared(torch.nan))
+def assert_equals_alone(sealed, module, padded, tolerance=1e-5, fill=torch.nan):
+    output = sealed(padded.cleared(fill))
     found = output.unpad() if isinstance(output, PaddedData) else list(output)
     expected = [main_output(module(each[None]))[0] for each in padded.unpad()]
     parameters = list(module.parameters())
@@ -143,11 +145,12 @@ def assert_equals_alone(sealed, module, padded, tolerance=1e-5):
         torch.testing.assert_close(mine, alone, rtol=0, atol=tolerance * alone.abs().max().item())
 
 
+@pytest.mark.filterwarnings("ignore:Sealed")
 @pytest.mark.parametrize("name", ON_FEATURES)
 def test_on_features(name):
     # The convolution's bias puts values in the padding, which the next layer must not see.
     module = nn.Sequential(nn.Conv1d(C, C, 1), ON_FEATURES[name]()).eval()
-    sealed = seal(module)
+    sealed = seal(module, fallback=name in RUN_ALONE)
     for counts in ([41, 30, 17], [12, 90, 89, 55]):
         data = torch.randn(len(counts), C, max(counts))
         assert_equals_alone(sealed, module, PaddedData.from_counts(data, counts, time_dim=2))
@@ -156,7 +159,7 @@ def test_on_features(name):
 @pytest.mark.parametrize("name", ON_SAMPLES)
 def test_on_samples(name):
     module = nn.Sequential(Apply(lambda x: x + 1e-6), ON_SAMPLES[name]())
-    sealed = seal(module)
+    sealed = seal(module, fallback=False)
     for counts in ([3000, 2001, 1234], [4000, 4000, 4000]):
         data = torch.randn(3, max(counts)) * torch.tensor([[1.0], [1e-5], [0.1]])
         assert_equals_alone(sealed, module, PaddedData.from_counts(data, counts))

@@ -4,14 +4,12 @@ import pickle
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import lengthwise as lw
-from benchmarks.encoders import ENCODERS, batch, self_supervised
+from benchmarks.architectures import batch, self_supervised
 from lengthwise import PaddedData, seal
 from lengthwise.errors import LengthError, SealError
 from lengthwise.probing.conventions import convention_of, main_output
-from tests.tracking.stacks import Apply
 
 
 def network():
@@ -25,16 +23,6 @@ def features(counts=(40, 31, 18)):
 def alone(module, padded):
     rows = [PaddedData(each[None], [1.0], padded.time_dim) for each in padded.unpad()]
     return [main_output(convention_of(module).call(module, row))[0] for row in rows]
-
-
-@pytest.mark.parametrize("name", ENCODERS)
-@torch.no_grad()
-def test_well_known_encoders_equal_running_alone(name):
-    pytest.importorskip("speechbrain" if "SpeechBrain" in name else "transformers")
-    encoder, padded = ENCODERS[name]()
-    output = seal(encoder.eval())(padded)
-    found = output.unpad() if isinstance(output, PaddedData) else list(output)
-    torch.testing.assert_close(found, alone(encoder, padded), atol=1e-4, rtol=1e-4)
 
 
 def test_it_shares_the_parameters_and_the_checkpoint_and_leaves_the_module_be():
@@ -114,38 +102,9 @@ def test_it_runs_under_autocast_and_in_a_compiled_model():
     torch.testing.assert_close(compiled(padded).unpad(), alone(module, padded))
 
 
-@pytest.mark.parametrize(
-    "function",
-    [lambda x: x / x.shape[2], lambda x: x - x.mean(0), lambda x: x * x[..., x.shape[2] - 1, None]],
-)
-def test_it_names_the_layer_that_it_cannot_repair(function):
-    module = nn.Sequential(nn.Conv1d(3, 3, 3, padding=1), nn.Sequential(Apply(function)))
-    with pytest.raises(SealError, match=r"layer '1.0' \(Apply\) still has a leak"):
-        seal(module, features())
-
-
-def test_a_first_batch_too_short_to_verify_does_not_excuse_the_next():
-    sealed = seal(Apply(lambda x: x / x.shape[2]))
-    sealed(features([2, 2]))
-    with pytest.raises(SealError):
-        sealed(features())
-
-
 def test_a_short_utterance_is_named():
     with pytest.raises(LengthError, match="needs at least 20 steps, but got 18 for utterance 2"):
         seal(nn.Conv1d(3, 3, 20))(features())
-
-
-def test_a_pad_that_only_short_inputs_take_is_refused_for_just_those():
-    def at_least_25(x):
-        return (nn.functional.pad(x, (0, 25 - x.shape[2]), value=1) if x.shape[2] < 25 else x).sum(
-            2
-        )
-
-    sealed, fine = seal(at_least_25), features([90, 25])
-    torch.testing.assert_close(sealed(fine)[1], at_least_25(fine.unpad()[1][None])[0])
-    with pytest.raises(SealError, match="up to 24 steps.*utterance 1"):
-        sealed(features([90, 24]))
 
 
 def test_a_model_that_takes_an_attention_mask_gets_one_and_makes_the_right_one_of_it():
@@ -182,17 +141,7 @@ def test_training_with_layer_drop_and_time_masks_works():
         assert sealed(padded).counts.tolist() == [27, 24, 18, 14]
 
 
-class Checkpointed(nn.GroupNorm):
-    def forward(self, x):
-        return checkpoint(super().forward, x, use_reentrant=False)
-
-
-def test_a_checkpoint_that_would_recompute_without_the_repairs_is_refused():
-    with pytest.raises(SealError, match="gradient checkpointing"):
-        seal(Checkpointed(1, 3))(features())
-
-
 def test_sync_batch_norm_across_ranks_is_refused(monkeypatch):
-    monkeypatch.setattr("lengthwise.sealing.attempts.is_distributed", lambda: True)
+    monkeypatch.setattr("lengthwise.sealing.program.is_distributed", lambda: True)
     with pytest.raises(SealError, match=r"layer '1' \(SyncBatchNorm\)"):
         seal(nn.SyncBatchNorm.convert_sync_batchnorm(network()), features())

@@ -43,7 +43,8 @@ class Examination:
         call: What to audit.
         owner: The module or function whose submodules are blamed, if not the call's own stage.
         name: Its dotted name in a larger model.
-        leaks: Whether to look for leaks as well as drift.
+        drift: Whether to judge the lengths in use.
+        leaks: Whether to look for leaks.
         gradients: Whether to compare gradients too.
         pictures: Whether to keep what the report's plot needs.
         most_traced: Of the utterances whose results are wrong, how many to trace; None for all.
@@ -60,6 +61,7 @@ class Examination:
     call: Call
     owner: object = None
     name: str = ""
+    drift: bool = True
     leaks: bool = True
     gradients: bool = False
     pictures: bool = True
@@ -97,7 +99,9 @@ class Examination:
             return self._report(first)
 
     def _examine_gradients(self, runs: PairedRuns) -> None:
-        if errors := gradient_errors(runs):
+        if ROOT not in self.right:
+            self.notes.append("Gradients were not compared, since the values differ by chance.")
+        elif errors := gradient_errors(runs):
             self._add(runs, [wording.describe_gradients(runs, errors)])
         elif errors is None:
             self.notes.append("Gradients were not compared: no parameter has one.")
@@ -144,7 +148,7 @@ class Examination:
 
     def _examine(self, runs: PairedRuns, values: bool = True) -> None:
         """Judge the lengths in use and, unless they are known to be right, the values."""
-        seen = sightings.find_sightings(runs)
+        seen = sightings.find_sightings(runs) if self.drift else []
         doubtful = [each for each in seen if each.wrong and each.is_doubtful]
         if (self.leaks and values) or doubtful:
             explained = ExplainedDifferences()
@@ -184,7 +188,7 @@ class Examination:
                         "rounding errors that later stages amplify."
                     )
             wrong |= search.wrong
-            if part is runs and runs.conditions == Conditions():
+            if runs is self.runs and not runs.conditions.training:
                 self.right = search.right
             if self.leaks and search.leaks:
                 self._add(runs, self._explain(part, search))

@@ -12,6 +12,7 @@ from lengthwise.auditing.paired_runs import RESULT, PairedRuns
 from lengthwise.auditing.runner import ROOT, Boundary, Stack
 from lengthwise.probing.length_detection import Lengths
 from lengthwise.probing.nested import Flat
+from lengthwise.probing.reachable import is_sealed
 
 
 @dataclass
@@ -52,7 +53,11 @@ def find_sightings(runs: PairedRuns) -> list[Sighting]:
     for boundary, view in runs.batch.views.items():
         if not view.lengths or boundary == Boundary(ROOT, False):
             continue
-        for path, lengths in view.lengths.items() if runs.is_paired(boundary.call) else ():
+        around = [runs.runner.module(boundary.call[:at]) for at in range(len(boundary.call))]
+        # A sealed module answers for its own counts, whatever those inside it are.
+        if any(map(is_sealed, around)) or not runs.is_paired(boundary.call):
+            continue
+        for path, lengths in view.lengths.items():
             options = [
                 truth.judge(Sighting(boundary, path, lengths, width), data, layout)
                 for data, (layout, *_) in runs.layouts(boundary).items()
@@ -114,11 +119,19 @@ class _Truth:
 def _is_for_later(runs: PairedRuns, sighting: Sighting, sightings: list[Sighting]) -> bool:
     """Whether these are the counts of the callee's result, or counts that it converts rightly."""
     call, lengths = sighting.boundary.call, sighting.lengths
-    result = runs.timed(Boundary(call, True)) if sighting.wrong and lengths.kind == "counts" else None
-    if result and not sighting.boundary.out and not miscounts(assumed(lengths, runs.rows, 0), result[1].counts):
+    result = (
+        runs.timed(Boundary(call, True)) if sighting.wrong and lengths.kind == "counts" else None
+    )
+    if (
+        result
+        and not sighting.boundary.out
+        and not miscounts(assumed(lengths, runs.rows, 0), result[1].counts)
+    ):
         return True
     inside = (each for each in sightings if each.boundary.call[: len(call)] == call)
-    return sighting.is_doubtful and lengths.kind != "mask" and any(not each.wrong for each in inside)
+    return (
+        sighting.is_doubtful and lengths.kind != "mask" and any(not each.wrong for each in inside)
+    )
 
 
 def explain_differences(

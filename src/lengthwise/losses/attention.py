@@ -42,6 +42,7 @@ def nll_loss(
         log_probabilities, targets = log_probabilities[:, None], targets[:, None]
     scores, tokens = stepwise.align(log_probabilities, targets, length, allowed_len_diff)
     log_probs, labels, real = _counted(scores, tokens, tokens.mask())
+    inputs.warn_of_logits(scores, "nll_loss")
     terms = _cross_entropy(log_probs, labels, real, label_smoothing, weight)
     loss = stepwise.reduce_terms(terms, real, reduction)
     return loss[:, 0] if one_label and reduction == "none" else loss
@@ -76,6 +77,7 @@ def kldiv_loss(
     scores, tokens = stepwise.align(log_probabilities, targets, length, allowed_len_diff)
     real = tokens.data != pad_idx if length is None else tokens.mask()
     log_probs, labels, real = _counted(scores, tokens, real)
+    inputs.warn_of_logits(scores, "kldiv_loss")
 
     confidence, other = 1 - label_smoothing, label_smoothing / (log_probs.shape[-1] - 1)
     entropy = -confidence * math.log(confidence or 1) - label_smoothing * math.log(other)

@@ -40,6 +40,7 @@ def ctc_loss(
     usable, problem = _screen(scores, tokens, blank_index, on_infeasible)
     if problem:
         warnings.warn(f"ctc_loss leaves utterances out. {problem}", stacklevel=2)
+    inputs.warn_of_logits(scores, "ctc_loss")
     totals = _totals(scores, tokens, blank_index, usable, normalize=False)
     return reduce_totals(totals, reduction, mean="ratios")
 

@@ -1,5 +1,7 @@
 """Bringing a loss's inputs into one form: time on axis 1, padding cleared, float32 or wider."""
 
+import warnings
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -8,6 +10,30 @@ from torch import Tensor
 from lengthwise.errors import ConfigError, LengthError
 from lengthwise.padded import PaddedData
 from lengthwise.padded.data import name_utterances, require_padded
+
+# How far from 0 rounding to 16 bits can take the logarithm of a distribution's sum.
+_SUM_SLACK = 0.1
+_calls: Counter[tuple[str, int]] = Counter()
+
+
+def warn_of_logits(log_probs: PaddedData, receiver: str) -> None:
+    """Warn if each utterance's first step is not a distribution in logarithms.
+
+    On an accelerator, looking means waiting, so it looks at calls 1, 2, 4, 8 and so on.
+    """
+    if torch.compiler.is_compiling() or log_probs.data.is_meta or not log_probs.data.numel():
+        return
+    key = receiver, log_probs.data.shape[-1]
+    _calls[key] += 1
+    if not log_probs.data.is_cpu and _calls[key].bit_count() > 1:
+        return
+    sums = widened(log_probs.data[:, 0].detach()).logsumexp(-1).cpu()[log_probs.host_counts > 0]
+    if (sums.abs() > _SUM_SLACK).any():
+        warnings.warn(
+            f"{receiver} takes log-probabilities, but these do not sum to 1 over the classes, so "
+            "the loss and its gradient are wrong. Apply log_softmax(-1) to the logits first.",
+            stacklevel=3,
+        )
 
 
 def time_first(value: object, receiver: str) -> PaddedData:

@@ -11,7 +11,13 @@ from torchaudio.functional import create_dct, melscale_fbanks
 from lengthwise.errors import ConfigError
 from lengthwise.nn import inputs
 from lengthwise.nn.functional import clear_, pad_edges
-from lengthwise.nn.precision import Layer, at_least_float32, building_tables, without_autocast
+from lengthwise.nn.precision import (
+    Layer,
+    at_least_float32,
+    building_tables,
+    exact_product,
+    without_autocast,
+)
 from lengthwise.nn.stft import Framing, PadMode, Window
 from lengthwise.padded.data import PaddedData
 
@@ -122,7 +128,7 @@ class MFCC(Fbank):
 
     def _features(self, wav: PaddedData, counts: Tensor) -> Tensor:
         decibels = super()._features(wav, counts)
-        return decibels @ self.dct.to(decibels.dtype)
+        return exact_product(decibels, self.dct)
 
 
 class Deltas(Layer):
@@ -179,7 +185,7 @@ def filtered_power(frames: Tensor, filters: Tensor) -> Tensor:
     """The power spectrum of each windowed frame, times a bins × filters matrix."""
     parts = torch.view_as_real(torch.fft.rfft(frames))
     squares = parts.square() if parts.requires_grad else parts.square_()
-    return torch.add(*squares.unbind(-1)) @ filters.to(squares.dtype)
+    return exact_product(torch.add(*squares.unbind(-1)), filters)
 
 
 def check_band(layer: Layer, sample_rate: int, f_min: float, f_max: float) -> None:

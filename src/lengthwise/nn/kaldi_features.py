@@ -12,7 +12,13 @@ from lengthwise.errors import ConfigError
 from lengthwise.nn import inputs
 from lengthwise.nn.features import check_band, filtered_power, in_blocks
 from lengthwise.nn.functional import clear_, pad_edges
-from lengthwise.nn.precision import Layer, at_least_float32, building_tables, without_autocast
+from lengthwise.nn.precision import (
+    Layer,
+    at_least_float32,
+    building_tables,
+    exact_product,
+    without_autocast,
+)
 from lengthwise.nn.stft import check_frame
 from lengthwise.padded.data import PaddedData
 
@@ -167,7 +173,7 @@ class KaldiMFCC(KaldiFbank):
         self._register_constant("dct", dct)
 
     def _features(self, log_mel: Tensor, energy: Tensor | None) -> Tensor:
-        cepstra = log_mel @ self.dct.to(log_mel.dtype)
+        cepstra = exact_product(log_mel, self.dct)
         return cepstra if energy is None else torch.cat([energy, cepstra[..., 1:]], -1)
 
 

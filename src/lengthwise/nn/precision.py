@@ -42,6 +42,20 @@ def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
     return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
 
 
+def exact_product(x: Tensor, table: Tensor) -> Tensor:
+    """`x @ table`, in float64 where TF32 is on: its rounding shows as decibels in quiet bands."""
+    dtype = torch.float64 if x.is_cuda and _has_tf32() else x.dtype
+    return (x.to(dtype) @ table.to(dtype)).to(x.dtype)
+
+
+def _has_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+# As torch.compiler.assume_constant_result does, without importing the compiler.
+_has_tf32._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 @contextmanager
 def building_tables() -> Iterator[None]:
     """Have torchaudio build a table in float64 on the CPU, whatever the defaults are."""

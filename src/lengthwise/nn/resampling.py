@@ -8,7 +8,13 @@ from torch import Tensor
 
 from lengthwise.errors import ConfigError
 from lengthwise.nn import inputs
-from lengthwise.nn.precision import Layer, at_least_float32, building_tables, without_autocast
+from lengthwise.nn.precision import (
+    Layer,
+    at_least_float32,
+    building_tables,
+    exact_product,
+    without_autocast,
+)
 from lengthwise.padded.data import PaddedData
 
 # The filter table holds about (rate in) × (rate out) values, once the ratio is reduced.
@@ -75,7 +81,7 @@ class Resample(Layer):
         # A matrix product, as a convolution with one channel is slower, and rounds differently
         # for small inputs: a logarithm in an empty band would magnify that.
         with without_autocast(x):
-            blocks = samples.unfold(-1, span, hop).contiguous() @ self.kernel.to(samples.dtype)
+            blocks = exact_product(samples.unfold(-1, span, hop).contiguous(), self.kernel)
         return blocks.flatten(-2)[..., : self._resampled(x.shape[dim])].movedim(-1, dim).to(x.dtype)
 
     def extra_repr(self) -> str:

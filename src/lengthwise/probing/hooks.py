@@ -45,7 +45,9 @@ class Gate:
 
 def _tables(modules: Iterable[nn.Module]) -> list[dict[int, Any]]:
     tables = [torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks]
-    tables += [table for each in modules for table in (each._forward_pre_hooks, each._forward_hooks)]
+    tables += [
+        table for each in modules for table in (each._forward_pre_hooks, each._forward_hooks)
+    ]
     return [table for table in tables if table]
 
 

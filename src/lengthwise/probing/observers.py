@@ -53,7 +53,8 @@ class Observer(TorchFunctionMode):
     """
 
     sees_functions = True
-    entries: tuple[str, ...] = (_ENTRY,)
+    # Whether `module.forward(x)` counts as a call of the module.
+    sees_forward_calls = False
 
     def __init__(self, modules: Mapping[str, nn.Module] | None = None) -> None:
         super().__init__()
@@ -97,7 +98,9 @@ class Observer(TorchFunctionMode):
     @contextmanager
     def watching(self) -> Iterator[None]:
         """The block in which it sees the calls of this thread."""
-        places = [(module, entry) for module in self.modules.values() for entry in self.entries]
+        places = [(module, _ENTRY) for module in self.modules.values()]
+        if self.sees_forward_calls:  # but a compiled module would be compiled again
+            places += [(each, "forward") for each, _ in places if not is_compiled(each)]
         _wrap(places)
         try:
             with (

@@ -53,8 +53,8 @@ def _locally(op: Any, *args: Any, **kwargs: Any) -> Any:
         if "wait" in op.__name__ or "wrap" in op.__name__ or op._schema.is_mutable:
             return args[0]
         on_meta = map_leaves(lambda _, each: each.to("meta") if is_dense(each) else each, args)
-        sources = iter(_tensors(args[0]))
-        return map_leaves(lambda _, like: _tiled(next(sources), like), op(*on_meta, **kwargs))
+        given = iter(_tensors(args[0]))
+        return map_leaves(lambda _, like: _tiled(next(given), like), op(*on_meta, **kwargs))
     if sources := _tensors(args[1:2]):
         for target in _tensors(args[0]):
             target.copy_(_tiled(sources[0], target))
@@ -87,7 +87,7 @@ def gather_weights(modules: list[nn.Module]) -> None:
     """Put whole, plain weights in place of sharded ones. Every rank has to call this."""
     for module in filter(is_sharded, modules if has_process_group() else ()):
         for name, weight in module._parameters.items():
-            if hasattr(weight, "full_tensor"):
+            if weight is not None and hasattr(weight, "full_tensor"):
                 whole = weight.full_tensor().detach().clone()
                 module._parameters[name] = nn.Parameter(whole, weight.requires_grad)
         if "_fsdp_wrapped_module" in module._modules:

@@ -52,6 +52,11 @@ def submodules(stage: object) -> dict[str, nn.Module]:
     return named
 
 
+def is_sealed(module: object) -> bool:
+    """Whether `seal` made this module, whose submodules are sound only when it runs them."""
+    return hasattr(type(module), "repairs") and "original" in vars(module)
+
+
 def shown_name(name: str) -> str:
     """A dotted name without the level that `torch.compile` adds."""
     return ".".join(part for part in name.split(".") if part not in ("", "_orig_mod"))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lengthwise.probing import hooks, ranks
+from lengthwise.probing.call import HALVES, in_float32
 from lengthwise.probing.determinism import FixedDraws
 from lengthwise.probing.observers import Observer, unobserved
 from lengthwise.probing.reachable import reachable
@@ -105,6 +106,19 @@ class Sandbox:
         self._swap_weights(change)
         self.keep_state()
 
+    def widen(self) -> None:
+        """From now on, run with float32 in place of 16-bit weights and buffers."""
+        self.swap_weights(in_float32)
+        for module in self.modules:
+            if isinstance(module._buffers, dict):
+                module._buffers.update(in_float32(module._buffers))
+        self.keep_state()
+
+    def has_wide_weights(self) -> bool:
+        """Whether there are weights, and the first is wider than 16 bits."""
+        weights = (w for m in self.modules for w in m.parameters(False) if w.is_floating_point())
+        return next((weight.dtype not in HALVES for weight in weights), False)
+
     def keep_state(self) -> None:
         """Make the present state the one that every run starts from."""
         self._start = Snapshot(self._owners)
@@ -139,8 +153,8 @@ class Sandbox:
 @contextmanager
 def _full_precision(device: torch.device) -> Iterator[None]:
     """TF32 rounds a batch and an utterance differently, by enough to hide a leak."""
-    backends = torch.backends
-    on_cuda = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)  # type: ignore[attr-defined]
+    backends: Any = torch.backends
+    on_cuda = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
     with ExitStack() as stack:
         for switch in on_cuda if device.type == "cuda" else ():
             stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)

@@ -31,7 +31,9 @@ class Settings:
         self._owners = [vars(module) for module, _ in self._places]
         self._names = [name for _, name in self._places]
         self._values = list(map(dict.get, self._owners, self._names))
-        self._children = [m._modules for m in modules if isinstance(m._modules, dict) and m._modules]
+        self._children = [
+            m._modules for m in modules if isinstance(m._modules, dict) and m._modules
+        ]
         self._structure = self._present_structure()
 
     def _present_structure(self) -> list[Any]:

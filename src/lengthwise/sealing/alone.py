@@ -81,7 +81,7 @@ def whole_alone(
     for each in utterances(padded):
         output: Any = main_output(convention.call(module, each))
         output = output.unpad()[0][None] if isinstance(output, PaddedData) else output
-        rows.append((output if output.ndim == rank else output.unsqueeze(batch_dim)))
+        rows.append(output if output.ndim == rank else output.unsqueeze(batch_dim))
     if time_dim is None:
         return torch.cat(rows, batch_dim)
     return padded.with_data(

@@ -99,7 +99,7 @@ class AxesReader:
         return self._rows[length]
 
     def _formula_of(self, lengths: Series, sizes: Series) -> tuple[Formula, int] | None:
-        """The formula that fits all sizes, or all but the shortest, and the count where it starts."""
+        """The formula that fits all sizes, or all but the shortest, and from which count on."""
         if (lengths, sizes) not in self._matches:
             counts, starts = np.array(lengths), {}
             for formula in self._formulas:

@@ -1,6 +1,8 @@
 """Choosing a program for one layout of input, and keeping it exact as batches come."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ from lengthwise.errors import LengthError, SealError
 from lengthwise.nn.functional import is_distributed
 from lengthwise.padded import PaddedData
 from lengthwise.probing import ranks
-from lengthwise.probing.call import some_of
+from lengthwise.probing.call import HALVES, autocast_type, in_float32, some_of
 from lengthwise.probing.conventions import Convention, describe, is_optional
 from lengthwise.probing.hooks import hook_numbers
 from lengthwise.probing.masks import resolved
@@ -21,32 +23,61 @@ from lengthwise.sealing.plan import Plan, output_map
 from lengthwise.sealing.program import Program
 from lengthwise.sealing.repairing import ALONE, REPAIRS
 
+_MOST_WIDENED = 2**30
+
 
 class CheckedProgram:
     """The program that runs least alone, verified on a sample of `padded` and on each new kind."""
 
-    def __init__(self, module: nn.Module, convention: Convention, padded: PaddedData, rejudge: bool) -> None:
+    def __init__(
+        self, module: nn.Module, convention: Convention, padded: PaddedData, rejudge: bool
+    ) -> None:
         self._module, self._modes = module, {False}
         self._modes_run: set[bool] = set()
-        with self._sandbox(padded, all_ranks=True) as box:
+        self._half: torch.dtype | None = None
+        with Sandbox(module, padded.data.device, all_ranks=True):
             self._convention = resolved(module, convention, padded)
-            self._acting_hooks = self._judge_hooks(box, padded, rejudge)
-            self._ladder, self.program = self._choose(box, self._convention, padded)
-        self._hooks = hook_numbers(self.program.modules.values())
+            self._half = self._needed_half(padded, rejudge)
+            with self._sandbox(padded) as box:
+                self._ladder, self.program = self._choose(box, self._convention, padded)
+        self._hooks, self._planned_hooks = hook_numbers(self.program.modules.values()), self._acting
 
-    def _judge_hooks(self, box: Sandbox, padded: PaddedData, again: bool = False) -> set[int]:
-        return box.judge_hooks(lambda: self._convention.call(self._module, _copy(padded)), again)
+    @contextmanager
+    def _sandbox(
+        self, padded: PaddedData, all_ranks: bool = False, rejudge: bool = False
+    ) -> Iterator[Sandbox]:
+        """In float32 if the module allows it, since 16 bits round by more than many a leak."""
+        device = padded.data.device
+        with Sandbox(self._module, device, all_ranks) as box:
+            self._acting = box.judge_hooks(partial(self._call, padded), rejudge)
+            if not self._half:
+                box.widen()
+            with nullcontext() if self._half else torch.autocast(device.type, enabled=False):
+                yield box
+
+    def _call(self, padded: PaddedData) -> Any:
+        return self._convention.call(self._module, _copy(padded))
+
+    def _needed_half(self, padded: PaddedData, rejudge: bool) -> torch.dtype | None:
+        """The 16-bit type of the real pass, if float32 copies would be too large or do not run."""
+        halves = [w for w in (padded.data, *self._module.parameters()) if w.dtype in HALVES]
+        half = autocast_type(padded.data.device) or next((each.dtype for each in halves), None)
+        self._half = half if sum(map(torch.numel, halves)) > _MOST_WIDENED else None
+        with self._sandbox(padded, rejudge=rejudge) as box:
+            try:
+                if half and not self._half:
+                    box.run(partial(self._call, in_float32(_pair(padded, 0))))
+            except Exception:  # a kernel for 16 bits only
+                return half
+        return self._half
 
     def has_same_hooks(self, padded: PaddedData) -> bool:
         """False if a hook that is part of the model has been added or removed."""
         before, self._hooks = self._hooks, hook_numbers(self.program.modules.values())
         if before == self._hooks:
             return True
-        with self._sandbox(padded) as box:
-            return self._judge_hooks(box, padded) == self._acting_hooks
-
-    def _sandbox(self, padded: PaddedData, all_ranks: bool = False) -> Sandbox:
-        return Sandbox(self._module, padded.data.device, all_ranks)
+        with self._sandbox(padded):
+            return self._acting == self._planned_hooks
 
     def _choose(
         self, box: Sandbox, convention: Convention, padded: PaddedData
@@ -59,7 +90,9 @@ class CheckedProgram:
                 reasons.append(str(error).rstrip("."))
                 continue
             ladders.append(
-                Ladder(Program(module, convention, plan.output, plan, true_lengths), padded)
+                Ladder(
+                    Program(module, convention, plan.output, plan, true_lengths), padded, self._half
+                )
             )
             ladders[-1].start(box, padded)
             if not ladders[-1].program.alone_paths():
@@ -87,7 +120,6 @@ class CheckedProgram:
         program.require_meaning()
         if (ladder := self.ladder) and (periodic is not None or training not in self._modes):
             with self._sandbox(padded, all_ranks=True) as box:
-                self._judge_hooks(box, padded)
                 if training not in self._modes:
                     ladder.verify_training(box)
                 if periodic is not None and padded.host_counts.any():
@@ -101,8 +133,7 @@ class CheckedProgram:
         """Verify on these samples of `padded`, and `hooks` anew. True if a submodule moved."""
         if not batches or not (ladder := self.ladder):
             return False
-        with self._sandbox(padded) as box:
-            self._judge_hooks(box, padded, hooks)
+        with self._sandbox(padded, rejudge=hooks) as box:
             return ladder.check(box, batches)
 
     def attempt(self, padded: PaddedData) -> tuple[bool, Any]:

@@ -1,7 +1,6 @@
 """Finding each submodule's rung: untouched, masked or alone, the first that is shown exact."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,7 +12,7 @@ from lengthwise.auditing.layout import EXACT, difference, stage_tolerance
 from lengthwise.auditing.runner import Boundary
 from lengthwise.errors import SealError
 from lengthwise.padded import PaddedData
-from lengthwise.probing.call import HALVES, Call, autocast_type, in_float32, some_of
+from lengthwise.probing.call import Call, in_float32, some_of
 from lengthwise.probing.conventions import Convention
 from lengthwise.probing.determinism import FixedDraws
 from lengthwise.probing.sandbox import Sandbox
@@ -33,32 +32,30 @@ _CAUSES = {
     "padding": "padding changes its real frames in a way that no mask repairs",
     "other utterances": "it mixes the utterances of a batch",
     "non-finite padding": "it turns padding into NaN or inf",
-    None: "it computes wrong lengths",
 }
 
 
 class Ladder:
     """Compares a program with running alone, and moves submodules down until the two agree.
 
+    `half` is the 16-bit type in which it has to be compared, if it cannot run in float32.
+
     Attributes:
         coverage: What the program has been checked on since its rungs last changed.
     """
 
-    def __init__(self, program: Program, padded: PaddedData) -> None:
+    def __init__(self, program: Program, padded: PaddedData, half: torch.dtype | None) -> None:
         assert program.plan is not None
-        self.program, self._plan = program, program.plan
+        self.program, self._plan, self._half = program, program.plan, half
         self.coverage = samples.Coverage(self._plan)
         self._sample = samples.first_sample(padded, self._plan)
         self._tried: set[tuple[str, str]] = set()
         self._spared: set[str] = set()
-        self._in_float32 = True
         self._calls: Calls = set()
 
     def start(self, box: Sandbox, padded: PaddedData) -> None:
         """Verify the program for the first time."""
-        if not (truth := self._truth(box, self._sample)) and autocast_type(box.device):
-            self._in_float32 = False
-            truth = self._truth(box, self._sample)
+        truth = self._truth(box, self._sample)
         if len(truth) < len(self._sample.data):  # perhaps it takes no input longer than this batch
             self._sample = samples.first_sample(padded, self._plan, may_grow=False)
             truth = self._truth(box, self._sample)
@@ -69,9 +66,10 @@ class Ladder:
             return
         self._spare_the_exact(box, truth)
         # The shortest inputs often take another path. That matters only once such a one comes.
-        shortest = samples.sample(padded, [self._sample.width, self._plan.output.min_length])
+        least, width = self._plan.output.min_length, self._sample.width
+        shortest = samples.sample(padded, [width, max(width // 4, least), least])
         if not self._faults(box, shortest, self._truth(box, shortest), blame=False):
-            self.coverage.add(shortest)
+            self.coverage.shortest = least
 
     def check(self, box: Sandbox, batches: Sequence[PaddedData]) -> bool:
         """Verify the program on these batches. True if a submodule had to move."""
@@ -144,10 +142,10 @@ class Ladder:
         program = self.program
         if self._plan.convention.kind == "tensor" or not program.true_lengths:
             return set()
-        with Sandbox(program.module, self._sample.data.device) as box, self._precision(box):
+        with Sandbox(program.module, self._sample.data.device) as box:
             # Biases and gates that start at zero hide leaks that training will bring out.
             box.swap_weights(lambda w: w if w.any() or not w.is_floating_point() else _noise(w))
-            call = Call.on(program.module, self._plan.convention, self._widened(self._sample))
+            call = Call.on(program.module, self._plan.convention, self._given(self._sample))
             examination = Examination(call, pictures=False)
             try:
                 box.run(examination.run)
@@ -166,25 +164,19 @@ class Ladder:
             return
         before = program.rungs, program.masked
         program.rungs, program.masked = {**dict.fromkeys(spared, UNTOUCHED), **before[0]}, set()
-        if self._faults(box, self._sample, truth, blame=False):
+        if self._faults(box, self._sample, truth, False) or self._blame(
+            box, self._sample, gradients=True
+        ):
             program.rungs, program.masked = before
         else:
             self._spared = spared
 
-    @contextmanager
-    def _precision(self, box: Sandbox) -> Iterator[None]:
-        lowered = None if self._in_float32 else autocast_type(box.device)
-        with torch.autocast(box.device.type, lowered, bool(lowered)):
-            yield
-
-    def _widened(self, batch: PaddedData) -> PaddedData:
-        is_half = any(weight.dtype in HALVES for weight in self.program.module.parameters())
-        return in_float32(batch) if self._in_float32 and not is_half else batch
-
     def _rows(self, box: Sandbox, run: Any, batch: PaddedData) -> list[Tensor]:
-        with self._precision(box):
-            output = box.run(partial(run, self._widened(batch)), FixedDraws(rows=len(batch.data)))
+        output = box.run(partial(run, self._given(batch)), FixedDraws(rows=len(batch.data)))
         return output.unpad() if isinstance(output, PaddedData) else list(output)
+
+    def _given(self, batch: PaddedData) -> PaddedData:
+        return batch if self._half else in_float32(batch)
 
     def _run(self, batch: PaddedData) -> Any:
         output, calls = self.program.run(batch)
@@ -210,9 +202,8 @@ class Ladder:
             raise
         except (Exception, Unrepairable) as error:
             return failure(error)
-        lowered = [] if self._in_float32 else [autocast_type(box.device)]
         for row, expected in truth.items():
-            types: Any = [expected.dtype, self._widened(batch).data.dtype, *lowered]
+            types = {expected.dtype, self._half or expected.dtype}
             tolerance = max(EXACT, *(2 * stage_tolerance(each) for each in types))
             if len(found) != len(batch.data) or found[row].shape != expected.shape:
                 return {"": "the size of its result does not follow from the input's length"}
@@ -224,20 +215,20 @@ class Ladder:
                 break
         return {}
 
-    def _blame(self, box: Sandbox, batch: PaddedData, training: bool = False) -> Faults:
-        call = Call.on(self.program, Convention("padded"), batch)
-        examination = Examination(call, self.program.module, pictures=False)
+    def _blame(
+        self, box: Sandbox, batch: PaddedData, training: bool = False, gradients: bool = False
+    ) -> Faults:
+        call = Call.on(self.program, Convention("padded"), self._given(batch))
+        # A model's own wrong lengths are no fault while its values are exact.
+        options = {"drift": False, "gradients": gradients, "pictures": False}
+        examination = Examination(call, self.program.module, **options)  # type: ignore[arg-type]
         try:
             findings = box.run(examination.run, training=training).findings
         except SealError:
             raise
         except (Exception, Unrepairable) as error:
             return failure(error)
-        findings = [each for each in findings if each.training == training]
-        leaks = [each for each in findings if each.kind == "leak"]
-        # A model's own wrong lengths are no fault while its values are exact.
-        drifts = [each for each in findings if each.kind == "drift" and not training]
-        return {each.stage: _CAUSES[each.source] for each in leaks or drifts[:1]}
+        return {f.stage: _CAUSES[f.source] for f in findings if f.source and f.training == training}
 
 
 def failure(error: BaseException) -> Faults:

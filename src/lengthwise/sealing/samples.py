@@ -17,7 +17,7 @@ _RETEST_GROWTH = 2
 
 
 def first_sample(padded: PaddedData, plan: Plan, may_grow: bool = True) -> PaddedData:
-    """Utterances from one step to about half short of the width. They `may_grow` beyond `padded`."""
+    """Utterances from one step to half short of a width that `may_grow` beyond the batch's."""
     least, rows = plan.output.min_length, len(_SHORTFALLS)
     most = max(_SAMPLE_ELEMENTS // plan.output.search.prober.step_size, 16 * least, 64)
     longest = max(min(int(padded.host_counts.max()), most), 3 * (least + rows) * may_grow, least)
@@ -48,14 +48,14 @@ class Coverage:
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._widest, self._shortest = 0, np.inf
+        self._widest, self.shortest = 0, np.inf
         self._seen: set[Hashable] = set()
         self.calls: Calls = set()
 
     def add(self, checked: PaddedData) -> None:
         """Note a batch that needs no further check."""
         self._widest = max(self._widest, checked.width)
-        self._shortest = min(self._shortest, *checked.host_counts.tolist())
+        self.shortest = min(self.shortest, *checked.host_counts.tolist())
         self._seen.update(self._kinds(checked))
 
     def _kinds(self, padded: PaddedData) -> dict[Hashable, int]:
@@ -68,13 +68,15 @@ class Coverage:
             kinds.update(
                 zip([(branch, in_batch, side) for side in taken], counts.tolist(), strict=False)
             )
-        # The model turns its relative lengths into counts, and may round down, up or to the nearest.
+        # The model may round its relative lengths down, up or to the nearest count.
         relative = (counts / padded.width).astype(np.float32)
         for formula in self._plan.formulas if self._plan.convention.kind == "relative" else ():
             true = formula(counts)
             scaled = relative * np.float32(true[-1])
             errors = np.sign([way(scaled) - true for way in (np.floor, np.rint, np.ceil)]).T
-            kinds.update({(formula, *e): n for e, n in zip(errors.tolist(), counts.tolist(), strict=True)})
+            kinds.update(
+                {(formula, *e): n for e, n in zip(errors.tolist(), counts.tolist(), strict=True)}
+            )
         return kinds
 
     def samples(self, padded: PaddedData, is_new: bool = False) -> list[PaddedData]:
@@ -87,8 +89,8 @@ class Coverage:
         if is_new or width > growth * self._widest:
             counts |= {width - 1, width * 5 // 7}
             # Short utterances agreed with narrower batches, which may have taken another path.
-            self._shortest = np.inf
-        if min(real) < self._shortest:
+            self.shortest = np.inf
+        if min(real) < self.shortest:
             counts.add(min(real))
         usable = sorted(count for count in counts if count >= self._plan.output.min_length)
         # No sample needs more memory than the batch does.

@@ -123,10 +123,10 @@ class Sealed(nn.Module):
             news[None] = (
                 "Its own use of lengths is not exact, so it is told that every step is real."
             )
-        for path, text in news.items():
-            if path not in self._attempts.announced and not in_sandbox():
-                self._attempts.announced.add(path)
-                warnings.warn(f"Sealed {describe(self.original)}: {text}", stacklevel=4)
+        for key, text in news.items():
+            if key not in self._attempts.announced and not in_sandbox():
+                self._attempts.announced.add(key)
+                warnings.warn(f"Sealed {describe(self.original)}: {text}", stacklevel=2)
 
     def train(self, mode: bool = True) -> "Sealed":
         self.original.train(mode)

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from lengthwise.nn import functional as masked
-from lengthwise.sealing.operation import Extent, Operation, Repair
+from lengthwise.sealing.operation import Extent, Operation, Repair, Unrepairable
 
 _DIM_NAMES = ("dim", "axis")
 # Where `dim` stands, for the functions that do not have it second.
-_DIM_POSITION = {"norm": 2, "linalg_vector_norm": 2, "linalg_norm": 2, "normalize": 2}
+_DIM_POSITION = dict.fromkeys(("norm", "linalg_vector_norm", "linalg_norm", "normalize"), 2)
+_DIM_POSITION |= dict.fromkeys(("topk", "kthvalue", "quantile", "nanquantile"), 2)
+_TALLIES = ("sum", "any", "all", "count_nonzero")
 _TAKES_NO_WHOLE = ("softmax", "log_softmax", "normalize", "argmax", "argmin", "median")
 
 
@@ -41,10 +43,14 @@ def layer_norm(operation: Operation) -> Any:
 def _reduced_axes(operation: Operation) -> tuple[Extent, list[int]] | None:
     """The input's extent and the axes reduced, if the reduction needs a repair."""
     tensor = operation.input
-    if not isinstance(tensor, Tensor) or not (tensor.is_floating_point() or tensor.is_complex()):
-        return None
     position = _DIM_POSITION.get(operation.name, 1)
     dim = operation.get(position, *_DIM_NAMES)
+    if not isinstance(tensor, Tensor):
+        return None
+    # Other types are tallied only where they cannot be the model's own masks.
+    is_tally = operation.name in _TALLIES and dim is not None and not operation.module_has_lengths
+    if not (tensor.is_floating_point() or tensor.is_complex() or is_tally):
+        return None
     if isinstance(dim, Tensor) or (extent := operation.extent()) is None:
         return None
     if dim is None or isinstance(dim, bool):
@@ -79,7 +85,7 @@ def neutral(operation: Operation, sign: int) -> Any:
     if found is None:
         return operation.run()
     extent, dims = found
-    value = sign and sign * torch.finfo(operation.input.dtype).max
+    value = 1 if operation.name == "all" else sign and sign * torch.finfo(operation.input.dtype).max
     return operation.run(extent.filled(operation.input, dims, value))
 
 
@@ -136,7 +142,19 @@ def ranked(operation: Operation) -> Any:
     return operation.run_alone(found[0])
 
 
-_SUMS = ("sum", "nansum", "norm", "linalg_vector_norm", "linalg_norm", "normalize")
+def by_rank(operation: Operation) -> Any:
+    """Padding changes these only if its values happen to rank high, which a check may not see."""
+    if operation.input.is_floating_point() and (extent := operation.extent()):
+        default = None if "quantile" in operation.name or operation.name in _WHOLE else -1
+        dim = operation.get(_DIM_POSITION.get(operation.name, 1), "dim", default=default)
+        if extent.padded(None if dim is None else [dim % operation.input.ndim]):
+            raise Unrepairable(f"it ranks its frames with {operation.name}, padding and all")
+    return operation.run()
+
+
+_WHOLE = ("aminmax", "nanmedian")
+_BY_RANK = ("sort", "argsort", "topk", "kthvalue", "quantile", "nanquantile", "mode", *_WHOLE)
+_SUMS = (*_TALLIES, "nansum", "norm", "linalg_vector_norm", "linalg_norm", "normalize")
 _PEAKS = ("amax", "argmax", "logsumexp", "softmax", "log_softmax")
 
 REPAIRS: dict[str, Repair] = {
@@ -148,6 +166,7 @@ REPAIRS: dict[str, Repair] = {
     **dict.fromkeys(_PEAKS, partial(neutral, sign=-1)),
     **dict.fromkeys(("min", "amin", "argmin"), partial(neutral, sign=1)),
     **dict.fromkeys(("var", "std", "var_mean", "std_mean"), spread),
+    **dict.fromkeys(_BY_RANK, by_rank),
     "max": maximum,
     "mean": mean,
     "median": ranked,

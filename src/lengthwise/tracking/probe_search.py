@@ -73,7 +73,7 @@ class ProbeSearch:
         ladder = [4**power for power in range(9) if 4**power <= limit]
         high = next((n for n in sorted({*ladder, example} - {0}) if self.probe(n)), None)
         if high is None and self.prober.shapes_only:
-            # Perhaps the stage checks its own values, and dislikes the zeros of a run for shapes only.
+            # Perhaps the stage checks its own values, and dislikes those zeros.
             self.prober.shapes_only = False
             self.refusals.clear()
             return self._find_minimum()

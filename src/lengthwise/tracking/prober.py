@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from lengthwise.errors import LengthError
 from lengthwise.padded import PaddedData
-from lengthwise.probing.call import autocast_type
+from lengthwise.probing.call import in_float32
 from lengthwise.probing.conventions import Convention, Stage, main_output
 from lengthwise.probing.reachable import modules_within, submodules
 from lengthwise.probing.sandbox import Sandbox
@@ -55,7 +55,6 @@ class Prober:
         self.is_signal = example.is_floating_point() or example.is_complex()
         self.shapes_only = True
         self._training = set() if in_eval_mode else _in_training(stage)
-        self._autocast = autocast_type(example.device)
         self._modules = submodules(stage)
         self._seeds, self._knows_hooks = itertools.count(), False
         seed = example.detach().narrow(time_dim, 0, min(self.example_length, _SEED_STEPS))
@@ -75,10 +74,7 @@ class Prober:
     @contextmanager
     def session(self) -> Iterator[None]:
         """The block in which to probe. The stage is in the mode that it had with the example."""
-        device = self._seed.device
-        autocast = torch.autocast(device.type, self._autocast) if self._autocast else nullcontext()
-        with Sandbox(self.stage, device) as box, autocast:
-            self._box = box
+        with Sandbox(self.stage, self._seed.device) as self._box:
             if not self._knows_hooks:
                 length = self._seed.shape[self.time_dim]
                 self._box.judge_hooks(lambda: self._call(self._utterances(length, ROWS, None)))
@@ -131,6 +127,7 @@ class Prober:
     def _utterances(self, length: int, rows: int, content: Tensor | None) -> Any:
         steps = torch.arange(length, device=self._seed.device) % self._seed.shape[self.time_dim]
         data = self._seed.index_select(self.time_dim, steps)
+        data = in_float32(data) if self._box.has_wide_weights() else data
         if content is not None:
             gains = content.view([-1 if axis == self.time_dim else 1 for axis in range(data.ndim)])
             noise = torch.Generator().manual_seed(next(self._seeds))
@@ -145,7 +142,10 @@ class Prober:
     def _trace_fake(self, length: int, rows: int) -> Trace:
         from torch._subclasses.fake_tensor import FakeTensorMode
 
-        outline = self._seed.new_zeros(()).expand(self.shape(length, rows))
+        zero = self._seed.new_zeros(())
+        outline = (in_float32(zero) if self._box.has_wide_weights() else zero).expand(
+            self.shape(length, rows)
+        )
         given = self._as_input(outline)
         with (mode := FakeTensorMode(allow_non_fake_inputs=True)):
             fake = torch.zeros(given.data.shape, dtype=outline.dtype, device=outline.device)

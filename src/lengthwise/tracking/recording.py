@@ -35,7 +35,7 @@ class Trace:
 
 
 class Recorder(Observer):
-    """Fills a `Trace`. With `shapes_only`, the costly operations return zeros of the right shape."""
+    """Fills a `Trace`. With `shapes_only`, costly operations return zeros of the right shape."""
 
     def __init__(self, modules: Mapping[str, nn.Module], shapes_only: bool) -> None:
         super().__init__(modules)

@@ -16,7 +16,7 @@ from lengthwise.auditing.paired_runs import View
 from lengthwise.probing.call import Call
 from lengthwise.probing.nested import Flat
 from lengthwise.probing.observers import Observer, is_compiled
-from lengthwise.probing.reachable import shown_name
+from lengthwise.probing.reachable import is_sealed, shown_name
 
 # A decoder's cell is called once for each token; its first calls show all there is to see.
 _MOST_CALLS = 2
@@ -51,7 +51,7 @@ class Capture(Observer):
 
     # A function mode would switch off the fast path of torch's transformer layers.
     sees_functions = False
-    entries = (*Observer.entries, "forward")
+    sees_forward_calls = True
 
     def __init__(
         self, model: nn.Module, size: int, rows: Sequence[int], stages: Collection[str] | None
@@ -151,10 +151,6 @@ def inside_compiled(model: nn.Module) -> set[int]:
     """The `id` of each module that runs as part of a compiled or scripted one."""
     compiled = filter(is_compiled, model.modules())
     return {id(inner) for module in compiled for inner in module.modules() if inner is not module}
-
-
-def is_sealed(module: nn.Module) -> bool:
-    return hasattr(type(module), "repairs") and "original" in vars(module)
 
 
 def _is_loss(module: nn.Module) -> bool:

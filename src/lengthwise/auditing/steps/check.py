@@ -14,12 +14,12 @@ from torch import nn
 from lengthwise.auditing.report import Report
 from lengthwise.auditing.steps import data_checks
 from lengthwise.auditing.steps.batches import Fields
-from lengthwise.auditing.steps.capture import Capture, inside_compiled, is_sealed
+from lengthwise.auditing.steps.capture import Capture, inside_compiled
 from lengthwise.auditing.steps.replay import replay
 from lengthwise.auditing.steps.timeline import Timeline
 from lengthwise.errors import ConfigError
 from lengthwise.padded import PaddedData
-from lengthwise.probing.reachable import shown_name
+from lengthwise.probing.reachable import is_sealed, shown_name
 from lengthwise.probing.sandbox import Sandbox
 
 NO_INPUTS = (

@@ -43,13 +43,13 @@ def replay(calls: list[StageCall], timeline: Timeline, **options: Any) -> Report
 
 def _replay_call(total: Report, seen: StageCall, timeline: Timeline, options: Any) -> None:
     call, name = seen.call, seen.name or "forward"
-    call.ids, sizes = timeline.ids, {size for shape in seen.result.shapes.values() for size in shape}
+    call.ids, sizes = (
+        timeline.ids,
+        {size for shape in seen.result.shapes.values() for size in shape},
+    )
     if located := timeline.locate(call):
         axis, time_dim, paths = located
-        doubtful = {p for p in paths if _is_doubtful(call, p, axis, sizes)}
-        call.set_time(time_dim, axis.counts, paths - doubtful)
-        if doubtful and call.stage is not None and Examination(call, pictures=False).run().ok:
-            paths -= doubtful
+        paths -= _meant_otherwise(call, axis, time_dim, paths, sizes)
         call.set_time(time_dim, axis.counts, paths)
         total.findings += timeline.judge(seen, axis, paths) if seen.is_audited else []
     if call.stage is None:
@@ -73,12 +73,21 @@ def _replay_call(total: Report, seen: StageCall, timeline: Timeline, options: An
         _follow(timeline, located[0], seen, examination, report)
 
 
-def _is_doubtful(call: Call, path: str, axis: StepAxis, sizes: set[int]) -> bool:
-    """Besides the usual doubts: wrong counts that fit an axis of the result may be meant for it."""
-    said = assumed(call.lengths[path], call.rows, axis.width)
-    fit = (not miscounts(said, scaled(axis, size), SLACK) for size in sizes - {axis.width})
-    is_far = bool(miscounts(said, axis.counts, SLACK))
-    return is_far and (is_doubtful(call.lengths[path], axis.width, _FAR_BEYOND) or any(fit))
+def _meant_otherwise(
+    call: Call, axis: StepAxis, time_dim: int, paths: set[str], sizes: set[int]
+) -> set[str]:
+    """Lengths that are far off for the input, but that the stage converts or has in its result."""
+    said = {path: assumed(call.lengths[path], call.rows, axis.width) for path in paths}
+    far = {path for path in paths if miscounts(said[path], axis.counts, SLACK)}
+    doubtful = {path for path in far if is_doubtful(call.lengths[path], axis.width, _FAR_BEYOND)}
+    fitting = {path for path in far if max(said[path].values()) in sizes - {axis.width}}
+    if call.stage is None or not doubtful | fitting:
+        return set()
+    call.set_time(time_dim, axis.counts, paths - doubtful - fitting)
+    examination = Examination(call, pictures=False)
+    is_ok, result = examination.run().ok, examination.runs.timed(RESULT)
+    of_result = {path for path in fitting if result and said[path] == result[1].counts}
+    return of_result | (doubtful if is_ok else set())
 
 
 def _follow(

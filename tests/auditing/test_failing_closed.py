@@ -1,0 +1,164 @@
+"""Faults that are too large, too small or too odd for a careless check, and the remedies."""
+
+import pytest
+import torch
+from torch import nn
+
+import lengthwise as lw
+from lengthwise import audit
+from lengthwise.callbacks import LengthCheck
+from tests.auditing import zoo
+from tests.auditing.test_zoo import faults
+from tests.callbacks import foreign
+from tests.callbacks.test_checks import Pool, Scripted
+from tests.sealing.test_sealed import alone
+
+FAR_OFF = {
+    "eight times too few": lambda n, width: n // 8 + 1,
+    "half": lambda n, width: n // 2,
+    "none": lambda n, width: n * 0,
+    "the width": lambda n, width: torch.full_like(n, width),
+    "reversed": lambda n, width: n.flip(0),
+    "a hundred times too many": lambda n, width: n * 100,
+}
+
+
+@pytest.mark.parametrize("clears", [False, True])
+@pytest.mark.parametrize("name", FAR_OFF)
+def test_returned_counts_are_judged_however_wrong(name, clears):
+    def run(module, x, counts):
+        counts = FAR_OFF[name](counts - 2, x.shape[1] - 2)
+        return x[:, 2:] * (zoo.keep(x[:, 2:], counts) if clears else 1), counts
+
+    assert faults(audit(zoo.counted(run), zoo.batch()))[:1] == zoo.drift("")
+
+
+@pytest.mark.parametrize("name", FAR_OFF)
+def test_counts_that_a_step_passes_are_judged_however_wrong(name):
+    def run(model, wav, counts):
+        frames = model.front(wav)
+        return model.pool(frames, FAR_OFF[name]((counts - 120) // 80, frames.shape[1])).nan_to_num()
+
+    foreign.fit(Scripted(run, pool=Pool()), [check := LengthCheck()], max_steps=1)
+    assert [finding.kind for finding in check.findings] == ["drift"]
+
+
+def test_counts_of_samples_that_a_stage_of_the_step_converts_are_no_drift():
+    class Converting(Pool):
+        def forward(self, frames, lengths):
+            return super().forward(frames, (lengths - 120) // 80)
+
+    model = Scripted(lambda m, wav, n: m.pool(m.front(wav), n), pool=Converting())
+    foreign.fit(model, [check := LengthCheck()], max_steps=1)
+    assert "drift" not in [finding.kind for finding in check.findings]
+
+
+def test_a_mask_that_hides_nothing_is_drift_where_that_does_harm():
+    def run(module, x, mask):
+        return module.layer(x, src_key_padding_mask=torch.zeros_like(mask, dtype=torch.bool))
+
+    assert faults(audit(zoo.Masked(run, layer=zoo.transformer()), zoo.batch())) == zoo.drift("")
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x * torch.ones(4, 1, 1), lambda x: x.sum(), lambda x: x * torch.nan, lambda x: None],
+    ids=["a fixed batch size", "a scalar", "all NaN", "no result"],
+)
+def test_a_report_that_checked_nothing_is_not_ok(function):
+    report = audit(function, zoo.batch())
+    assert (report.ok, report.summary) == (False, "Nothing was checked.")
+
+
+def test_a_result_that_is_longer_alone_is_a_fault():
+    module = zoo.between(zoo.op(lambda x: x[:, ::4] if x.shape[1] > 45 else x))
+    assert not audit(module, zoo.batch()).ok
+
+
+def test_a_stage_that_amplifies_rounding_is_not_forgiven_a_real_leak():
+    noisy = zoo.op(lambda x: (x * 1e5).sin() + 0.05 * x.mean(1, keepdim=True))
+    assert faults(audit(noisy, zoo.batch())) == zoo.leak("")
+
+
+def test_a_faint_leak_that_a_later_stage_amplifies_is_found():
+    faint = zoo.op(lambda x: 100 + x + 5e-3 * x.mean(1, keepdim=True))
+    assert faults(audit(nn.Sequential(faint, zoo.op(lambda x: x - 100)), zoo.batch())) == zoo.leak(
+        "0"
+    )
+
+
+def test_counts_that_are_handed_out_or_in_are_copies():
+    padded, mine = zoo.batch(), torch.tensor(zoo.COUNTS)
+    output = lw.Chain(zoo.linear())(padded.with_data(padded.data, counts=mine))
+    for counts in (output.counts, output.host_counts, padded.counts, mine):
+        counts //= 2
+    assert padded.counts.tolist() == output.counts.tolist() == zoo.COUNTS
+
+
+def masked_afterwards(function):
+    def run(module, x, counts):
+        return module.last(torch.where(zoo.keep(x, counts), function(module.first(x)), 0))
+
+    return zoo.counted(run, first=nn.Linear(zoo.C, zoo.C, bias=False), last=zoo.linear())
+
+
+@pytest.mark.parametrize(
+    ("function", "source"),
+    [
+        (lambda x: x.square().sqrt(), "non-finite padding"),
+        (lambda x: x + (m := x.mean(1, keepdim=True)) - m.detach(), "padding"),
+    ],
+    ids=["a root of zero", "straight through"],
+)
+def test_gradients_that_are_wrong_behind_right_values_are_found_and_seal_repairs_them(
+    function, source
+):
+    module = masked_afterwards(function).eval()
+    assert audit(module, zoo.batch()).ok
+    assert faults(audit(module, zoo.batch(), gradients=True)) == [("leak", "first", source)]
+    assert all(weight.grad is None for weight in module.parameters())
+    assert audit(lw.seal(module), zoo.batch(), gradients=True).ok
+
+
+@pytest.mark.parametrize("name", [name for name in zoo.SOUND if name != "cancellation"])
+def test_a_sound_module_has_sound_gradients(name):
+    report = audit(zoo.build(name, zoo.SOUND[name]), zoo.batch(), gradients=True)
+    assert report.ok, report
+
+
+def test_gradients_that_cannot_be_compared_are_noted():
+    assert "Gradients were not" in audit(torch.tanh, zoo.batch(), gradients=True).notes[0]
+
+
+@pytest.mark.filterwarnings("ignore:Sealed")
+@pytest.mark.parametrize("name", [name for name in zoo.FAULTY if "dither" not in name])
+@torch.no_grad()
+def test_where_a_remedy_says_seal_sealing_works(name):
+    module, padded = zoo.build(name, zoo.FAULTY[name][0]), zoo.batch()
+    remedies = [finding.remedy for finding in audit(module, padded).findings]
+    assert all(remedies)
+    if any("seal(" in remedy for remedy in remedies):
+        sealed = lw.seal(module)
+        assert audit(sealed, padded).ok
+        output = sealed.eval()(padded)
+        found = output.unpad() if isinstance(output, lw.PaddedData) else list(output)
+        expected = alone(module, padded)
+        torch.testing.assert_close(
+            [each.squeeze() for each in found], [each.squeeze() for each in expected]
+        )
+
+
+@pytest.mark.parametrize("mode", ["zeros", "reflect"])
+def test_a_convolution_is_sent_to_a_chain_only_if_clearing_helps(mode):
+    module = zoo.channels_first(zoo.conv(3, padding=1, padding_mode=mode))
+    (finding,) = audit(module, zoo.batch()).findings
+    assert (
+        ("Chain" in finding.remedy) == audit(lw.Chain(*module), zoo.batch()).ok == (mode == "zeros")
+    )
+
+
+def test_a_random_speed_is_not_sent_to_a_chain_which_would_refuse_it():
+    name = "random speed in training"
+    (finding,) = audit(zoo.build(name, zoo.FAULTY[name][0]), zoo.batch()).findings
+    assert "Chain" not in finding.remedy and "PaddedData" in finding.remedy
+    assert audit(lw.Chain(lw.nn.SpeedPerturb(), lw.nn.MeanPooling()), zoo.batch()).ok

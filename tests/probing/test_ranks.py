@@ -1,0 +1,33 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    command = [sys.executable, "-m", "tests.probing.two_ranks", str(folder)]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, timeout=400)
+    assert done.returncode == 0, done.stderr.decode()[-3000:]
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in (0, 1)]
+
+
+def test_no_collective_escapes_a_probe_and_torch_distributed_is_left_as_it_was(ranks):
+    assert ranks[0]["alone"][:3] == [["2"], 0, True]
+
+
+def test_a_layer_with_collectives_is_not_run_alone(ranks):
+    assert "layer '1' (Net)" in ranks[0]["alone"][3]
+    assert "communicates with other ranks" in ranks[0]["alone"][3]
+
+
+@pytest.mark.parametrize("kind", ["fully_shard", "wrapper"])
+def test_sharded_blocks_are_exact_though_the_ranks_probe_at_different_times(ranks, kind):
+    assert all(rank[kind] < 1e-5 for rank in ranks)
+
+
+def test_a_layer_with_sharded_weights_is_not_run_alone(ranks):
+    assert all("its weights are sharded" in rank["refusal"] for rank in ranks)
