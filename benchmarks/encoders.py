@@ -91,7 +91,8 @@ def measure(name):
         return "wrong", f"| {name} | {found} | WRONG by {worst:.1g} | |"
     plain = plain_call(module, padded)
     seconds = median_seconds({"plain": lambda: plain(padded), "sealed": lambda: sealed(padded)}, 7)
-    row = f"| {name} | {found} | {rung(sealed.repairs)} | {seconds['sealed'] / seconds['plain']:.1f} |"
+    ratio = seconds["sealed"] / seconds["plain"]
+    row = f"| {name} | {found} | {rung(sealed.repairs)} | {ratio:.1f} |"
     return "exact, with a fallback" if "alone" in sealed.repairs.values() else "exact", row
 
 

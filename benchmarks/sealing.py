@@ -5,12 +5,13 @@ With --recordings MANIFEST, 300 of its recordings are transcribed alone and in b
 
 import argparse
 import random
+import statistics
 import time
 
 import torch
 import torchaudio
 from timing import median_seconds
-from transformers import AutoTokenizer, Wav2Vec2ForCTC
+from transformers import AutoTokenizer, Wav2Vec2Config, Wav2Vec2ForCTC
 
 import lengthwise as lw
 
@@ -54,6 +55,33 @@ def speed(model):
         compare(name, conformer, lambda x: conformer(x.data, x.counts)[0], frames, 9, training)
 
 
+def periodic_check(name, module, padded, steps=300):
+    """Two runs differ by more than the checks cost, so one run's steps are timed one by one."""
+    sealed = lw.seal(module.train(), padded)
+    optimizer, seconds = torch.optim.Adam(sealed.parameters(), 1e-5), []
+    for _ in range(steps):
+        start = time.perf_counter()
+        optimizer.zero_grad()
+        sealed(padded).data.square().mean().backward()
+        optimizer.step()
+        seconds.append(time.perf_counter() - start)
+    costs = [each - statistics.median(seconds) for each in seconds[99::100]]
+    share = sum(costs) / (sum(seconds) - sum(costs))
+    print(f"{name:34} the periodic check adds {share:.2%} to {steps} steps of {sum(seconds):.0f} s")
+
+
+def periodic_checks():
+    counts = list(range(200, 160, -5))
+    frames = lw.PaddedData.from_counts(torch.randn(8, 200, 144), counts).cleared()
+    periodic_check(
+        "torchaudio's Conformer", torchaudio.models.Conformer(144, 4, 576, 4, 31), frames
+    )
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32}
+    config = Wav2Vec2Config(**sizes, conv_dim=[16] * 7, num_conv_pos_embedding_groups=2)
+    wav = lw.PaddedData.from_counts(torch.randn(2, 16000), [16000, 12000]).cleared()
+    periodic_check("a tiny wav2vec 2.0, 2 utterances", Wav2Vec2ForCTC(config), wav)
+
+
 @torch.no_grad()
 def transcripts(model, manifest):
     data = lw.SpeechDataModule(predict=manifest, batch_size=64, num_workers=0)
@@ -91,6 +119,7 @@ def main():
         transcripts(model, manifest)
     else:
         speed(model)
+        periodic_checks()
 
 
 if __name__ == "__main__":

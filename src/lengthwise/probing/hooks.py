@@ -51,6 +51,10 @@ def _tables(modules: Iterable[nn.Module]) -> list[dict[int, Any]]:
     return [table for table in tables if table]
 
 
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def hook_numbers(modules: Iterable[nn.Module]) -> list[int]:
     """Changes whenever a forward hook that these modules run is added or removed."""
     return [number for table in _tables(modules) for number in table]

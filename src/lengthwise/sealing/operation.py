@@ -30,6 +30,7 @@ class Extent:
     lost: frozenset[int] = frozenset()
     tiled: bool = False
     folded: bool = False
+    with_padding: list[int] = field(default_factory=list)
     was_needed: bool = False
 
     def padded(self, among: Iterable[int] | None = None) -> list[int]:
@@ -37,7 +38,7 @@ class Extent:
         axes = {*self.counts, *self.lost} - {self.batch_dim} if among is None else set(among)
         if axes & self.lost:
             raise Unrepairable("no formula says which steps of its input are real")
-        found = [a for a in self.counts if a in axes and int(self.counts[a].min()) < self.sizes[a]]
+        found = [axis for axis in self.with_padding if axis in axes]
         self.was_needed |= bool(found)
         return found
 

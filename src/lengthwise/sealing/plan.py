@@ -8,6 +8,7 @@ from torch import nn
 from lengthwise.errors import LengthError
 from lengthwise.padded import PaddedData
 from lengthwise.probing.conventions import Convention, Function, describe
+from lengthwise.probing.hooks import has_hooks
 from lengthwise.probing.reachable import submodules
 from lengthwise.sealing.axes import Axes, AxesReader
 from lengthwise.tracking.fitting import Series, derive
@@ -17,6 +18,7 @@ from lengthwise.tracking.stage_map import StageMap
 from lengthwise.tracking.steps import Stride
 
 _EDGES_THAT_PIN = 2
+_INERT = (nn.Linear, nn.Dropout, nn.Identity, nn.ReLU, nn.GELU, nn.SiLU, nn.ModuleList)
 
 
 def output_map(
@@ -63,8 +65,14 @@ class Plan:
             for (site, _), axes in self._axes.items()
             if axes.time
         )
+        busy = {site.module for site, _ in self._axes if site.function != "forward"}
+        self._inert = {p for p, m in self.modules.items() if type(m) in _INERT and p not in busy}
         self.called = {site.module for site, _ in self._axes if site.function == "forward"}
         self.strided = {site.module for (site, _), axes in self._axes.items() if _is_strided(axes)}
+
+    def watched(self) -> dict[str, nn.Module]:
+        """The submodules that a pass has to tell apart: all but torch's that need no repair."""
+        return {p: m for p, m in self.modules.items() if p not in self._inert or has_hooks(m)}
 
     def extend(self, width: int) -> None:
         """Find the axes from the probes so far and, unless it is 0, one of this count."""

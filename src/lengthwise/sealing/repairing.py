@@ -59,10 +59,11 @@ class Repairing(Observer):
         training: bool,
         refuse: Callable[[str, str], SealError],
     ) -> None:
-        super().__init__(plan.modules)
+        super().__init__(plan.watched())
         self._plan, self._rungs, self._training, self._refuse = plan, rungs, training, refuse
         self._counts, self._width = padded.host_counts.numpy(), padded.width
-        self._mapped: dict[Formula, tuple[Tensor, int]] = {}
+        self._mapped: dict[Formula, tuple[Tensor, int, int, int]] = {}
+        self._shortest = int(self._counts.min())
         self._is_repairing = True
         self._functions: Counter[tuple[str, str]] = Counter()
         self._visited = {""}
@@ -135,8 +136,8 @@ class Repairing(Observer):
             axes = self._plan.axes((site, position), self._width, self._training)
             if axes is None or not self._fits(axes, tensor):
                 raise Unrepairable("the sizes of its tensors do not follow from the input's length")
-        lost = axes.lost.union(axes.time if self._counts.min() < axes.least else ())
-        lost = lost if self._counts.min() < self._width else frozenset()
+        lost = axes.lost.union(axes.time) if self._shortest < axes.least else axes.lost
+        lost = lost if self._shortest < self._width else frozenset()
         if lost and site.function == "batch_norm" and self._training:
             raise self._refuse(
                 self.path,
@@ -145,26 +146,27 @@ class Repairing(Observer):
             )
         extent = Extent(axes.batch_dim, {}, {}, lost, axes.tiled, axes.folded)
         for axis, formula in axes.time.items():
-            counts, size = self._map(formula)
+            counts, size, shortest, _ = self._map(formula)
             if axes.rows > 1:
-                counts = (
-                    counts.repeat(axes.rows) if axes.tiled else counts.repeat_interleave(axes.rows)
-                )
+                counts = (counts.repeat if axes.tiled else counts.repeat_interleave)(axes.rows)
             extent.counts[axis] = counts
             extent.sizes[axis] = size if tensor is None else tensor.shape[axis]
+            extent.with_padding += [axis] * (shortest < extent.sizes[axis])
         return extent
 
-    def _map(self, formula: Formula) -> tuple[Tensor, int]:
-        if formula not in self._mapped:
+    def _map(self, formula: Formula) -> tuple[Tensor, int, int, int]:
+        """The counts on an axis, its size, and the least and the greatest of the counts."""
+        if (found := self._mapped.get(formula)) is None:
             counts = formula(self._counts).clip(min=0)
-            self._mapped[formula] = torch.from_numpy(counts), formula.at(self._width)
-        return self._mapped[formula]
+            ends = int(counts.min()), int(counts.max())
+            found = self._mapped[formula] = torch.from_numpy(counts), formula.at(self._width), *ends
+        return found
 
     def _fits(self, axes: Axes, tensor: Tensor) -> bool:
         for axis, formula in axes.time.items() if self._width >= axes.least else ():
-            counts, size = self._map(formula)
+            _, size, _, longest = self._map(formula)
             # A module that knows the lengths may cut a tensor to the longest utterance.
-            if axis >= tensor.ndim or tensor.shape[axis] not in (size, int(counts.max())):
+            if axis >= tensor.ndim or tensor.shape[axis] not in (size, longest):
                 return False
         return True
 
