@@ -1,4 +1,6 @@
 import logging
+import subprocess
+import sys
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -136,3 +138,35 @@ def test_a_mask_of_another_kind_is_left_out_or_refused():
     assert "was left out" in lw.audit(square, zoo.batch()).notes[0]
     with pytest.raises(lw.errors.LengthError, match="fails on a batch × time `mask`"):
         lw.Chain(lambda x, mask: square(x, mask))(zoo.batch())
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "pass",
+        "torch.set_float32_matmul_precision('high')",
+        "torch.backends.fp32_precision = 'tf32'",
+    ],
+)
+def test_tf32_is_switched_off_and_back_whichever_of_torchs_switches_set_it(setting):
+    script = f"""
+import contextlib, torch
+from torch.backends import cuda, cudnn
+from lengthwise.probing.sandbox import _switch_off_tf32
+
+def state():
+    found = [each.fp32_precision for each in (cuda.matmul, cudnn.conv, cudnn.rnn)]
+    for read in (torch.get_float32_matmul_precision, lambda: cudnn.allow_tf32):
+        with contextlib.suppress(RuntimeError):
+            found.append(read())
+    return found
+
+{setting}
+before = state()
+with contextlib.ExitStack() as stack:
+    _switch_off_tf32(stack)
+    assert state()[:3] == ["ieee"] * 3 and len(state()) >= len(before), state()
+assert state() == before, (state(), before)
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

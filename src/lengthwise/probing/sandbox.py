@@ -1,8 +1,8 @@
 """Many runs of one module, each from the same state, that leave no trace."""
 
 import random
-from collections.abc import Callable, Container, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Container
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
@@ -70,7 +70,8 @@ class Sandbox:
 
     def _isolate(self, stack: ExitStack) -> None:
         stack.enter_context(uncompiled())
-        stack.enter_context(_full_precision(self.device))
+        if self.device.type == "cuda":
+            _switch_off_tf32(stack)
         # Autocast would hand the real pass the weights that it cast here, which have no gradient.
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
@@ -150,16 +151,26 @@ class Sandbox:
             return call()
 
 
-@contextmanager
-def _full_precision(device: torch.device) -> Iterator[None]:
+def _switch_off_tf32(stack: ExitStack) -> None:
     """TF32 rounds a batch and an utterance differently, by enough to hide a leak."""
     backends: Any = torch.backends
-    on_cuda = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
-    with ExitStack() as stack:
-        for switch in on_cuda if device.type == "cuda" else ():
-            stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
-            switch.fp32_precision = "ieee"
-        yield
+    switches = [
+        backends.cuda.matmul,
+        backends.cudnn.conv,
+        backends.cudnn.rnn,
+        backends.mkldnn.matmul,
+    ]
+    for switch in switches:
+        stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+    # torch has an older set of switches too, and raises on reading one that disagrees.
+    with suppress(RuntimeError):
+        stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")
+    with suppress(RuntimeError):
+        stack.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+        backends.cudnn.allow_tf32 = False
+    for switch in switches:
+        switch.fp32_precision = "ieee"
 
 
 def _copy_if_frozen(weight: Tensor) -> Tensor:

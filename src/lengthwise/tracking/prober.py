@@ -132,10 +132,14 @@ class Prober:
             gains = content.view([-1 if axis == self.time_dim else 1 for axis in range(data.ndim)])
             noise = torch.Generator().manual_seed(next(self._seeds))
             if self.is_signal:
-                data = torch.randn(data.shape, generator=noise).to(data) * gains.to(data)
+                data = torch.randn(data.shape, generator=noise, device="cpu").to(data) * gains.to(
+                    data
+                )
             else:  # tokens up to the example's largest, which the module is known to accept
                 low, high = int(self._seed.min()), int(self._seed.max())
-                tokens = torch.randint(min(low, 1), high + 1, data.shape, generator=noise)
+                tokens = torch.randint(
+                    min(low, 1), high + 1, data.shape, generator=noise, device="cpu"
+                )
                 data = torch.where(gains > 0, tokens, high).to(data)
         return self._as_input(data.expand(self.shape(length, rows)).contiguous())
 
