@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -38,6 +39,20 @@ def kaldi_program():
         done = subprocess.run([Path(found).with_name(name), *arguments], capture_output=True)
         assert done.returncode == 0, done.stderr.decode()
         return done.stdout
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def on_two_ranks(tmp_path_factory):
+    """Runs a module that starts two ranks, and returns what each wrote into the folder it got."""
+
+    def run(module):
+        folder, root = tmp_path_factory.mktemp("ranks"), Path(__file__).parents[1]
+        command = [sys.executable, "-m", module, str(folder)]
+        done = subprocess.run(command, cwd=root, capture_output=True, timeout=400)
+        assert done.returncode == 0, done.stderr.decode()[-3000:]
+        return [json.loads((folder / f"{rank}.json").read_text()) for rank in (0, 1)]
 
     return run
 

@@ -1,18 +1,9 @@
-import json
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
 
 @pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    command = [sys.executable, "-m", "tests.probing.two_ranks", str(folder)]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, timeout=400)
-    assert done.returncode == 0, done.stderr.decode()[-3000:]
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in (0, 1)]
+def ranks(on_two_ranks):
+    return on_two_ranks("tests.probing.two_ranks")
 
 
 def test_no_collective_escapes_a_probe_and_torch_distributed_is_left_as_it_was(ranks):

@@ -28,6 +28,7 @@ Faults = dict[str, str]
 Truth = dict[int, Tensor]
 
 _MOST_STEPS = 16
+_MOST_ROUNDING = 5
 _CAUSES = {
     "padding": "padding changes its real frames in a way that no mask repairs",
     "other utterances": "it mixes the utterances of a batch",
@@ -115,9 +116,8 @@ class Ladder:
                 self._spared.remove(path)
                 del rungs[path]
                 continue
-            if (
-                rungs.get(path) == ALONE
-            ):  # its own arguments are at fault, or its caller's use of it
+            # Running alone did not help, so its arguments are at fault, or its caller's use of it.
+            if rungs.get(path) == ALONE:
                 reason = f"{program.reasons[path]}, in {program.title(path)}"
                 path = next((p for p in lineage(path)[-2::-1] if p in self._plan.called), "")
             path, rung = next(
@@ -202,26 +202,29 @@ class Ladder:
             raise
         except (Exception, Unrepairable) as error:
             return failure(error)
-        for row, expected in truth.items():
-            types = {expected.dtype, self._half or expected.dtype}
-            tolerance = max(EXACT, *(2 * stage_tolerance(each) for each in types))
-            if len(found) != len(batch.data) or found[row].shape != expected.shape:
-                return {"": "the size of its result does not follow from the input's length"}
-            if gap := difference(found[row], expected, tolerance, None):
-                faults = self._blame(box, batch) if blame else {}
-                # In 16 bits, rounding adds up from stage to stage, and only an audit can tell.
-                if faults or tolerance == EXACT or not blame:
-                    return faults or {"": f"its result differs by {gap.relative:.1g} of its scale"}
-                break
-        return {}
+        if any(row >= len(found) or found[row].shape != truth[row].shape for row in truth):
+            return {"": "the size of its result does not follow from the input's length"}
+        types = {each.dtype for each in truth.values()} | {self._half or torch.float32}
+        tolerance = 2 * max(map(stage_tolerance, types))
+        gaps = [difference(found[row], truth[row], tolerance, None) for row in truth]
+        if not (error := max((gap.relative for gap in gaps if gap), default=0)):
+            return {}
+        faults = self._blame(box, batch) if blame else {}
+        # Rounding adds up from stage to stage. In 16 bits, or on an unlucky utterance of a model
+        # that has been shown exact, that is no fault if the audit blames no stage.
+        forgives = blame and (tolerance > EXACT or batch is not self._sample)
+        if not faults and forgives and error <= _MOST_ROUNDING * tolerance:
+            return {}
+        return faults or {"": f"its result differs by {error:.1g} of its scale"}
 
     def _blame(
         self, box: Sandbox, batch: PaddedData, training: bool = False, gradients: bool = False
     ) -> Faults:
         call = Call.on(self.program, Convention("padded"), self._given(batch))
         # A model's own wrong lengths are no fault while its values are exact.
-        options = {"drift": False, "gradients": gradients, "pictures": False}
-        examination = Examination(call, self.program.module, **options)  # type: ignore[arg-type]
+        examination = Examination(
+            call, self.program.module, drift=False, gradients=gradients, pictures=False
+        )
         try:
             findings = box.run(examination.run, training=training).findings
         except SealError:
