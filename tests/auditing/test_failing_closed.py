@@ -1,8 +1,11 @@
 """Faults that are too large, too small or too odd for a careless check, and the remedies."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import lengthwise as lw
 from lengthwise import audit
@@ -31,6 +34,68 @@ def test_returned_counts_are_judged_however_wrong(name, clears):
         return x[:, 2:] * (zoo.keep(x[:, 2:], counts) if clears else 1), counts
 
     assert faults(audit(zoo.counted(run), zoo.batch()))[:1] == zoo.drift("")
+
+
+FORMS = {
+    "floats": lambda n: n.float(),
+    "a column": lambda n: n[:, None],
+    "a tuple": lambda n: tuple(n.tolist()),
+    "NumPy": lambda n: n.numpy(),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_returned_counts_are_judged_in_any_form(form):
+    for step, expected in ((1, []), (8, zoo.drift(""))):
+        module = zoo.counted(lambda m, x, n, step=step: (x, FORMS[form](n // step)))
+        assert faults(audit(module, zoo.batch())) == expected
+
+
+@pytest.mark.parametrize("wrong", [torch.ones_like, lambda lengths: lengths / 8])
+def test_returned_relative_lengths_are_judged_however_wrong(wrong):
+    module = zoo.relative(lambda m, x, lengths: (x, wrong(lengths)))
+    assert faults(audit(module, zoo.batch())) == zoo.drift("")
+
+
+def test_scores_in_second_place_are_no_lengths():
+    module = zoo.counted(lambda m, x, n: (x, x[:, 0, 0].sigmoid()))
+    assert audit(module, zoo.batch()).ok
+
+
+@pytest.mark.parametrize("counts", [[48, 47, 45], [48, 48]])
+def test_counts_are_judged_where_all_utterances_get_as_many_frames(counts):
+    for step, expected in ((8, []), (64, zoo.drift(""))):
+        module = zoo.counted(lambda m, x, n, step=step: (x[:, ::8], (n + 7) // step))
+        assert faults(audit(module, zoo.batch(counts))) == expected
+
+
+def test_counts_for_ctc_are_judged_after_the_steps_own_stride():
+    def run(step, model, wav, counts):
+        frames = model.front(wav)
+        scores = frames[:, ::2].log_softmax(2).transpose(0, 1)
+        counts, tokens = ((counts - 120) // 80 + 1) // step, torch.ones_like(counts)
+        return frames * nn.functional.ctc_loss(scores, tokens, counts, tokens, zero_infinity=True)
+
+    for step, expected in ((2, []), (16, ["drift"])):
+        foreign.fit(Scripted(partial(run, step)), [check := LengthCheck()], max_steps=1)
+        assert [finding.kind for finding in check.findings] == expected
+
+
+def test_the_source_is_found_in_a_function_with_no_submodule():
+    (finding,) = audit(lambda x: x + x[:, :1].mean(0), zoo.batch()).findings
+    assert finding.source == "other utterances"
+
+
+def test_a_random_gain_is_no_excuse_for_a_leak_and_an_augmenter_is_named():
+    leaky = zoo.op(lambda x: (x - x.mean(1, keepdim=True)) * (0.5 + torch.rand(())))
+    assert faults(audit(leaky, zoo.batch())) == zoo.leak("")
+    masking = zoo.op(
+        lambda x: x * (torch.arange(x.shape[1]) > torch.rand(()) * x.shape[1])[:, None]
+    )
+    report = audit(zoo.between(masking), zoo.batch())
+    assert report.ok and report.notes == [
+        "Values that depend on random draws were not compared: 1."
+    ]
 
 
 @pytest.mark.parametrize("name", FAR_OFF)
@@ -128,6 +193,16 @@ def test_a_sound_module_has_sound_gradients(name):
 
 def test_gradients_that_cannot_be_compared_are_noted():
     assert "Gradients were not" in audit(torch.tanh, zoo.batch(), gradients=True).notes[0]
+    module = zoo.Net(
+        lambda m, x: checkpoint(torch.tanh, m.proj(x), use_reentrant=True), proj=zoo.linear()
+    )
+    assert "Gradients were not" in audit(module, zoo.batch(), gradients=True).notes[0]
+
+
+def test_sparse_gradients_are_compared():
+    tokens = lw.PaddedData.from_counts(torch.randint(9, (2, 12)), [12, 7])
+    report = audit(nn.Embedding(9, 4, sparse=True), tokens, gradients=True)
+    assert report.ok and not report.notes
 
 
 @pytest.mark.filterwarnings("ignore:Sealed")

@@ -38,7 +38,7 @@ def test_a_sound_module_raises_nothing(name, precision):
     report = run(name, zoo.SOUND[name], precision)
     assert report.ok, report
     assert report.utterances == len(zoo.COUNTS)
-    assert not report.notes
+    assert len(report.notes) == (name == "time mask in training")
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])

@@ -167,3 +167,9 @@ def test_raw_logits_draw_a_warning_and_log_probabilities_none(name, dtype):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         getattr(losses, name)(logits.to(dtype).log_softmax(-1), targets, *rest)
+
+
+def test_looking_for_logits_does_not_break_vmap():
+    stacked, targets = torch.randn(3, 2, 9, 5).log_softmax(-1), torch.randint(5, (2, 9))
+    loss = lambda scores: losses.nll_loss(scores, targets, torch.tensor([1, 5 / 9]))  # noqa: E731
+    torch.testing.assert_close(torch.vmap(loss)(stacked), torch.stack([*map(loss, stacked)]))

@@ -25,8 +25,11 @@ def test_a_hook_that_changes_a_result_is_part_of_the_model_and_one_beside_it_is_
     module[0].register_forward_hook(hook)
     module[1].register_forward_hook(lambda module, args, y: calls.append(1) or y)
     assert [each.stage for each in lw.audit(module, zoo.batch()).findings] == ["0"]
-    sealed = lw.seal(module, zoo.batch(), fallback=False, check_every=1)
+    assert len(calls) == 1
     lw.length_map(module, zoo.batch().data)
+    assert len(calls) == 2
+    calls.clear()
+    sealed = lw.seal(module, zoo.batch(), fallback=False, check_every=1)
     sealed(zoo.batch())
     assert len(calls) == 2, "the real call, and one more"
     assert_exact(sealed, module)
@@ -46,6 +49,28 @@ def test_a_hook_whose_side_effect_the_model_needs_is_kept():
     assert_exact(lw.seal(module, fallback=False), module)
 
 
+def test_a_hook_is_needed_even_if_what_it_stored_last_is_still_there():
+    kept = {}
+    module = zoo.Net(lambda m, x: m.proj(x) * kept["y"].softmax(1), proj=zoo.linear()).eval()
+    module.proj.register_forward_hook(lambda module, args, y: kept.update(y=y))
+    module(zoo.batch().data)
+    assert [each.source for each in lw.audit(module, zoo.batch()).findings] == ["padding"]
+    module(zoo.batch().data)
+    assert_exact(lw.seal(module, fallback=False), module)
+
+
+def test_each_audit_and_seal_judges_the_hooks_for_itself():
+    module, switch = zoo.between().eval(), []
+    module[0].register_forward_hook(lambda *args: centre(*args) if switch else None)
+    assert lw.audit(module, zoo.batch()).ok
+    switch.append("on")
+    assert_exact(lw.seal(module), module)
+    switch.clear()
+    assert lw.audit(module, zoo.batch()).ok
+    switch.append("on")
+    assert not lw.audit(module, zoo.batch()).ok
+
+
 def test_hooks_that_come_and_go_after_sealing_are_noticed():
     module = zoo.between().eval()
     sealed = lw.seal(module, zoo.batch())
@@ -58,9 +83,10 @@ def test_a_new_watcher_for_each_batch_costs_no_probing():
     passes = []
     module = zoo.between(zoo.op(lambda x: passes.append(1) or x)).eval()
     sealed = lw.seal(module, zoo.batch())
-    passes.clear()
-    with module[0].register_forward_hook(lambda *_: None):
-        sealed(zoo.batch())
+    for _ in range(2):
+        passes.clear()
+        with module[0].register_forward_hook(lambda *_: None):
+            sealed(zoo.batch())
     assert len(passes) == 3, "with the hook, without it, and the real one"
 
 

@@ -170,3 +170,13 @@ assert state() == before, (state(), before)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_module_may_hand_its_chain_to_a_thread_of_its_own():
+    def run(module, padded):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(module.chain, padded).result(20)
+
+    module = zoo.Padded(run, chain=lw.Chain(zoo.linear())).eval()
+    module(zoo.batch())
+    assert lw.audit(module, zoo.batch()).ok

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import types
 import warnings
 
 import numpy as np
@@ -184,6 +185,52 @@ def test_arithmetic_on_the_width_in_training_only_is_found():
     assert_equals_alone(seal(module), module, features(41, 30), 1e-4)
 
 
+def test_a_layer_that_is_put_in_training_later_is_verified_then():
+    late = zoo.Net(lambda m, x: x + 9 / x.shape[2] * x.tanh() if m.training else x)
+    (sealed := seal(module := around(late.eval())))(features(41, 30))
+    late.train()
+    assert_equals_alone(sealed, module, features(41, 30), 1e-4)
+
+
+def test_counts_that_only_training_changes_are_right():
+    module = zoo.Net(lambda m, x: F.pad(x, (int(m.training), 0))[..., ::4])
+    assert_equals_alone(seal(module), module, features(41, 32, 17), 1e-4)
+
+
+def test_what_only_a_wider_batch_in_training_reaches_is_found():
+    module = zoo.Net(lambda m, x: x * (1 + m.training * (len(x[0, 0]) // 64)))
+    (sealed := seal(module))(features(60, 30))
+    assert_equals_alone(sealed, module, features(66, 30), 1e-4)
+
+
+def test_a_value_that_is_only_logged_does_not_keep_batch_norm_from_training():
+    def run(module, x):
+        levels.append(x.abs().mean().item())
+        return module.norm(x)
+
+    levels, module, padded = [], zoo.Net(run, norm=nn.BatchNorm1d(3, momentum=1)), features(41, 30)
+    seal(module)(padded)
+    torch.testing.assert_close(module.norm.running_mean, torch.cat(padded.unpad(), 1).mean(1))
+
+
+def test_a_pass_that_is_made_again_starts_from_the_same_input():
+    def run(x):
+        x += 1
+        return x + x.mean(0) if x[0, 0, 0].abs().lt(50).logical_not().tolist() else x
+
+    sealed, padded = seal(module := Apply(run), features(41, 30)), features(41, 41)
+    padded.data[:, 0, 0] = 100
+    expected = [module(each[None].clone())[0] for each in padded.unpad()]
+    torch.testing.assert_close(sealed(padded).unpad(), expected)
+
+
+def test_a_lazy_module_and_an_empty_batch_are_refused_by_name():
+    with pytest.raises(SealError, match="lazy parameters"):
+        seal(nn.LazyConv1d(3, 3), features(41, 30))
+    with pytest.raises(lw.errors.LengthError, match="no utterance"):
+        seal(nn.Conv1d(3, 3, 3))(PaddedData.from_counts(torch.zeros(0, 3, 9), [], time_dim=2))
+
+
 def test_a_layer_that_masks_itself_is_untouched_and_one_that_only_seems_to_is_not():
     layer, padded = zoo.transformer().eval(), zoo.batch()
     assert set(seal(layer, padded).repairs.values()) == {"untouched"}
@@ -259,6 +306,51 @@ def test_a_changed_setting_is_noticed_on_the_next_batch_even_if_the_width_hides_
         torch.testing.assert_close(wrapped(padded).unpad(), alone(module, padded))
 
 
+class Configured(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.skips, self.share, self.config = [0], 0.0, types.SimpleNamespace(skip=0)
+        self.register_module("extra", None)
+
+    def forward(self, x):
+        x = x[..., self.skips[0] + int(4 * self.share) + self.config.skip :: 4]
+        return x if self.extra is None else self.extra(x)
+
+
+@pytest.mark.parametrize("wrap", [seal, lw.Chain])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: m.skips.insert(0, 1),
+        lambda m: setattr(m, "share", 0.25),
+        lambda m: setattr(m.config, "skip", 1),
+        lambda m: m.register_forward_pre_hook(lambda _, args: args[0][..., 1:]),
+        lambda m: setattr(m, "extra", nn.GroupNorm(1, 3) if m.is_sealed else nn.ZeroPad1d(1)),
+    ],
+    ids=["list", "float", "config", "hook", "submodule"],
+)
+def test_settings_of_any_form_are_noticed(wrap, change):
+    module, padded = Configured(), features(*range(72, 60, -1))
+    module.is_sealed = wrap is seal
+    (wrapped := wrap(module))(padded)
+    change(module)
+    torch.testing.assert_close(wrapped(padded).unpad(), alone(module, padded))
+
+
+def test_a_changed_setting_does_not_undo_what_a_later_check_found():
+    module, padded = around(gate := Gate()), features(41, 30)
+    sealed = seal(module, padded, check_every=1)
+    gate.opening += 1
+    sealed(padded)
+    gate.opening *= 0
+    module[0].padding = (1,)
+    sealed(padded)
+    assert running_alone(sealed) == ["1.0"]
+    module[1][0] = nn.Tanh()
+    sealed(padded)
+    assert running_alone(sealed) == []
+
+
 class Counting(nn.Conv1d):
     def __init__(self, passes):
         super().__init__(3, 3, 3, padding=1)
@@ -282,7 +374,7 @@ def test_a_step_counter_is_not_probed_for_ever(wrap):
 class Gate(nn.Module):
     def __init__(self):
         super().__init__()
-        self.opening = nn.Parameter(torch.zeros(()))
+        self.register_buffer("opening", torch.zeros(()))
 
     def forward(self, x):
         return x + self.opening * x * 40 / x.shape[2] * x.tanh()
@@ -300,6 +392,37 @@ def test_the_periodic_check_moves_a_layer_that_has_begun_to_leak():
     assert running_alone(never) == []
     with pytest.raises(ConfigError, match="check_every"):
         seal(module, check_every=-1)
+
+
+def test_a_gate_that_training_will_open_is_tried_open():
+    (gate := Gate()).opening = nn.Parameter(torch.zeros(()))
+    assert running_alone(seal(around(gate), features(41, 30))) == ["1.0"]
+    assert gate.opening == 0
+
+
+def test_loaded_weights_are_checked_on_the_next_batch():
+    module, padded = around(Gate()), features(41, 30)
+    parent = nn.Sequential(seal(module, padded))
+    parent.load_state_dict({**parent.state_dict(), "0.1.0.opening": torch.ones(())})
+    assert_equals_alone(parent[0], module, padded, 1e-4)
+
+
+def test_the_periodic_check_is_made_in_the_mode_of_the_pass():
+    gated = zoo.Net(lambda m, x: m.gate(x) if m.training else x, gate=Gate())
+    module, padded = around(gated), features(41, 30)
+    (sealed := seal(module, check_every=2))(padded)
+    gated.gate.opening += 1
+    assert_equals_alone(sealed, module, padded, 1e-4)
+
+
+@pytest.mark.parametrize("level", [0, 1e-7])
+def test_a_silent_utterance_moves_no_norm(level):
+    module = nn.Sequential(nn.Conv1d(3, 3, 3), nn.GroupNorm(3, 3, affine=False)).eval()
+    sealed, padded = seal(module, check_every=1, fallback=False), features(41, 30, 20)
+    padded.data[1] *= level
+    for _ in range(3):
+        sealed(padded)
+    assert sealed.repairs["1"] == "masked"
 
 
 def test_training_is_bit_identical_with_and_without_the_periodic_check():

@@ -47,8 +47,19 @@ def test_spot_checks_are_rare_and_leave_no_trace():
         results.append((each(wide).data, each.state_dict(), torch.rand(1)))
     torch.testing.assert_close(*results, rtol=0, atol=0)
     passes.clear()
-    sealed(features(500, 333))
+    sealed(features(290, 233))
     assert len(passes) == 1
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_sorted_batches_are_not_all_checked(order):
+    passes, checked = [], 0
+    sealed = seal(Apply(lambda x: passes.append(1) or x).eval(), check_every=0)
+    for width in range(200, 400, 2)[::order]:
+        passes.clear()
+        sealed(features(width, width - 1))
+        checked += len(passes) > 1
+    assert checked <= 25
 
 
 def test_a_floor_below_the_peak_is_each_utterances_own_before_it_ever_bites():

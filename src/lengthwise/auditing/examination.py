@@ -47,7 +47,7 @@ class Examination:
         leaks: Whether to look for leaks.
         gradients: Whether to compare gradients too.
         pictures: Whether to keep what the report's plot needs.
-        most_traced: Of the utterances whose results are wrong, how many to trace; None for all.
+        most_traced: For a quick check, how many of the utterances with wrong results to trace.
         sizes: The axis sizes of a real result. A random draw that gives these again is preferred.
         all_ranks: Whether every rank is doing this, so that sharded weights can be gathered.
 
@@ -76,11 +76,14 @@ class Examination:
         self.notes: list[str] = []
         self.right: set[Stack] = set()
         self._is_sampled = False
+        self._augmenters: set[str] = set()
         owner = call.stage if self.owner is None else self.owner
         with Sandbox(owner, call.signal.device, self.all_ranks) as sandbox:
             if any(is_lazy(weight) for m in sandbox.modules for weight in m.parameters(False)):
                 raise ConfigError("The module has lazy parameters. Run it once, then audit it.")
-            sandbox.judge_hooks(lambda: call.select(self.rows, call.width)())
+            # Reversed, so that nothing which a hook kept from a real pass fits this one.
+            backward = self.rows[::-1]
+            sandbox.judge_hooks(lambda: call.select(backward, call.width)(), sandbox.is_outermost)
             self.runner = Runner(call, sandbox, self.name)
             first = self.runs = self._first_runs()
             first.add_alone(self.rows)
@@ -101,7 +104,13 @@ class Examination:
     def _examine_gradients(self, runs: PairedRuns) -> None:
         if ROOT not in self.right:
             self.notes.append("Gradients were not compared, since the values differ by chance.")
-        elif errors := gradient_errors(runs):
+            return
+        try:
+            errors = gradient_errors(runs)
+        except RuntimeError as error:  # a reentrant checkpoint, or a function with no derivative
+            self.notes.append(f"Gradients were not compared: {error}")
+            return
+        if errors:
             self._add(runs, [wording.describe_gradients(runs, errors)])
         elif errors is None:
             self.notes.append("Gradients were not compared: no parameter has one.")
@@ -213,9 +222,13 @@ class Examination:
         if runs.conditions.training:
             known = {finding.stage for finding in self._faults() if finding.kind == "leak"}
             leaks = [leak for leak in leaks if self.runner.name(leak.call) not in known]
-        for is_harmless in (experiments.random, experiments.rounding_noise):
-            harmless = is_harmless(leaks)
-            leaks = [leak for leak in leaks if leak.call not in harmless]
+        augmenters = experiments.random(leaks)
+        if runs.draws_alike():  # then chance is no excuse for reading the padding
+            augmenters -= experiments.read_padding([k for k in leaks if k.call in augmenters])
+        self._augmenters |= {self.runner.name(call) or "the module" for call in augmenters}
+        leaks = [leak for leak in leaks if leak.call not in augmenters]
+        noisy = experiments.rounding_noise(leaks)
+        leaks = [leak for leak in leaks if leak.call not in noisy]
         mixing = experiments.mix_utterances(leaks)
         if not runs.conditions.training:
             return [
@@ -282,9 +295,9 @@ class Examination:
         return next((each for each in tried if _changes_time(each, first)), tried[0])
 
     def _ignores_width(self, runs: PairedRuns, located: PairedRuns) -> bool:
-        """Whether more padding changes nothing. Then statistics may span the batch as they like."""
+        """Whether more padding changes nothing. A quick check is content with that."""
         trained, layouts = runs.batch.result.tensors, located.layouts(RESULT)
-        if not layouts or not trained.keys() >= layouts.keys():
+        if not self.most_traced or not layouts or not trained.keys() >= layouts.keys():
             return False
         if self._faults() or not all(trained[path].isfinite().all() for path in layouts):
             return False
@@ -308,6 +321,9 @@ class Examination:
         findings = without_repeats([finding for _, finding in placed])
         if self._is_sampled:
             findings = [wording.of_a_sample(each, len(self.rows)) for each in findings]
+        if self._augmenters and self.leaks and not self.most_traced:
+            names = ", ".join(sorted(self._augmenters))
+            self.notes.append(f"Values that depend on random draws were not compared: {names}.")
         places = {(each.kind, each.stage): boundary for boundary, each in reversed(placed)}
         stages = len({self.runner.name(at.call) for at in runs.batch.views if at.out})
         report = Report(findings, len(runs.compared()), stages, self.notes)

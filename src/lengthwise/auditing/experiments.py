@@ -14,7 +14,7 @@ from torch import Tensor
 from lengthwise.auditing.layout import Layout, crop, difference, overwrite
 from lengthwise.auditing.leaks import Leak, Search, real_part
 from lengthwise.auditing.paired_runs import PairedRuns
-from lengthwise.auditing.runner import Boundary, Conditions, Stack
+from lengthwise.auditing.runner import ROOT, Boundary, Conditions, Stack
 from lengthwise.probing.determinism import DRAWS
 from lengthwise.probing.nested import Flat
 
@@ -31,7 +31,8 @@ class Experiments:
     """The experiments on one search's leaks. Each returns the calls for which the answer is yes."""
 
     def __init__(self, runs: PairedRuns, search: Search) -> None:
-        self.runs, self.recorded = runs, search.recorded
+        has_input = Boundary(ROOT, False) in search.recorded
+        self.runs, self.recorded = runs, search.recorded if has_input else runs.record({ROOT})
         self._noise = torch.Generator().manual_seed(0)
 
     def random(self, leaks: list[Leak]) -> set[Stack]:
@@ -64,8 +65,8 @@ class Experiments:
 
         return set(self._effects(leaks, change_others))
 
-    def count_padding(self, leaks: list[Leak]) -> set[Stack]:
-        """Whose results change with more padding, or else with other values in it?"""
+    def read_padding(self, leaks: list[Leak]) -> set[Stack]:
+        """Whose results change with other values in the padding?"""
 
         def fill_padding(rows: Tensor, layout: Layout, item: int) -> None:
             row = rows[self.runs.rows.index(item)]
@@ -73,11 +74,15 @@ class Experiments:
             row += _scale(rows) * (3 + self._normal(row))
             crop(row, layout.real[item]).copy_(real)
 
+        return set(self._effects(leaks, fill_padding))
+
+    def count_padding(self, leaks: list[Leak]) -> set[Stack]:
+        """Whose results change with more padding, or else with other values in it?"""
         try:
             extra = self.runs.runner.call.width // 2 + 1
             return set(self._effects(leaks, None, extra_width=extra, strict=True))
         except Exception:  # some modules insist that the longest utterance fills the batch
-            return set(self._effects(leaks, fill_padding))
+            return self.read_padding(leaks)
 
     def _normal(self, like: Tensor) -> Tensor:
         return torch.randn(like.shape, generator=self._noise, device="cpu").to(like)

@@ -67,4 +67,5 @@ def _differentiate(
         loss = sum(each.flatten() @ torch.arange(each.numel()).cos().to(each) for each in parts)
         if not isinstance(loss, Tensor) or not loss.requires_grad:
             return [torch.zeros_like(weight) for weight in weights]
-        return torch.autograd.grad(loss, weights, allow_unused=True, materialize_grads=True)
+        found = torch.autograd.grad(loss, weights, allow_unused=True, materialize_grads=True)
+        return [each.to_dense() for each in found]

@@ -1,8 +1,10 @@
 """The first look: every call's shapes and lengths, in the batch and for each utterance alone."""
 
+import copy
 from collections import Counter, defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -27,8 +29,8 @@ class View:
     zero_ends: set[tuple[str, int]] = field(default_factory=set)
 
     @classmethod
-    def of(cls, flat: Flat, rows: int, returned: bool = False) -> "View":
-        view = cls(lengths=find_lengths(flat, rows, returned), stated=flat.stated)
+    def of(cls, flat: Flat, rows: int, given: Collection[str] = ()) -> "View":
+        view = cls(lengths=find_lengths(flat, rows, given), stated=flat.stated)
         for path, tensor in flat.tensors.items():
             found = view.lengths.get(path)
             if not (is_mask(path, tensor) or (found and (found.certain or len(flat.tensors) > 1))):
@@ -53,8 +55,9 @@ class Run:
         )
 
     def _visit(self, boundary: Boundary, flat: Flat) -> None:
-        had_lengths = boundary.out and bool(self.views[boundary._replace(out=False)].lengths)
-        view = self.views[boundary] = View.of(flat, self._rows, had_lengths)
+        given = self.views[boundary._replace(out=False)].lengths if boundary.out else {}
+        kinds = {lengths.kind for lengths in given.values()}
+        view = self.views[boundary] = View.of(flat, self._rows, kinds)
         if self._is_alone and view.lengths:
             view.zero_ends = _zero_ends(view, flat)
         if boundary.out:
@@ -200,6 +203,30 @@ class PairedRuns:
         """The first tensor here that has a time axis."""
         found = self.layouts(boundary).items()
         return next(((path, each[0]) for path, each in found if each[0].time is not None), None)
+
+    def with_time(self, boundary: Boundary, path: str, layout: Layout) -> Layout:
+        """If all utterances are of one size here, find the time axis by halving one of them."""
+        if layout.time is not None or self._halved is None:
+            return layout
+        shape = self.batch.views[boundary].shapes[path]
+        short = self._halved.views.get(boundary, View()).shapes.get(path, ())
+        found = find_layouts(shape, len(self.rows), {0: short}, self.copies)
+        return replace(layout, time=found[0].time) if found else layout
+
+    @cached_property
+    def _halved(self) -> Run | None:
+        runner, item = copy.copy(self.runner), next(iter(self.alone))
+        runner.call = copy.copy(runner.call)
+        runner.call.counts = {item: runner.call.counts[item] // 2}
+        try:
+            return Run(runner, [item] * self.copies, runner.call.counts[item], self.conditions)
+        except Exception:  # it is shorter than a kernel, or the module takes one width only
+            return None
+
+    def draws_alike(self) -> bool:
+        """Whether every utterance got the same random draws alone as in the batch."""
+        states = {run.observed.host_state for run in (self.batch, *self.alone.values())}
+        return len(states) == 1 and not self.runner.sandbox.has_generators
 
     def tolerance(self, dtype: torch.dtype) -> float:
         """The largest difference that counts as rounding, as a fraction of a tensor's scale."""

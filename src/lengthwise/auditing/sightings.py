@@ -57,10 +57,13 @@ def find_sightings(runs: PairedRuns) -> list[Sighting]:
         # A sealed module answers for its own counts, whatever those inside it are.
         if any(map(is_sealed, around)) or not runs.is_paired(boundary.call):
             continue
+        layouts = {data: each[0] for data, each in runs.layouts(boundary).items()}
+        if not runs.timed(boundary) and any(each.certain for each in view.lengths.values()):
+            layouts = {data: runs.with_time(boundary, data, it) for data, it in layouts.items()}
         for path, lengths in view.lengths.items():
             options = [
                 truth.judge(Sighting(boundary, path, lengths, width), data, layout)
-                for data, (layout, *_) in runs.layouts(boundary).items()
+                for data, layout in layouts.items()
                 if (width := layout.width) is not None
                 and view.stated.get(path, (data,))[0] == data
                 and drift.describes(
@@ -85,17 +88,21 @@ class _Truth:
         self._real_share: dict[int, float] = {}
 
     def judge(self, sighting: Sighting, data: str, layout: Layout) -> Sighting:
-        """Fill in what is wrong, if the lengths are about the tensor at `data`."""
+        """Fill in what is wrong, if the lengths are about the tensor at `data`.
+
+        The true count is the tensor's size alone, unless the model pads even there. Then its own
+        count is believed, as long as it covers more than half of what it did at first.
+        """
         runs, time = self._runs, layout.time or 0
         views = {item: runs.alone[item].views[sighting.boundary] for item in layout.real}
         merged = runs.copies if time == layout.axis else 1
         sizes = {item: view.shapes[data][time] // merged for item, view in views.items()}
         found = {item: view.lengths.get(sighting.path) for item, view in views.items()}
         own = {i: each.counts(sizes[i])[0] if each else sizes[i] for i, each in found.items()}
-        is_fixed, longest = (
-            set(sizes.values()) == {sighting.width},
-            max(sizes, key=sizes.__getitem__),
-        )
+        # Only a `PaddedData` can say that an axis of one size for all is time, and partly padding.
+        is_stated = sighting.path in runs.batch.views[sighting.boundary].stated
+        is_fixed = is_stated and set(sizes.values()) == {sighting.width}
+        longest = max(sizes, key=sizes.__getitem__)
         # Padding to whole chunks adds more than a wrong formula loses, and less than half.
         in_chunks = any(sizes[i] - own[i] > drift.SLACK for i in own)
         in_chunks &= 2 * own[longest] > sizes[longest]

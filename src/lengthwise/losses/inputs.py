@@ -23,6 +23,8 @@ def warn_of_logits(log_probs: PaddedData, receiver: str) -> None:
     """
     if torch.compiler.is_compiling() or log_probs.data.is_meta or not log_probs.data.numel():
         return
+    if torch._C._are_functorch_transforms_active():  # `vmap` lets no value be read
+        return
     key = receiver, log_probs.data.shape[-1]
     _calls[key] += 1
     if not log_probs.data.is_cpu and _calls[key].bit_count() > 1:

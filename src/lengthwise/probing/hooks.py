@@ -1,6 +1,6 @@
 """Telling the hooks that are part of a model from those that only watch it."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -23,12 +23,14 @@ class Gate:
 
     def __init__(self, hook: Callable[..., Any], key: tuple[int, int, bool]) -> None:
         self.hook, self.key = hook, key
-        self.fired = self.acted = False
+        self.fired = self.acted = self.is_skipped = False
 
     @property
     def verdict(self) -> bool | None:
         """Whether the hook is part of the model; None until it has been judged."""
-        return False if _source(self.hook).startswith(_NOT_NEEDED) else _verdicts.get(self.key)
+        if self.is_skipped or _source(self.hook).startswith(_NOT_NEEDED):
+            return False
+        return _verdicts.get(self.key)
 
     def __call__(self, module: nn.Module, *args: Any) -> Any:
         verdict = self.verdict if in_sandbox() else True
@@ -82,25 +84,34 @@ def _put_back(table: dict[int, Any], number: int, hook: Any) -> None:
 
 
 def judge_hooks(gates: list[Gate], run: Callable[[], Any], again: bool = False) -> None:
-    """Judge the new hooks, or `again` all, by one pass with them and one without."""
+    """Judge the new hooks, or `again` all, by one pass without them and one with them."""
     for gate in gates if again else ():
         _verdicts.pop(gate.key, None)
-    new = [gate for gate in gates if gate.verdict is None]
-    if not new or (with_hooks := _outcome(run)) is None:
+    if not (new := [gate for gate in gates if gate.verdict is None]):
         return
-    _verdicts.update({gate.key: gate.acted for gate in new if gate.fired})
-    watchers = [gate.key for gate in new if gate.fired and not gate.acted]
-    if watchers and not _are_equal(with_hooks, _outcome(run)):
-        _verdicts.update(dict.fromkeys(watchers, True))
+    # Without them first, or the model would find what they stored and seem not to need them.
+    without = _outcome(run, skipped=new)
+    if (with_hooks := _outcome(run)) is None:
+        return
+    watchers = [gate for gate in new if gate.fired and not gate.acted]
+    _verdicts.update({gate.key: True for gate in new if gate.fired})
+    if watchers and any(gate.acted for gate in new):
+        without = _outcome(run, skipped=watchers)
+    if _are_equal(with_hooks, without):
+        _verdicts.update({gate.key: False for gate in watchers})
 
 
-def _outcome(run: Callable[[], Any]) -> Any:
+def _outcome(run: Callable[[], Any], skipped: Sequence[Gate] = ()) -> Any:
+    """The tensors of a pass. None if it fails, which without a hook shows that it is needed."""
+    for gate in skipped:
+        gate.is_skipped = True
     try:
         return Flat.of(run()).tensors
-    except (
-        Exception
-    ):  # with the hooks, the caller meets this error itself; without, they are needed
+    except Exception:
         return None
+    finally:
+        for gate in skipped:
+            gate.is_skipped = False
 
 
 def _are_equal(first: Any, second: Any) -> bool:

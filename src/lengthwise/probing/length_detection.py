@@ -1,7 +1,8 @@
 """Recognising lengths among a call's tensors: relative lengths, counts and masks."""
 
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -10,9 +11,9 @@ from torch import Tensor
 from lengthwise.padded import to_counts, to_relative
 from lengthwise.probing.nested import Flat
 
-_LENGTHS = re.compile(r"len(s|gths?)?($|_)|(^|_)(counts?|sizes|num_(frames|samples))$", re.I)
+_LENGTHS = re.compile(r"len(s|gths?)?($|_)|(^|_)(counts?|sizes|n(um)?_(frames|samples))$", re.I)
 _NOT_AUDIO = re.compile(
-    r"target|tgt|label|token|text|word|phn|char|hyp|(^|_)(ys?_|[yuo]lens?)", re.I
+    r"target|tgt|label|token|(?<!con)text|word|phn|char|hyp|(^|_)(ys?_|[yuo]lens?)", re.I
 )
 
 
@@ -42,7 +43,9 @@ class Lengths:
         """Relative lengths, counts or a mask for `counts`, in the form of `old`, its source."""
         if self.kind != "mask":
             new = to_relative(counts, width) if self.kind == "relative" else torch.tensor(counts)
-            return new.to(old) if isinstance(old, Tensor) else new.tolist()
+            if not isinstance(old, Tensor):
+                return new.tolist()
+            return new.to(old).view(-1, *old.shape[1:])
         flat = old.reshape(len(old), -1)
         real, padding = flat[0, 0], flat[self.values.index(min(self.values)), -1]
         if bool(real == padding):
@@ -56,15 +59,17 @@ def is_mask(path: str, tensor: Tensor) -> bool:
     return tensor.dtype == torch.bool or "mask" in path.lower()
 
 
-def find_lengths(flat: Flat, rows: int, returned: bool = False) -> dict[str, Lengths]:
+def find_lengths(flat: Flat, rows: int, given: Collection[str] = ()) -> dict[str, Lengths]:
     """By path, all lengths of audio, relative or counts, that a batch of `rows` may hold.
 
-    `returned` says that this is the result of a call that was given lengths. The second entry of
-    such a result holds the new ones.
+    For the result of a call, `given` has the kinds of lengths that the call got. The second entry
+    of such a result holds the new ones, unless it looks like scores.
     """
     found = {path: read_lengths(path, tensor, rows) for path, tensor in flat.tensors.items()}
-    if returned and (second := found.get("1")) and second.kind == "counts":
-        found["1"] = replace(second, certain=True)
+    if given and "1" in found and (second := read_lengths("lengths", flat.tensors["1"], rows)):
+        is_whole = all(value == round(value) for value in second.values)
+        if is_whole if second.kind == "counts" else second.kind in given:
+            found["1"] = second
     return {path: lengths for path, lengths in found.items() if lengths}
 
 
@@ -73,9 +78,10 @@ def read_lengths(path: str, tensor: Tensor, rows: int) -> Lengths | None:
     name = path.rpartition(".")[2]
     if len(tensor) != rows or tensor.is_complex() or not tensor.numel() or _NOT_AUDIO.search(path):
         return None
-    if tensor.ndim > 1:
+    named = bool(_LENGTHS.search(name))
+    if tensor.ndim > 1 and not (named and tensor.numel() == rows):
         return _read_mask(tensor) if is_mask(name, tensor) else None
-    named, values = bool(_LENGTHS.search(name)), tuple(tensor.tolist())
+    values = tuple(tensor.flatten().tolist())
     if tensor.dtype == torch.bool or not all(abs(value) < float("inf") for value in values):
         return None
     if not tensor.is_floating_point() or (named and max(values) > 1.5):

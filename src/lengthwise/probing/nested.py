@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
@@ -33,6 +34,12 @@ def is_column(value: object) -> bool:
 
 def is_number_list(value: object) -> bool:
     return isinstance(value, list) and bool(value) and set(map(type, value)) <= {int, float}
+
+
+def _is_other_column(value: object) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.ndim == 1 and value.dtype.kind == "i"
+    return type(value) is tuple and is_number_list(list(value))
 
 
 def _parts(value: Any) -> Mapping[Any, Any]:
@@ -106,7 +113,7 @@ class Flat:
             elif isinstance(leaf, PackedSequence):
                 flat.tensors[path] = pad_packed_sequence(leaf, batch_first=True)[0]
                 flat.copies.add(path)
-            elif is_number_list(leaf):
+            elif is_number_list(leaf) or (path and _is_other_column(leaf)):
                 flat.tensors[path] = torch.tensor(leaf)
                 flat.copies.add(path)
         return flat

@@ -23,7 +23,7 @@ _ENTRY = "_compiled_call_impl"
 
 
 class Site(NamedTuple):
-    """One call: the submodule's path, the function, the line that calls it, and the how-manyth."""
+    """One call: the submodule's path, the function, the calling line, and its turn there."""
 
     module: str
     function: str

@@ -36,6 +36,7 @@ class Sandbox:
     Attributes:
         training: The modules that were in training mode.
         has_generators: Whether the stage has random generators of its own.
+        is_outermost: False inside another sandbox.
     """
 
     def __init__(self, stage: object, device: torch.device, all_ranks: bool = False) -> None:
@@ -43,8 +44,8 @@ class Sandbox:
 
     def __enter__(self) -> "Sandbox":
         with ExitStack() as stack:
-            is_outermost = not in_sandbox()
-            if is_outermost:
+            self.is_outermost = not in_sandbox()
+            if self.is_outermost:
                 stack.enter_context(borrowing(self.stage))
             for context in (unobserved(), torch.inference_mode(False), torch.no_grad()):
                 stack.enter_context(context)
@@ -53,7 +54,7 @@ class Sandbox:
             self.training = {module for module in self.modules if module.training}
             self._gates = hooks.install_gates(stack, self.modules)
             stack.callback(Snapshot(self._owners).restore)
-            if is_outermost:
+            if self.is_outermost:
                 self._isolate(stack)
             generators = own_generators(self._owners)
             self.has_generators = bool(generators)

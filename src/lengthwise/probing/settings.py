@@ -1,58 +1,71 @@
 """Noticing that a module's strides, pads or submodules changed after it was probed."""
 
+import dataclasses
 import operator
 from collections import Counter
 from typing import Any
 
+from lengthwise.probing.hooks import hook_numbers
 from lengthwise.probing.reachable import modules_within
 
 # A step counter looks like a setting. One that changed this often to no effect is left alone.
 _IDLE_CHANGES = 2
-_PLAIN = (int, bool, str, type(None))
+_PLAIN = (int, float, bool, str, type(None))
+_HOOKS = (0, "hooks")
 
 
 class Settings:
-    """The whole numbers, flags, words and submodules that a stage has now."""
+    """The numbers, flags, words and submodules of a stage and its configs, and `hooks` if asked."""
 
-    def __init__(self, stage: object) -> None:
-        self._stage = stage
+    def __init__(self, stage: object, hooks: bool = False) -> None:
+        self._stage, self._has_hooks = stage, hooks
         self._idle: Counter[tuple[int, str]] = Counter()
         self._latest: list[tuple[int, str]] = []
         self._read()
 
     def _read(self) -> None:
-        modules = modules_within(self._stage)
+        self._modules = modules = modules_within(self._stage)
+        attributes = [each for module in modules for each in [*vars(module).items()]]
+        configs = {id(value): value for name, value in attributes if _is_config(name, value)}
         self._places = [
-            (module, name)
-            for module in modules
-            for name, value in [*vars(module).items()]
-            if _is_setting(name, value) and self._idle[id(module), name] < _IDLE_CHANGES
+            (owner, name)
+            for owner in [*modules, *configs.values()]
+            for name, value in [*vars(owner).items()]
+            if _is_setting(name, value) and self._idle[id(owner), name] < _IDLE_CHANGES
         ]
-        self._owners = [vars(module) for module, _ in self._places]
+        self._owners = [vars(owner) for owner, _ in self._places]
         self._names = [name for _, name in self._places]
         self._values = list(map(dict.get, self._owners, self._names))
-        self._children = [
-            m._modules for m in modules if isinstance(m._modules, dict) and m._modules
-        ]
-        self._structure = self._present_structure()
+        self._lists = [each for each in self._values if type(each) is list]
+        self._texts = list(map(repr, self._values))
+        self._children = [m._modules for m in modules if isinstance(m._modules, dict)]
+        self._structure, self._contents = self._present_structure(), repr(self._lists)
+        self._hooks = self._present_hooks()
 
     def _present_structure(self) -> list[Any]:
-        return [child for table in self._children for child in table.values()]
+        return [child for table in self._children if table for child in table.values()]
+
+    def _present_hooks(self) -> list[int]:
+        is_watched = self._has_hooks and self._idle[_HOOKS] < _IDLE_CHANGES
+        return hook_numbers(self._modules) if is_watched else []
 
     def changed(self) -> bool:
         """Whether any of them differs from what it was when this was last asked."""
         values = list(map(dict.get, self._owners, self._names))
         same_structure = self._present_structure() == self._structure
-        if same_structure and all(map(operator.is_, values, self._values)):
+        same_values = all(map(operator.is_, values, self._values))
+        new_hooks = self._present_hooks() != self._hooks
+        if same_structure and same_values and not new_hooks and repr(self._lists) == self._contents:
             return False
         changed = [
-            (module, name)
-            for (module, name), old, new in zip(self._places, self._values, values, strict=True)
-            if not (_is_setting(name, new) and old == new)
+            (owner, name)
+            for (owner, name), old, new in zip(self._places, self._texts, values, strict=True)
+            if not (_is_setting(name, new) and old == repr(new))
         ]
-        self._latest = [(id(m), n) for m, n in changed if n not in getattr(m, "__constants__", ())]
+        counters = [(owner, name) for owner, name in changed if not _is_declared(owner, name)]
+        self._latest = [(id(owner), name) for owner, name in counters] + [_HOOKS] * new_hooks
         self._read()
-        return bool(changed) or not same_structure
+        return bool(changed) or new_hooks or not same_structure
 
     def had_no_effect(self) -> None:
         """Note that probing found the same after the latest change."""
@@ -61,8 +74,20 @@ class Settings:
         self._read()
 
 
-def _is_setting(name: str, value: object) -> bool:
+def _is_declared(owner: object, name: str) -> bool:
+    """torch declares its strides and pads as constants. Rates, which may be on a schedule, too."""
+    is_rate = isinstance(vars(owner).get(name), float) and name != "scale_factor"
+    return name in getattr(type(owner), "__constants__", ()) and not is_rate
+
+
+def _is_config(name: str, value: object) -> bool:
+    is_named = name.strip("_") in ("config", "cfg") or dataclasses.is_dataclass(value)
+    return is_named and isinstance(getattr(value, "__dict__", None), dict)
+
+
+def _is_setting(name: str, value: Any) -> bool:
     if name in ("training", "_compiled_call_impl", "_is_full_backward_hook"):
         return False
-    entries = value if type(value) is tuple else (value,)
-    return name == "scale_factor" or all(type(each) in _PLAIN for each in entries)
+    if type(value) is list:  # of sizes, and not a log or a vocabulary
+        return bool(value) and all(type(each) is int for each in value)
+    return all(type(each) in _PLAIN for each in (value if type(value) is tuple else (value,)))

@@ -7,6 +7,8 @@ wait for it, and it for them. What it silences, it silences in its own thread on
 import logging
 import sys
 import threading
+import time
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -16,7 +18,7 @@ import torch
 
 from lengthwise.probing.reachable import modules_within
 
-_PATIENCE_SECONDS = 1800
+_PATIENCE_SECONDS, _POLL_SECONDS = 1800, 0.02
 _changed = threading.Condition()
 # By thread: the stage that it is running for real, and the one that it has in a sandbox.
 _serving: dict[int, object] = {}
@@ -30,11 +32,24 @@ def in_sandbox() -> bool:
 
 
 def _wait_for(condition: Callable[[], bool]) -> None:
-    if not _changed.wait_for(condition, _PATIENCE_SECONDS):
-        raise TimeoutError(
-            "Another thread has kept this module for half an hour. A module that is probed may "
-            "not hand a Chain or a sealed module to threads of its own: run it once beforehand."
-        )
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while not _changed.wait_for(condition, _POLL_SECONDS):
+        if time.monotonic() > deadline:
+            raise TimeoutError(
+                "Another thread has kept this module for half an hour. If a module that is probed "
+                "hands a Chain or a sealed module to threads of its own, call that part directly."
+            )
+
+
+def _is_awaited(stage: object) -> bool:
+    """Whether the module in the sandbox has handed this part of itself to a thread, and waits."""
+    for thread, whole in _borrowed.items():
+        frame = sys._current_frames().get(thread)
+        files = [each.f_code.co_filename for each, _ in traceback.walk_stack(frame)]
+        # Waiting here, for its turn, does not count.
+        if frame and files[0] == threading.__file__ and __file__ not in files:
+            return stage is not whole and any(stage is each for each in modules_within(whole))
+    return False
 
 
 def _is_free(stage: object, holders: dict[int, object]) -> bool:
@@ -50,7 +65,7 @@ def serving(stage: object) -> Iterator[None]:
         yield
         return
     with _changed:
-        _wait_for(lambda: _is_free(stage, _borrowed))
+        _wait_for(lambda: _is_free(stage, _borrowed) or _is_awaited(stage))
         _serving[me] = stage
     try:
         yield

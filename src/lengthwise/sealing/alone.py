@@ -24,12 +24,16 @@ def obstacle(module: nn.Module) -> str | None:
     for inner in module.modules():
         if ranks.is_shard_unit(inner):
             return "its weights are sharded, so every rank has to call it equally often"
-        is_norm = isinstance(inner, nn.modules.batchnorm._BatchNorm) or is_scripted_norm(inner)
-        if inner.training and (
-            is_norm or (isinstance(inner, GlobalNorm) and inner.max_frames != 0)
-        ):
+        if inner.training and takes_statistics(inner):
             return _STATISTICS
     return None
+
+
+def takes_statistics(module: nn.Module) -> bool:
+    """Whether, in training, this is a layer that takes statistics over the batch."""
+    if isinstance(module, GlobalNorm):
+        return module.max_frames != 0
+    return isinstance(module, nn.modules.batchnorm._BatchNorm) or is_scripted_norm(module)
 
 
 def is_scripted_norm(module: nn.Module) -> bool:

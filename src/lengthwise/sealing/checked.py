@@ -17,30 +17,50 @@ from lengthwise.probing.conventions import Convention, describe, is_optional
 from lengthwise.probing.hooks import hook_numbers
 from lengthwise.probing.masks import resolved
 from lengthwise.probing.sandbox import Sandbox
-from lengthwise.sealing.ladder import Ladder, failure
+from lengthwise.sealing import samples
+from lengthwise.sealing.ladder import Faults, Ladder, failure
 from lengthwise.sealing.operation import Unrepairable
 from lengthwise.sealing.plan import Plan, output_map
-from lengthwise.sealing.program import Program
+from lengthwise.sealing.program import EVAL, Mode, Program, lineage
 from lengthwise.sealing.repairing import ALONE, REPAIRS
 
 _MOST_WIDENED = 2**30
 
 
 class CheckedProgram:
-    """The program that runs least alone, verified on a sample of `padded` and on each new kind."""
+    """A module's program for the layout of `padded`, with the checks that keep it exact.
+
+    What `earlier` found out on later batches, which this one's sample may not show, carries over.
+    """
 
     def __init__(
-        self, module: nn.Module, convention: Convention, padded: PaddedData, rejudge: bool
+        self,
+        module: nn.Module,
+        convention: Convention,
+        padded: PaddedData,
+        earlier: "CheckedProgram | None",
     ) -> None:
-        self._module, self._modes = module, {False}
-        self._modes_run: set[bool] = set()
+        self._module, self._modes = module, {EVAL}
+        self._modes_run: set[Mode] = set()
         self._half: torch.dtype | None = None
         with Sandbox(module, padded.data.device, all_ranks=True):
             self._convention = resolved(module, convention, padded)
-            self._half = self._needed_half(padded, rejudge)
+            self._half = self._needed_half(padded)
             with self._sandbox(padded) as box:
                 self._ladder, self.program = self._choose(box, self._convention, padded)
+                self._at_first = set(self.program.alone_paths())
+                if earlier and self.ladder and (faults := earlier._later_faults(self.program)):
+                    self.ladder.demote(faults, to_the_end=True)
+                    self.ladder.check(box, [samples.pair(padded, 0)])
         self._hooks, self._planned_hooks = hook_numbers(self.program.modules.values()), self._acting
+
+    def _later_faults(self, new: Program) -> Faults:
+        """Why submodules went alone after the first verification, if `new` still has them."""
+        old = self.program
+        replaced = {path for path, each in old.modules.items() if new.modules.get(path) is not each}
+        changed = {outer for path in replaced for outer in lineage(path)}
+        paths = set(old.alone_paths()) - self._at_first - changed
+        return {path: old.reasons[path] for path in paths if new.holder(path) is None}
 
     @contextmanager
     def _sandbox(
@@ -58,15 +78,15 @@ class CheckedProgram:
     def _call(self, padded: PaddedData) -> Any:
         return self._convention.call(self._module, _copy(padded))
 
-    def _needed_half(self, padded: PaddedData, rejudge: bool) -> torch.dtype | None:
+    def _needed_half(self, padded: PaddedData) -> torch.dtype | None:
         """The 16-bit type of the real pass, if float32 copies would be too large or do not run."""
         halves = [w for w in (padded.data, *self._module.parameters()) if w.dtype in HALVES]
         half = autocast_type(padded.data.device) or next((each.dtype for each in halves), None)
         self._half = half if sum(map(torch.numel, halves)) > _MOST_WIDENED else None
-        with self._sandbox(padded, rejudge=rejudge) as box:
+        with self._sandbox(padded, rejudge=True) as box:
             try:
                 if half and not self._half:
-                    box.run(partial(self._call, in_float32(_pair(padded, 0))))
+                    box.run(partial(self._call, in_float32(samples.pair(padded, 0))))
             except Exception:  # a kernel for 16 bits only
                 return half
         return self._half
@@ -114,27 +134,28 @@ class CheckedProgram:
 
     def prepare(self, padded: PaddedData, periodic: int | None = None) -> None:
         """Make the checks that are due before a pass. `periodic` picks an utterance to compare."""
-        program, training = self.program, self.program.training
+        program, mode = self.program, self.program.mode
         if program.convention.kind != "padded":
             program.output.check_minimum(padded.host_counts.numpy(), padded.ids)
         program.require_meaning()
-        if (ladder := self.ladder) and (periodic is not None or training not in self._modes):
+        if (ladder := self.ladder) and (periodic is not None or mode not in self._modes):
             with self._sandbox(padded, all_ranks=True) as box:
-                if training not in self._modes:
-                    ladder.verify_training(box)
+                if mode not in self._modes:
+                    ladder.start_training(box, mode)
                 if periodic is not None and padded.host_counts.any():
-                    ladder.check(box, [_pair(padded, periodic)])
-            self._modes.add(training)
+                    ladder.check(box, [samples.pair(padded, periodic)], mode, quick=True)
+            self._modes.add(mode)
         if ladder := self.ladder:
-            self._check(padded, ladder.coverage.samples(padded))
+            self._check(padded, ladder.coverage[mode].samples(padded))
         program.require_meaning()
 
     def _check(self, padded: PaddedData, batches: list[PaddedData], hooks: bool = False) -> bool:
-        """Verify on these samples of `padded`, and `hooks` anew. True if a submodule moved."""
+        """Verify on these samples; `hooks` has those judged again. True if a submodule moved."""
         if not batches or not (ladder := self.ladder):
             return False
+        mode = self.program.mode
         with self._sandbox(padded, rejudge=hooks) as box:
-            return ladder.check(box, batches)
+            return ladder.check(box, batches, mode)
 
     def attempt(self, padded: PaddedData) -> tuple[bool, Any]:
         """One real pass. Says whether its output stands; if not, a submodule has moved down."""
@@ -145,7 +166,7 @@ class CheckedProgram:
             assert ladder is not None
             with self._sandbox(padded):
                 ladder.demote(failure(error))
-            self._check(padded, [_pair(padded, 0)])
+            self._check(padded, [samples.pair(padded, 0)])
         except (SealError, torch.OutOfMemoryError):
             raise
         except Exception:
@@ -153,15 +174,15 @@ class CheckedProgram:
             if not self._check(padded, [_copy(padded)]):
                 raise
         else:
-            has_run = (training := self.program.training) in self._modes_run
-            self._modes_run.add(training)
-            if ladder is None or not (new := calls - ladder.coverage.calls):
+            has_run = (mode := self.program.mode) in self._modes_run
+            self._modes_run.add(mode)
+            if ladder is None or not (new := calls - ladder.coverage[mode].calls):
                 return True, output
-            batches = ladder.coverage.samples(padded, is_new=True)
+            batches = ladder.coverage[mode].samples(padded, is_new=True)
             # A hook that only watched so far may have begun to act.
             places = {self.program.modules[path] for path, _ in new}
             if not self._check(padded, batches, has_run and bool(hook_numbers(places))):
-                ladder.coverage.calls |= calls if batches else set()
+                ladder.coverage[mode].calls |= calls if batches else set()
                 return True, output
         self._require_repeatable()
         return False, None
@@ -193,14 +214,5 @@ def _share_alone(program: Program) -> int:
 
 
 def _copy(padded: PaddedData) -> PaddedData:
-    return some_of(padded, range(len(padded.data))).cleared()
-
-
-def _pair(padded: PaddedData, turn: int) -> PaddedData:
-    """A copy of the longest utterance and, by turns, of another that is shorter or is cut so."""
-    counts = padded.host_counts.tolist()
-    longest = max(counts)
-    others = [row for row, count in enumerate(counts) if 0 < count < longest] or range(len(counts))
-    row = others[turn % len(others)]
-    count = counts[row] if counts[row] < longest else max(longest * 5 // 7, 1)
-    return some_of(padded, [counts.index(longest), row], [longest, count], longest).cleared()
+    # Reversed, so that nothing which a hook kept from a real pass on this batch fits it.
+    return some_of(padded, range(len(padded.data))[::-1]).cleared()

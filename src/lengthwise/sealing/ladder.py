@@ -1,5 +1,6 @@
 """Finding each submodule's rung: untouched, masked or alone, the first that is shown exact."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -17,9 +18,9 @@ from lengthwise.probing.conventions import Convention
 from lengthwise.probing.determinism import FixedDraws
 from lengthwise.probing.sandbox import Sandbox
 from lengthwise.sealing import samples
-from lengthwise.sealing.alone import utterances
+from lengthwise.sealing.alone import takes_statistics, utterances
 from lengthwise.sealing.operation import Unrepairable
-from lengthwise.sealing.program import Program, lineage
+from lengthwise.sealing.program import EVAL, Mode, Program, lineage
 from lengthwise.sealing.repairing import ALONE, APART, UNTOUCHED, Calls
 
 # By path, why a submodule's present rung will not do.
@@ -29,6 +30,7 @@ Truth = dict[int, Tensor]
 
 _MOST_STEPS = 16
 _MOST_ROUNDING = 5
+_RESIZED = {"": "the size of its result does not follow from the input's length"}
 _CAUSES = {
     "padding": "padding changes its real frames in a way that no mask repairs",
     "other utterances": "it mixes the utterances of a batch",
@@ -42,13 +44,17 @@ class Ladder:
     `half` is the 16-bit type in which it has to be compared, if it cannot run in float32.
 
     Attributes:
-        coverage: What the program has been checked on since its rungs last changed.
+        coverage: By mode, what the program has been checked on since its rungs last changed.
     """
 
     def __init__(self, program: Program, padded: PaddedData, half: torch.dtype | None) -> None:
         assert program.plan is not None
         self.program, self._plan, self._half = program, program.plan, half
-        self.coverage = samples.Coverage(self._plan)
+        self.coverage: dict[Mode, samples.Coverage] = defaultdict(
+            partial(samples.Coverage, self._plan)
+        )
+        # Modes in which chance or batch statistics make a batch differ from alone, with no fault.
+        self._incomparable: set[Mode] = set()
         self._sample = samples.first_sample(padded, self._plan)
         self._tried: set[tuple[str, str]] = set()
         self._spared: set[str] = set()
@@ -66,39 +72,75 @@ class Ladder:
         if self.program.rungs.get("") == ALONE:
             return
         self._spare_the_exact(box, truth)
+        if any(map(_is_zero, self.program.module.parameters())):
+            # Biases and gates that start at zero hide leaks that training will bring out.
+            with Sandbox(self.program.module, padded.data.device) as trained:
+                trained.swap_weights(_noise_if_zero)
+                self.check(trained, [self._few()])
         # The shortest inputs often take another path. That matters only once such a one comes.
         least, width = self._plan.output.min_length, self._sample.width
         shortest = samples.sample(padded, [width, max(width // 4, least), least])
-        if not self._faults(box, shortest, self._truth(box, shortest), blame=False):
-            self.coverage.shortest = least
+        if not any(self._compare(box, shortest, self._truth(box, shortest))):
+            self.coverage[EVAL].shortest = least
 
-    def check(self, box: Sandbox, batches: Sequence[PaddedData]) -> bool:
-        """Verify the program on these batches. True if a submodule had to move."""
+    def start_training(self, box: Sandbox, mode: Mode) -> None:
+        """Verify a training mode, where statistics may span the batch but not count its padding."""
         rungs = self.program.rungs
+        self._descend(lambda: self._blame(box, self._few(), mode))
+        if not self._agrees_in_training(box, self._sample, mode):
+            self._incomparable.add(mode)
+        if self.program.rungs is not rungs:
+            self.verify(box, self._sample)
+        self.coverage[mode].add(self._sample, self._calls)
+
+    def _few(self) -> PaddedData:
+        counts = sorted(self._sample.host_counts.tolist())
+        return samples.sample(self._sample, [counts[-1], counts[len(counts) // 2], counts[0]])
+
+    def check(
+        self, box: Sandbox, batches: Sequence[PaddedData], mode: Mode = EVAL, quick: bool = False
+    ) -> bool:
+        """Verify the program on these batches. True if a submodule had to move.
+
+        A training mode that cannot be compared with alone is audited instead, unless `quick`.
+        """
+        rungs, comparable = self.program.rungs, mode and mode not in self._incomparable
         for batch in batches:
-            self.verify(box, batch)
+            if not (comparable and self._agrees_in_training(box, batch, mode)):
+                verified = self.verify(box, batch)
+                if verified is not None and mode and (comparable or not quick):
+                    self._descend(partial(self._blame, box, verified, mode))
+            self.coverage[mode].add(batch, self._calls)
         if self.program.rungs is not rungs:
             self.verify(box, self._sample)
         return self.program.rungs is not rungs
 
-    def verify(self, box: Sandbox, batch: PaddedData, known: Truth | None = None) -> None:
-        """Move submodules down until the batch is exact."""
+    def verify(
+        self, box: Sandbox, batch: PaddedData, known: Truth | None = None
+    ) -> PaddedData | None:
+        """Move submodules down until eval mode is exact. Returns the part that was compared."""
         truth = known or self._truth(box, batch)
-        if len(truth) < len(batch.data):  # what fails alone says nothing about the program
-            batch = some_of(batch, sorted({*truth, int(batch.host_counts.argmax())}))
+        if 0 < len(truth) < len(batch.data):  # what fails alone says nothing about the program
+            counts = batch.host_counts[list(truth)].tolist()
+            batch = some_of(batch, list(truth), counts, max(counts))
             truth = self._truth(box, batch)
-        if truth:
-            self._descend(lambda: self._faults(box, batch, truth))
-            self.coverage.add(batch)
-            self.coverage.calls |= self._calls
+        if not truth:
+            return None
+        self._descend(lambda: self._faults(box, batch, truth))
+        self.coverage[EVAL].add(batch, self._calls)
+        return batch
 
-    def verify_training(self, box: Sandbox) -> None:
-        """Audit training mode, where statistics may span the batch but not count its padding."""
-        counts = sorted(self._sample.host_counts.tolist())
-        batch = samples.sample(self._sample, [counts[-1], counts[len(counts) // 2], counts[0]])
-        rungs = self.program.rungs
-        self._descend(lambda: self._blame(box, batch, training=True))
-        self.check(box, [self._sample] * (self.program.rungs is not rungs))
+    def _agrees_in_training(self, box: Sandbox, batch: PaddedData, mode: Mode) -> bool:
+        """Whether the batch equals alone, batch statistics apart. Wrong sizes are faults."""
+        mode = frozenset(each for each in mode if not takes_statistics(each))
+        if len(truth := self._truth(box, batch, mode)) < len(batch.data):
+            return False
+        faults, error = self._compare(box, batch, truth, mode)
+        # A module that states its own counts may draw them by chance.
+        if faults and not (faults is _RESIZED and self.program.convention.kind == "padded"):
+            self._descend(lambda: self._compare(box, batch, truth, mode)[0])
+            faults, error = self._compare(box, batch, truth, mode)
+        return not (faults or error)
 
     def _descend(self, find_faults: Callable[[], Faults]) -> None:
         for _ in range(_MOST_STEPS):
@@ -127,7 +169,7 @@ class Ladder:
             rungs[path] = rung
             program.reasons[path] = reason
         program.rungs, program.masked = rungs, set()
-        self.coverage = samples.Coverage(self._plan)
+        self.coverage.clear()
 
     def _options(self, path: str, to_the_end: bool) -> Iterator[tuple[str, str]]:
         if not to_the_end and path in self.program.spanning:
@@ -143,8 +185,7 @@ class Ladder:
         if self._plan.convention.kind == "tensor" or not program.true_lengths:
             return set()
         with Sandbox(program.module, self._sample.data.device) as box:
-            # Biases and gates that start at zero hide leaks that training will bring out.
-            box.swap_weights(lambda w: w if w.any() or not w.is_floating_point() else _noise(w))
+            box.swap_weights(_noise_if_zero)
             call = Call.on(program.module, self._plan.convention, self._given(self._sample))
             examination = Examination(call, pictures=False)
             try:
@@ -157,22 +198,23 @@ class Ladder:
         return set(map(examination.runner.name, told)) - set(map(examination.runner.name, others))
 
     def _spare_the_exact(self, box: Sandbox, truth: Truth) -> None:
-        """Leave untouched what masks itself. Behind a stride its mask might be right by luck."""
+        """Take the repairs off the submodules that are given lengths and mask themselves."""
         program = self.program
+        # Behind a stride, a mask can be right for the sample's counts and wrong for others.
         candidates = program.masked - self._plan.strided - program.spanning - program.rungs.keys()
         if not (spared := {path for path in candidates if self._exact.intersection(lineage(path))}):
             return
         before = program.rungs, program.masked
         program.rungs, program.masked = {**dict.fromkeys(spared, UNTOUCHED), **before[0]}, set()
-        if self._faults(box, self._sample, truth, False) or self._blame(
-            box, self._sample, gradients=True
-        ):
+        is_wrong = any(self._compare(box, self._sample, truth))
+        if is_wrong or self._blame(box, self._sample, gradients=True):
             program.rungs, program.masked = before
         else:
             self._spared = spared
 
-    def _rows(self, box: Sandbox, run: Any, batch: PaddedData) -> list[Tensor]:
-        output = box.run(partial(run, self._given(batch)), FixedDraws(rows=len(batch.data)))
+    def _rows(self, box: Sandbox, run: Any, batch: PaddedData, mode: Mode) -> list[Tensor]:
+        draws = FixedDraws(rows=len(batch.data))
+        output = box.run(partial(run, self._given(batch)), draws, training=mode)
         return output.unpad() if isinstance(output, PaddedData) else list(output)
 
     def _given(self, batch: PaddedData) -> PaddedData:
@@ -183,42 +225,50 @@ class Ladder:
         self._calls = calls
         return output
 
-    def _truth(self, box: Sandbox, batch: PaddedData) -> Truth:
+    def _truth(self, box: Sandbox, batch: PaddedData, mode: Mode = EVAL) -> Truth:
         """The results of those utterances that run alone and give some finite value."""
         truth = {}
         for row, utterance in enumerate(utterances(batch)):
             try:
-                (result,) = self._rows(box, self.program.alone, utterance)
+                (result,) = self._rows(box, self.program.alone, utterance, mode)
             except Exception:  # most often it is shorter than a kernel
                 continue
             if result.isfinite().any():
                 truth[row] = result
         return truth
 
-    def _faults(self, box: Sandbox, batch: PaddedData, truth: Truth, blame: bool = True) -> Faults:
+    def _tolerance(self, truth: Truth) -> float:
+        types = {each.dtype for each in truth.values()} | {self._half or torch.float32}
+        return 2 * max(map(stage_tolerance, types))
+
+    def _compare(
+        self, box: Sandbox, batch: PaddedData, truth: Truth, mode: Mode = EVAL
+    ) -> tuple[Faults, float]:
+        """Why the pass fails or has wrong sizes, and else its error if above the tolerance."""
         try:
-            found = self._rows(box, self._run, batch)
+            found = self._rows(box, self._run, batch, mode)
         except SealError:
             raise
         except (Exception, Unrepairable) as error:
-            return failure(error)
+            return failure(error), 0
         if any(row >= len(found) or found[row].shape != truth[row].shape for row in truth):
-            return {"": "the size of its result does not follow from the input's length"}
-        types = {each.dtype for each in truth.values()} | {self._half or torch.float32}
-        tolerance = 2 * max(map(stage_tolerance, types))
-        gaps = [difference(found[row], truth[row], tolerance, None) for row in truth]
-        if not (error := max((gap.relative for gap in gaps if gap), default=0)):
-            return {}
-        faults = self._blame(box, batch) if blame else {}
+            return _RESIZED, 0
+        gaps = [difference(found[row], truth[row], self._tolerance(truth), None) for row in truth]
+        return {}, max((gap.relative for gap in gaps if gap), default=0)
+
+    def _faults(self, box: Sandbox, batch: PaddedData, truth: Truth) -> Faults:
+        faults, error = self._compare(box, batch, truth)
+        if not error or (faults := self._blame(box, batch)):
+            return faults
         # Rounding adds up from stage to stage. In 16 bits, or on an unlucky utterance of a model
         # that has been shown exact, that is no fault if the audit blames no stage.
-        forgives = blame and (tolerance > EXACT or batch is not self._sample)
-        if not faults and forgives and error <= _MOST_ROUNDING * tolerance:
+        tolerance = self._tolerance(truth)
+        if (tolerance > EXACT or batch is not self._sample) and error <= _MOST_ROUNDING * tolerance:
             return {}
-        return faults or {"": f"its result differs by {error:.1g} of its scale"}
+        return {"": f"its result differs by {error:.1g} of its scale"}
 
     def _blame(
-        self, box: Sandbox, batch: PaddedData, training: bool = False, gradients: bool = False
+        self, box: Sandbox, batch: PaddedData, mode: Mode = EVAL, gradients: bool = False
     ) -> Faults:
         call = Call.on(self.program, Convention("padded"), self._given(batch))
         # A model's own wrong lengths are no fault while its values are exact.
@@ -226,12 +276,13 @@ class Ladder:
             call, self.program.module, drift=False, gradients=gradients, pictures=False
         )
         try:
-            findings = box.run(examination.run, training=training).findings
+            findings = box.run(examination.run, training=mode).findings
         except SealError:
             raise
         except (Exception, Unrepairable) as error:
             return failure(error)
-        return {f.stage: _CAUSES[f.source] for f in findings if f.source and f.training == training}
+        in_mode = [each for each in findings if each.training == bool(mode)]
+        return {each.stage: _CAUSES[each.source] for each in in_mode if each.source}
 
 
 def failure(error: BaseException) -> Faults:
@@ -243,6 +294,12 @@ def failure(error: BaseException) -> Faults:
     }
 
 
-def _noise(like: Tensor) -> Tensor:
+def _is_zero(weight: Tensor) -> bool:
+    return weight.is_floating_point() and not weight.any()
+
+
+def _noise_if_zero(weight: Tensor) -> Tensor:
+    if not _is_zero(weight):
+        return weight
     generator = torch.Generator().manual_seed(0)
-    return 0.1 * torch.randn(like.shape, generator=generator, device="cpu").to(like)
+    return 0.1 * torch.randn(weight.shape, generator=generator, device="cpu").to(weight)

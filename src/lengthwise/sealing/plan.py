@@ -40,7 +40,6 @@ class Plan:
         sound: The paths of the layers that keep padding out by themselves.
         formulas: Those of all inner time axes.
         branches: The comparisons that the module's Python makes with the sizes of those axes.
-        hides_branches: Whether it also reads such sizes in a way that no probe can follow.
         called: The paths of the submodules that a pass calls.
         strided: The paths of those whose own code has a tensor that went through a stride.
     """
@@ -52,19 +51,14 @@ class Plan:
         padded: PaddedData,
         repaired: Collection[str],
     ) -> None:
-        self.convention, self.modules = convention, submodules(module)
+        self.module, self.convention, self.modules = module, convention, submodules(module)
         self.sound = {p for p, m in self.modules.items() if getattr(m, "ignores_padding", False)}
-        self._functions = {"forward", "__len__", "numel", *repaired}
+        self._functions = {"forward", *repaired}
         self._explored: set[tuple[bool, int]] = set()
         self.output = output_map(module, convention, padded)
         if self.output.undetermined:
             raise LengthError("the length of its result depends on the values, or on chance")
         self.extend(0)
-        self.hides_branches = any(
-            site.function == "numel" or (site.function == "__len__" and 0 in axes.time)
-            for (site, _), axes in self._axes.items()
-            if axes.time
-        )
         busy = {site.module for site, _ in self._axes if site.function != "forward"}
         self._inert = {p for p, m in self.modules.items() if type(m) in _INERT and p not in busy}
         self.called = {site.module for site, _ in self._axes if site.function == "forward"}

@@ -18,6 +18,10 @@ from lengthwise.sealing.plan import Plan
 from lengthwise.sealing.repairing import ALONE, MASKED, UNTOUCHED, Calls, Repairing
 from lengthwise.tracking.stage_map import StageMap
 
+# The modules that are in training mode.
+Mode = frozenset[nn.Module]
+EVAL: Mode = frozenset()
+
 
 @dataclass
 class Program:
@@ -55,8 +59,8 @@ class Program:
         ]
 
     @property
-    def training(self) -> bool:
-        return any(module.training for module in self._everything)
+    def mode(self) -> Mode:
+        return frozenset([module for module in self._everything if module.training])
 
     def holder(self, path: str) -> str | None:
         """The outermost submodule, this or one around it, that runs alone."""
@@ -112,11 +116,13 @@ class Program:
 
     def run(self, padded: PaddedData) -> tuple[Any, Calls]:
         """The main output with exact counts, and the calls that the pass made."""
-        plan, rungs, training = self.plan, self.rungs, self.training
+        plan, rungs, training = self.plan, self.rungs, bool(self.mode)
         if plan is None or rungs.get("") == ALONE:
             with alone.guarded(training, partial(self.refusal, "")):
                 return self.alone(padded), set()
-        given = padded.cleared()
+        # Always a copy: a pass may be made again, and the module may write to its input.
+        if (given := padded.cleared()) is padded:
+            given = padded.with_data(padded.data.clone())
         if not self.true_lengths:
             given = given.with_data(given.data, counts=[given.width] * len(given.data))
         repairing = Repairing(plan, padded, rungs, training, self.refusal)

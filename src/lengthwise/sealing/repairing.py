@@ -28,7 +28,8 @@ Calls = set[tuple[str, Hashable]]
 REPAIRS = windows.REPAIRS | statistics.REPAIRS | sequences.REPAIRS | singular.REPAIRS
 # APART is masked too, with every reduction of a whole tensor made one for each utterance.
 UNTOUCHED, MASKED, APART, ALONE = "untouched", "masked", "apart", "alone"
-# That a module's values are exact in eval mode says nothing about these.
+# Made even in an untouched submodule: they are for batch statistics and gradients, which a check of
+# values in eval mode does not see.
 _FOR_TRAINING = frozenset({"batch_norm", *singular.REPAIRS})
 # A floor below the peak may not bite on any sample, so these are always taken apart.
 _PEAKS = ("max", "min", "amax", "amin")
@@ -107,7 +108,7 @@ class Repairing(Observer):
         if not self._is_repairing:
             return function(*args, **kwargs)
         self._functions[self.path, name] += 1
-        if name in _READS and self.path in self.spanning and len(self._counts) > 1:
+        if name in _READS and self.path in self.spanning and self._can_run_alone():
             raise Unrepairable("its Python decides on a value taken from the whole batch")
         if name not in REPAIRS:
             return function(*args, **kwargs)
@@ -125,6 +126,11 @@ class Repairing(Observer):
             self.masked.add(self.path)
             self._require_no_checkpoint()
         return result
+
+    def _can_run_alone(self) -> bool:
+        """Not with batch norm, which could then not train, perhaps for a value that is logged."""
+        module = self.modules.get(self.path, self._plan.module)
+        return len(self._counts) > 1 and not any(map(alone.takes_statistics, module.modules()))
 
     def _extent(self, site: Site, position: int | str, tensor: Tensor | None) -> Extent | None:
         axes = self._plan.axes((site, position), self._width, self._training)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from lengthwise.padded import PaddedData
+from lengthwise.probing.call import some_of
 from lengthwise.sealing.plan import Plan
 from lengthwise.sealing.repairing import Calls
 
@@ -13,7 +14,11 @@ from lengthwise.sealing.repairing import Calls
 # it by these shares and by their row, so that they meet a stride in every phase.
 _SAMPLE_ELEMENTS = 2**15
 _SHORTFALLS = (0, 0, 0, 0.013, 0.04, 0.13, 0.29, 0.48)
-_RETEST_GROWTH = 2
+# Shuffled batches seldom set a record for width or shortness. Sorted ones do all the time, so after
+# this many, a record has to be beaten by this factor.
+_FREE_RECORDS, _RECORD_FACTOR = 16, 1.1
+# An utterance that varies this much less than the liveliest is silent.
+_SILENCE = 1e-3
 
 
 def first_sample(padded: PaddedData, plan: Plan, may_grow: bool = True) -> PaddedData:
@@ -27,10 +32,10 @@ def first_sample(padded: PaddedData, plan: Plan, may_grow: bool = True) -> Padde
 
 def sample(padded: PaddedData, counts: Sequence[int]) -> PaddedData:
     """Utterances of these counts, the longest first, made by cutting or repeating real ones."""
-    real = sorted((each.detach() for each in padded.unpad()), key=lambda each: -each.numel())
-    axis = padded.time_dim - 1
-    blank = real[0].new_zeros([1 if at == axis else size for at, size in enumerate(real[0].shape)])
-    real = [each for each in real if each.numel()] or [blank]
+    rows, axis = [each.detach() for each in padded.unpad()], padded.time_dim - 1
+    blank = rows[0].new_zeros([1 if at == axis else size for at, size in enumerate(rows[0].shape)])
+    real = [rows[row] for row in _lively(padded)] or [each for each in rows if each.numel()]
+    real = sorted(real or [blank], key=lambda each: -each.numel())
     steps = torch.arange(counts[0], device=padded.data.device)
     picked = [real[row % len(real)] for row in range(len(counts))]
     data = torch.stack([each.index_select(axis, steps % each.shape[axis]) for each in picked])
@@ -43,23 +48,49 @@ def sample(padded: PaddedData, counts: Sequence[int]) -> PaddedData:
     return PaddedData.from_counts(data, counts, padded.time_dim).cleared()
 
 
+def pair(padded: PaddedData, turn: int) -> PaddedData:
+    """A copy of the longest utterance and, by turns, of another that is shorter or is cut so."""
+    counts = padded.host_counts.tolist()
+    longest = max(counts)
+    others = [row for row, count in enumerate(counts) if 0 < count < longest] or range(len(counts))
+    rows = [counts.index(longest), others[turn % len(others)]]
+    count = counts[rows[1]] if 0 < counts[rows[1]] < longest else max(longest * 5 // 7, 1)
+    if not set(rows) <= set(_lively(padded)):
+        return sample(padded, [longest, count])
+    return some_of(padded, rows, [longest, count], longest).cleared()
+
+
+def _lively(padded: PaddedData) -> list[int]:
+    """The rows that are not silent. A norm turns silence into rounding noise, even alone."""
+    rows, axis = [each.detach() for each in padded.unpad()], padded.time_dim - 1
+    if not padded.data.is_floating_point():
+        return [row for row, each in enumerate(rows) if each.numel()]
+    steps = [each.diff(dim=axis).abs().nan_to_num(0, 0) for each in rows]
+    levels = [float(each.max()) if each.numel() else 0 for each in steps]
+    return [row for row, level in enumerate(levels) if level > _SILENCE * max(levels)]
+
+
 class Coverage:
     """What a seal has been checked on: which widths and counts, calls, and sides of branches."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._widest, self.shortest = 0, np.inf
+        self._widest, self.shortest, self._records = 0, np.inf, 0
         self._seen: set[Hashable] = set()
         self.calls: Calls = set()
 
-    def add(self, checked: PaddedData) -> None:
-        """Note a batch that needs no further check."""
+    def add(self, checked: PaddedData, calls: Calls) -> None:
+        """Note a batch that needs no further check, and the calls of its pass."""
+        self.calls |= calls
         self._widest = max(self._widest, checked.width)
         self.shortest = min(self.shortest, *checked.host_counts.tolist())
         self._seen.update(self._kinds(checked))
 
     def _kinds(self, padded: PaddedData) -> dict[Hashable, int]:
-        """With a count for each, the ways in which the model's Python treats these counts."""
+        """The cases that these counts fall into, each with one such count.
+
+        A case is an exception to the length formula, a side of a branch, or a way to round wrongly.
+        """
         counts = np.append(np.sort(padded.host_counts.numpy()), padded.width)
         counts = counts[counts >= min(self._plan.output.min_length, padded.width)]
         kinds: dict[Hashable, int] = {n: n for n in self._plan.output.off_formula(counts)}
@@ -85,12 +116,14 @@ class Coverage:
         if not real or real == [width]:
             return []
         counts = {count for kind, count in self._kinds(padded).items() if kind not in self._seen}
-        growth = 1 if self._plan.hides_branches else _RETEST_GROWTH
-        if is_new or width > growth * self._widest:
+        factor = 1 if self._records < _FREE_RECORDS else _RECORD_FACTOR
+        is_widest = width > factor * self._widest
+        self._records += is_widest or factor * min(real) < self.shortest
+        if is_new or is_widest:
             counts |= {width - 1, width * 5 // 7}
             # Short utterances agreed with narrower batches, which may have taken another path.
             self.shortest = np.inf
-        if min(real) < self.shortest:
+        if factor * min(real) < self.shortest:
             counts.add(min(real))
         usable = sorted(count for count in counts if count >= self._plan.output.min_length)
         # No sample needs more memory than the batch does.

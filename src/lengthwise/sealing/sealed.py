@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
-from lengthwise.errors import ConfigError, SealError
+from lengthwise.errors import ConfigError, LengthError, SealError
 from lengthwise.nn.functional import is_recomputing
 from lengthwise.padded import PaddedData
 from lengthwise.padded.data import require_padded
@@ -22,13 +23,14 @@ _CHECK_EVERY = 100
 
 
 class _Attempts:
-    """What is known of a module. It refers to the original's submodules, so no copy does."""
+    """The programs found so far. They refer to the original's submodules, so a copy starts anew."""
 
     def __init__(self) -> None:
         self.by_layout: dict[Hashable, CheckedProgram] = {}
-        self.latest: Program | None = None
+        self.latest: CheckedProgram | None = None
         self.settings: Settings | None = None
         self.batches = 0
+        self.has_new_weights = False
         self.announced: set[str | None] = set()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -59,7 +61,7 @@ class Sealed(nn.Module):
 
         The module's own code has the empty name. Before the first batch there is no entry.
         """
-        program = self._attempts.latest
+        program = self._attempts.latest and self._attempts.latest.program
         return {path: program.rung(path) for path in sorted(program.modules)} if program else {}
 
     def forward(self, padded: PaddedData) -> Any:
@@ -77,7 +79,8 @@ class Sealed(nn.Module):
             if self._check_every and not in_sandbox():
                 known.batches += 1
                 turn, phase = divmod(known.batches, self._check_every)
-                periodic = None if phase else turn
+                periodic = None if phase and not known.has_new_weights else turn
+                known.has_new_weights = False
             while True:
                 stands, output = self._prepared(padded, periodic).attempt(padded)
                 if stands:
@@ -85,15 +88,19 @@ class Sealed(nn.Module):
 
     def _prepared(self, padded: PaddedData, periodic: int | None = None) -> CheckedProgram:
         known, layout, outdated = self._attempts, layout_of(padded), None
+        if not len(padded.data):
+            raise LengthError("A sealed module got a batch with no utterance.")
+        if not known.latest and any(map(is_lazy, self.parameters())):
+            raise SealError(f"{describe(self.original)} has lazy parameters. Run it once first.")
         settings = known.settings = known.settings or Settings(self.original)
         if settings.changed():
             outdated, known.by_layout = known.by_layout.get(layout), {}
         if (checked := known.by_layout.get(layout)) is None or not checked.has_same_hooks(padded):
-            checked = CheckedProgram(self.original, self._convention, padded, bool(outdated))
+            checked = CheckedProgram(self.original, self._convention, padded, known.latest)
             known.by_layout[layout] = checked
             if outdated and _outline(outdated.program) == _outline(checked.program):
                 settings.had_no_effect()
-        known.latest = checked.program
+        known.latest = checked
         checked.prepare(padded, periodic)
         self._announce(checked.program)
         return checked
@@ -141,6 +148,7 @@ class Sealed(nn.Module):
         return self.original.state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._attempts.has_new_weights = self._attempts.latest is not None
         self.original._load_from_state_dict(*args, **kwargs)
 
     def extra_repr(self) -> str:

@@ -29,10 +29,11 @@ def power(operation: Operation) -> Any:
     return away_from_zero(operation, 0) if is_root else operation.run()
 
 
-_OF_ONE = ("log", "log2", "log10", "sqrt", "rsqrt", "reciprocal", "__rdiv__", "__rtruediv__")
+_OF_FIRST = ("log", "log2", "log10", "sqrt", "rsqrt", "reciprocal", "hypot", "atan2")
+_OF_SECOND = ("div", "divide", "true_divide", "__truediv__", "xlogy")
 
 REPAIRS: dict[str, Repair] = {
-    **dict.fromkeys(_OF_ONE, partial(away_from_zero, position=0)),
-    **dict.fromkeys(("div", "__truediv__"), partial(away_from_zero, position=1)),
+    **dict.fromkeys((*_OF_FIRST, "__rdiv__", "__rtruediv__"), partial(away_from_zero, position=0)),
+    **dict.fromkeys(_OF_SECOND, partial(away_from_zero, position=1)),
     **dict.fromkeys(("pow", "__pow__"), power),
 }

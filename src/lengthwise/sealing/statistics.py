@@ -56,7 +56,7 @@ def _reduced_axes(operation: Operation) -> tuple[Extent, list[int]] | None:
     if dim is None or isinstance(dim, bool):
         if operation.name in _TAKES_NO_WHOLE:
             return None
-        # A loss on merged frames may be no part of the result, and the check of values can tell.
+        # With the time axis lost it stays unrepaired. Often it is a side loss that does no harm.
         operation.spans_batch = bool(extent.counts or extent.lost)
         if extent.lost:
             return None

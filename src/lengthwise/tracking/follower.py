@@ -32,7 +32,7 @@ class Follower:
     _maps: dict[bool, StageMap] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._settings = Settings(self.stage)
+        self._settings = Settings(self.stage, hooks=True)
         first = self.current_map()
         self.time_dim, self.batch_dim, self.rank = first.time_dim, first.batch_dim, first.rank
         self.handle = next(_handles)

@@ -76,8 +76,8 @@ class Prober:
         """The block in which to probe. The stage is in the mode that it had with the example."""
         with Sandbox(self.stage, self._seed.device) as self._box:
             if not self._knows_hooks:
-                length = self._seed.shape[self.time_dim]
-                self._box.judge_hooks(lambda: self._call(self._utterances(length, ROWS, None)))
+                length, again = self._seed.shape[self.time_dim], self._box.is_outermost
+                self._box.judge_hooks(lambda: self._call(self._utterances(length, ROWS)), again)
                 self._knows_hooks = True
             yield
 
@@ -124,7 +124,7 @@ class Prober:
             shape[self.batch_dim] = rows
         return shape
 
-    def _utterances(self, length: int, rows: int, content: Tensor | None) -> Any:
+    def _utterances(self, length: int, rows: int, content: Tensor | None = None) -> Any:
         steps = torch.arange(length, device=self._seed.device) % self._seed.shape[self.time_dim]
         data = self._seed.index_select(self.time_dim, steps)
         data = in_float32(data) if self._box.has_wide_weights() else data

@@ -111,7 +111,7 @@ def _follow(
     new.has_lengths = any(each.width == layout.width for each in examination.sightings)
     new.before, new.in_training = axis, runs.conditions.training
     new.count_for = partial(_count_alone, seen.call, path, layout.time or 0)
-    # Unless the stage chose one rate for all, and the same again, the step's draw was another.
+    # A random stage may have drawn another rate in the real step than in the audit.
     if runs.conditions.training and (returned or layout.width != width):
         if lengths := seen.result.lengths.get(next(iter(returned), "")):
             said = assumed(lengths, range(len(lengths.values)), width)

@@ -96,9 +96,12 @@ class Timeline:
                     axis.counts = {**axis.counts, **said}
                     break
             else:
-                if not _ends_flat(call, at, axis):
+                if _ends_flat(call, at, axis):
+                    axis.counts = {**axis.counts, **_before_flat_end(call, at, axis)}
+                elif call.stage is not None:
                     continue
-                axis.counts = {**axis.counts, **_before_flat_end(call, at, axis)}
+                if call.stage is None:  # a loss or a packing: time is here, and the counts are its
+                    axis.slack = SLACK + width / 2
             self.axes.append(axis)
             return axis, at
         return None
