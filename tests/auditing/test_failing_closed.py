@@ -199,6 +199,17 @@ def test_gradients_that_cannot_be_compared_are_noted():
     assert "Gradients were not" in audit(module, zoo.batch(), gradients=True).notes[0]
 
 
+def test_a_relu_that_rounding_tips_over_is_no_wrong_gradient_and_no_hook_is_called():
+    def run(module, x):
+        y = module.proj(x)
+        rounding = 1e-9 * (len(x) > 1 and y.dtype == torch.float32)
+        return (y - y.detach() + rounding).relu() + y
+
+    module, calls = zoo.Net(run, proj=zoo.linear()).eval(), []
+    module.proj.weight.register_hook(calls.append)
+    assert audit(module, zoo.batch(), gradients=True).ok and not calls
+
+
 def test_sparse_gradients_are_compared():
     tokens = lw.PaddedData.from_counts(torch.randint(9, (2, 12)), [12, 7])
     report = audit(nn.Embedding(9, 4, sparse=True), tokens, gradients=True)

@@ -180,6 +180,13 @@ def test_batch_statistics_in_a_layer_that_would_run_alone_are_refused_by_that_na
         sealed.train()(features(41, 30))
 
 
+def test_the_remedy_for_such_a_layer_works_in_training():
+    mixed = zoo.Net(lambda m, x: by_width(m.norm(x)), norm=nn.BatchNorm1d(3))
+    assert "submodule of its own" in lw.audit(mixed.eval(), features(41, 30)).findings[0].remedy
+    apart = nn.Sequential(nn.BatchNorm1d(3), Apply(by_width))
+    assert lw.audit(seal(apart), features(41, 30)).ok
+
+
 def test_arithmetic_on_the_width_in_training_only_is_found():
     module = around(zoo.Net(lambda m, x: x + 9 / x.shape[2] * x.tanh() if m.training else x))
     assert_equals_alone(seal(module), module, features(41, 30), 1e-4)

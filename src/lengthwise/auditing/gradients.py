@@ -1,7 +1,9 @@
 """Comparing the parameters' gradients from a batch with the sum of those from its utterances."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,9 +11,11 @@ from torch import Tensor, nn
 from lengthwise.auditing.layout import Layout, crop
 from lengthwise.auditing.paired_runs import RESULT, PairedRuns
 from lengthwise.auditing.runner import ROOT, Stack
+from lengthwise.padded import PaddedData
 from lengthwise.probing.call import Call, in_float32
 from lengthwise.probing.determinism import FixedDraws
-from lengthwise.probing.nested import Flat
+from lengthwise.probing.nested import Flat, map_leaves
+from lengthwise.probing.sandbox import Sandbox
 
 # Gradients are sums over all frames, so they round more than values do.
 _LOOSER = 10
@@ -24,23 +28,43 @@ def gradient_errors(runs: PairedRuns) -> dict[Stack, float] | None:
 
     None if there is no gradient to compare. The loss is a fixed weighting of the real frames.
     """
+    errors = _errors(runs, None)
+    if errors and max(errors.values()) < torch.inf:
+        # Rounding can tip a ReLU or a maximum the other way, which in float64 is as good as never.
+        with suppress(RuntimeError, TypeError):  # the module or the device has no float64
+            return _errors(runs, torch.float64)
+    return errors
+
+
+def _errors(runs: PairedRuns, dtype: torch.dtype | None) -> dict[Stack, float] | None:
+    def cast(path: str, leaf: Any) -> Any:
+        is_real = isinstance(leaf, Tensor | PaddedData) and leaf.data.is_floating_point()
+        return leaf.to(dtype) if is_real and dtype else leaf
+
+    with Sandbox(runs.runner.sandbox.stage, runs.runner.sandbox.device) as box:
+        # New parameters in any case, so that the hooks on the user's own stay quiet.
+        box.convert(lambda value: cast("", value.detach()))
+        return _compare(runs, box, partial(map_leaves, cast))
+
+
+def _compare(runs: PairedRuns, box: Sandbox, cast: Callable[..., Any]) -> dict[Stack, float] | None:
     runner, results = runs.runner, runs.batch.result.tensors
     path = next((path for path in runs.layouts(RESULT) if results[path].is_floating_point()), None)
     stacks = {runner.module(at.call): at.call for at in runs.batch.views if at.out}
-    owners = {w: stacks.get(m, ROOT) for m in runner.sandbox.modules for w in m.parameters(False)}
+    owners = {w: stacks.get(m, ROOT) for m in box.modules for w in m.parameters(False)}
     weights = [weight for weight in owners if weight.requires_grad]
     if path is None or not weights:
         return None
     layout = runs.layouts(RESULT)[path][0]
     # cuDNN's recurrent layers have a backward pass only in training mode.
-    recurrent = {each for each in runner.sandbox.modules if isinstance(each, nn.RNNBase)}
+    recurrent = {each for each in box.modules if isinstance(each, nn.RNNBase)}
 
     def gradients(rows: list[int], width: int) -> Sequence[Tensor]:
         call = runner.call.select(rows, width)
-        call.values = in_float32(call.values) if call.autocast else call.values
+        call.values = cast(in_float32(call.values) if call.autocast else call.values)
         differentiate = partial(_differentiate, call, rows, path, layout, weights)
-        with torch.autocast(runner.sandbox.device.type, enabled=False):
-            return runner.sandbox.run(differentiate, FixedDraws(rows=len(rows)), training=recurrent)
+        with torch.autocast(box.device.type, enabled=False):
+            return box.run(differentiate, FixedDraws(rows=len(rows)), training=recurrent)
 
     found = gradients(runs.rows, runner.call.width)
     alone = [gradients([item] * runs.copies, runs.width_alone(item)) for item in layout.real]
@@ -52,7 +76,7 @@ def gradient_errors(runs: PairedRuns) -> dict[Stack, float] | None:
     for weight, mine, true, scale in zip(weights, found, expected, scales, strict=True):
         gaps = (mine - true).abs().nan_to_num(torch.inf, torch.inf)[true.isfinite()]
         error = float(gaps.max()) / max(scale, _LEAST_SCALE * max(scales)) if gaps.numel() else 0
-        if error > _LOOSER * runs.tolerance(weight.dtype):
+        if error > _LOOSER * max(runs.tolerance(weight.dtype), runs.tolerance(results[path].dtype)):
             errors[owners[weight]] = max(errors[owners[weight]], error)
     return {stack: error for stack, error in errors.items() if error}
 

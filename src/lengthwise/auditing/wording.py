@@ -17,6 +17,10 @@ from lengthwise.auditing.sightings import Drift
 Placed = tuple[Boundary, Finding]
 
 _SEAL = "lengthwise.seal(model)"
+_OWN_MODULE = (
+    " If seal has to run that code alone, move it to a submodule of its own, since the batch norm "
+    "beside it cannot train so."
+)
 # By a pattern for the class name; the first match wins.
 _PADDING_REMEDIES = {
     "SyncBatchNorm": "Leave the padding out of them: use lengthwise.nn.BatchNorm.",
@@ -64,7 +68,10 @@ def _remedy(runs: PairedRuns, stack: Stack, source: Source, statistics: bool) ->
     if statistics and not isinstance(module, nn.SyncBatchNorm):
         name = "BatchNorm"
     remedies = _PADDING_REMEDIES if source == "padding" else _MIXING_REMEDIES
-    return next(remedy for pattern, remedy in remedies.items() if re.search(pattern, name))
+    pattern = next(pattern for pattern in remedies if re.search(pattern, name))
+    inside = module.modules() if isinstance(module, nn.Module) and not pattern else ()
+    has_norm = any(isinstance(each, nn.modules.batchnorm._BatchNorm) for each in inside)
+    return remedies[pattern] + _OWN_MODULE * has_norm
 
 
 def describe_leak(runs: PairedRuns, leak: Leak, source: Source, statistics: bool = False) -> Placed:

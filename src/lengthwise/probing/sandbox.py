@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lengthwise.probing import hooks, ranks
-from lengthwise.probing.call import HALVES, in_float32
+from lengthwise.probing.call import HALVES
 from lengthwise.probing.determinism import FixedDraws
 from lengthwise.probing.observers import Observer, unobserved
 from lengthwise.probing.reachable import reachable
@@ -108,12 +108,12 @@ class Sandbox:
         self._swap_weights(change)
         self.keep_state()
 
-    def widen(self) -> None:
-        """From now on, run with float32 in place of 16-bit weights and buffers."""
-        self.swap_weights(in_float32)
+    def convert(self, change: Callable[[Tensor], Tensor]) -> None:
+        """From now on, run with `change` made to the weights and the buffers."""
+        self.swap_weights(change)
         for module in self.modules:
-            if isinstance(module._buffers, dict):
-                module._buffers.update(in_float32(module._buffers))
+            if isinstance(table := module._buffers, dict):
+                table.update({k: change(each) for k, each in table.items() if each is not None})
         self.keep_state()
 
     def has_wide_weights(self) -> bool:

@@ -71,7 +71,7 @@ class CheckedProgram:
         with Sandbox(self._module, device, all_ranks) as box:
             self._acting = box.judge_hooks(partial(self._call, padded), rejudge)
             if not self._half:
-                box.widen()
+                box.convert(in_float32)
             with nullcontext() if self._half else torch.autocast(device.type, enabled=False):
                 yield box
 
