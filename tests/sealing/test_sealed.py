@@ -114,7 +114,7 @@ def test_a_model_that_takes_an_attention_mask_gets_one_and_makes_the_right_one_o
     model.encoder.register_forward_pre_hook(
         lambda module, args, kwargs: masks.append(kwargs["attention_mask"]), with_kwargs=True
     )
-    assert torch.equal(sealed(padded).mask(), masks[0])
+    assert torch.equal(sealed(padded).mask(), masks[-1])
 
 
 def test_hugging_faces_gradient_checkpointing_gives_the_same_gradients():

@@ -82,8 +82,8 @@ class Examination:
             if any(is_lazy(weight) for m in sandbox.modules for weight in m.parameters(False)):
                 raise ConfigError("The module has lazy parameters. Run it once, then audit it.")
             # Reversed, so that nothing which a hook kept from a real pass fits this one.
-            backward = self.rows[::-1]
-            sandbox.judge_hooks(lambda: call.select(backward, call.width)(), sandbox.is_outermost)
+            backward, again = self.rows[::-1], sandbox.is_outermost and not self.most_traced
+            sandbox.judge_hooks(lambda: call.select(backward, call.width)(), again)
             self.runner = Runner(call, sandbox, self.name)
             first = self.runs = self._first_runs()
             first.add_alone(self.rows)
