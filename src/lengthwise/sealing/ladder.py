@@ -186,7 +186,7 @@ class Ladder:
             return set()
         with Sandbox(program.module, self._sample.data.device) as box:
             box.swap_weights(_noise_if_zero)
-            call = Call.on(program.module, self._plan.convention, self._given(self._sample))
+            call = Call.on(program.module, self._plan.convention, self._given(self._few()))
             examination = Examination(call, pictures=False)
             try:
                 box.run(examination.run)
@@ -207,7 +207,7 @@ class Ladder:
         before = program.rungs, program.masked
         program.rungs, program.masked = {**dict.fromkeys(spared, UNTOUCHED), **before[0]}, set()
         is_wrong = any(self._compare(box, self._sample, truth))
-        if is_wrong or self._blame(box, self._sample, gradients=True):
+        if is_wrong or self._blame(box, self._few(), gradients=True):
             program.rungs, program.masked = before
         else:
             self._spared = spared
