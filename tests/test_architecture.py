@@ -7,13 +7,14 @@ import lengthwise
 
 SOURCE = Path(lengthwise.__file__).parent
 ROWS = [
-    {"errors", "lazy"},
+    {"errors", "lazy", "writing"},
     {"padded"},
     {"probing"},
     {"tracking", "kaldi"},
     {"nn", "losses", "compat", "masks"},
     {"data", "auditing"},
     {"sealing", "testing"},
+    {"resuming"},
     {"datamodule", "callbacks"},
     {"recipes"},
     {"cli"},

@@ -10,17 +10,17 @@ from typing import Any, Literal
 import torch
 from lightning.pytorch import LightningDataModule
 
-from lengthwise.data.audio.remote import is_url
 from lengthwise.data.corpus import Corpus
+from lengthwise.data.io.remote import is_url
 from lengthwise.data.loading import BatchLoader, Skipped
 from lengthwise.data.loading.options import Options
 from lengthwise.data.loading.pipeline import Pipeline
-from lengthwise.data.loading.resuming import TrainerDriver
 from lengthwise.data.loading.schedule import Driver
 from lengthwise.data.loading.splits import SPLITS
 from lengthwise.data.loading.state import STATE_VERSION, VERSION_KEY, checked_state, is_plain
 from lengthwise.data.tokenizers import Tokenizer
 from lengthwise.errors import ConfigError
+from lengthwise.resuming import TrainerDriver
 
 __all__ = ["SpeechDataModule"]
 
@@ -275,6 +275,8 @@ class SpeechDataModule(LightningDataModule):
         if pin_memory is None:
             on_cuda = trainer is None or trainer.strategy.root_device.type == "cuda"
             pin_memory = on_cuda and torch.cuda.is_available()
+        if trainer is None:  # A trainer has called `prepare_data`.
+            self._pipeline.cache_audio(split)
         loaders = self._pipeline.loaders(
             split,
             self._current_driver(),

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import yaml
 
-from lengthwise.data.readers.text import read_text
+from lengthwise.data.io.text import read_text
 from lengthwise.errors import ConfigError
 
 _CONFIG = ("-c", "--config")

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from lengthwise.data.corpus import Corpus
-from lengthwise.data.corpus.description import describe, listed
-from lengthwise.data.readers.files import absolute, is_url, stamp
+from lengthwise.data.inspection.description import describe, listed
+from lengthwise.data.io.files import absolute, is_url, stamp
+from lengthwise.data.io.globs import expand
 from lengthwise.data.readers.options import UNITS
-from lengthwise.data.readers.patterns import expand
 from lengthwise.data.readers.report import printable
 from lengthwise.errors import ConfigError, CorpusError, import_extra
 

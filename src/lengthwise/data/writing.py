@@ -1,25 +1,5 @@
-"""Files that appear whole or not at all."""
+"""Forwards to `lengthwise.writing`."""
 
-import contextlib
-import os
-import uuid
-from collections.abc import Iterator
-from pathlib import Path
-from typing import BinaryIO
+from lengthwise.writing import replacing
 
-
-@contextlib.contextmanager
-def replacing(path: Path, *, is_locked: bool = False) -> Iterator[BinaryIO]:
-    """Write beside `path` and rename at the end.
-
-    A caller that holds a lock gets a fixed name, which overwrites what a killed writer left.
-    """
-    partial = path.with_name(f".{path.name}.{'partial' if is_locked else uuid.uuid4().hex}")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+__all__ = ["replacing"]

@@ -6,7 +6,6 @@ import os
 import re
 import subprocess
 import tempfile
-import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import IO, cast
 
 from lengthwise.errors import ConfigError, CorpusError
 from lengthwise.kaldi.scanner import Scanner, require_bytes
+from lengthwise.writing import replacing
 
 PathLike = str | os.PathLike[str]
 File = PathLike | IO[bytes]
@@ -112,14 +112,9 @@ def writing(target: File) -> Iterator[IO[bytes]]:
         return
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
-    try:
-        with partial.open("wb") as stream:
-            if os.fspath(target).endswith(".gz"):
-                with gzip.GzipFile("", "wb", 6, stream, mtime=0) as packed:
-                    yield cast(IO[bytes], packed)
-            else:
-                yield stream
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as stream:
+        if os.fspath(target).endswith(".gz"):
+            with gzip.GzipFile("", "wb", 6, stream, mtime=0) as packed:
+                yield cast(IO[bytes], packed)
+        else:
+            yield stream

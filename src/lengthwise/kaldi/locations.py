@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-from codecs import BOM_UTF8
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -19,6 +18,7 @@ from numpy.typing import DTypeLike
 from lengthwise.errors import CorpusError
 from lengthwise.kaldi.arrays import Array, scan_array, scan_rows, scan_shape
 from lengthwise.kaldi.files import PathLike, is_command, refuse_command, scanning
+from lengthwise.kaldi.keyed import keyed_lines
 from lengthwise.kaldi.scanner import Scanner
 
 _RANGE = re.compile(r"([0-9]{1,10}):([0-9]{1,10})")
@@ -58,28 +58,20 @@ def _split(text: str) -> tuple[str, int, str | None]:
 Entry = tuple[str, Location, int]
 
 
-def keyed_lines(path: PathLike) -> Iterator[tuple[str, str, int]]:
-    """The key, the rest and the number of each line of a file such as feats.scp or utt2spk."""
-    seen: dict[str, int] = {}
+def table_lines(path: PathLike) -> Iterator[tuple[int, str, str]]:
+    """The number, key and value of each line of a file such as feats.scp or utt2spk."""
+
+    def refuse(line: int, key: str, why: str) -> None:
+        raise CorpusError(f"{path}, line {line}: {why}")
+
     with scanning(path) as scanner:
-        for number, line in enumerate(scanner.lines(), 1):
-            fields = line.removeprefix(BOM_UTF8).decode(errors="replace").split(None, 1)
-            if not fields:
-                continue
-            if b"\0" in line or "\ufffd" in fields[0] or "\ufffd" in fields[-1]:
-                raise CorpusError(
-                    f"{path}, line {number} is not UTF-8 text. For an archive, use read_ark."
-                )
-            if len(fields) == 1:
-                raise CorpusError(
-                    f"{path}, line {number}: nothing follows the key {fields[0]!r}. Complete it."
-                )
-            if (first := seen.setdefault(fields[0], number)) != number:
-                raise CorpusError(
-                    f"{path}, line {number}: the key {fields[0]!r} is also on line {first}. "
-                    "Keys must be unique."
-                )
-            yield fields[0], fields[1].strip(), number
+        lines = (line.decode(errors="replace") for line in scanner.lines())
+        for number, key, value in keyed_lines(lines, refuse):
+            if "\0" in key + value or "\ufffd" in key + value:
+                refuse(number, key, "it is not UTF-8 text. For an archive, use read_ark.")
+            if not value:
+                refuse(number, key, f"nothing follows the key {key!r}. Complete it.")
+            yield number, key, value
 
 
 def scp_entries(path: PathLike, root: PathLike | None, allow_commands: bool) -> Iterator[Entry]:
@@ -99,7 +91,7 @@ def scp_entries(path: PathLike, root: PathLike | None, allow_commands: bool) -> 
             next((base / name for base in bases if os.path.exists(base / name)), bases[0] / name)
         )
 
-    for key, text, line in keyed_lines(path):
+    for line, key, text in table_lines(path):
         source, offset, part = _split(text)
         if not allow_commands and "|" in source and is_command(source):
             raise refuse_command(source, f"{path}, line {line}, key {key!r},")

@@ -21,9 +21,9 @@ from lengthwise.data.audio import (
     Source,
     cache,
     cache_index,
-    file_stamp,
     reader,
 )
+from lengthwise.data.io.stamps import file_stamp
 from lengthwise.errors import CorpusError
 from tests.data.audio.server import serving
 from tests.data.audio.synthetic import voice

@@ -19,12 +19,12 @@ from lengthwise.data.audio import (
     Crop,
     Source,
     checks,
-    file_stamp,
     probe,
     reader,
     segment_frames,
     storage,
 )
+from lengthwise.data.io.stamps import file_stamp
 from lengthwise.errors import ConfigError
 from tests.data.audio.synthetic import encoded, voice
 

@@ -5,7 +5,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from lengthwise.data.audio import AudioError, AudioReader, Crop, Source, probe, remote
+from lengthwise.data.audio import AudioError, AudioReader, Crop, Source, probe
+from lengthwise.data.io import remote
 from tests.data.audio.server import serving, unreliable
 from tests.data.audio.synthetic import encoded, voice
 

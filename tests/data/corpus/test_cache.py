@@ -199,3 +199,16 @@ def test_version_1_opens_and_a_newer_one_is_refused(tmp_path):
     store.save(tmp_path / "new.arrow", part.batch, {"version": store.VERSION + 1})
     with pytest.raises(CorpusError, match="version 2.*Upgrade"):
         Part.open(tmp_path / "new.arrow")
+
+
+def test_whatever_went_unused_for_a_month_is_removed_and_nothing_else(tmp_path, cache, parsed):
+    used, unused = make("csv", tmp_path / "used"), make("csv", tmp_path / "unused")
+    Corpus.read(used)
+    kept = {*cache.iterdir(), write(cache / "notes.txt", "not ours")}
+    Corpus.read(unused)
+    stale = set(cache.iterdir()) - kept
+    for path in cache.iterdir():
+        os.utime(path, (0, 0))
+    Corpus.read(used)
+    Corpus.read(make("csv", tmp_path / "new"))
+    assert len(stale) == 3 and set(cache.iterdir()) & (kept | stale) == kept

@@ -6,8 +6,8 @@ import unicodedata
 import pytest
 
 from lengthwise.data import Corpus
+from lengthwise.data.io.text import read_text
 from lengthwise.data.readers import delimited
-from lengthwise.data.readers.text import read_text
 from lengthwise.errors import CorpusError
 from tests.data.readers import samples
 from tests.data.readers.samples import assert_is_the_sample, csv_rows, make, table, write
@@ -204,3 +204,24 @@ def test_the_quick_parse_of_plain_lines_agrees_with_the_careful_one(tmp_path, mo
     for size in (1, 4, 5):
         monkeypatch.setattr(delimited, "_BLOCK_LINES", size)
         assert read() == careful
+
+
+@pytest.mark.parametrize("rows_between", [0, 20_000])
+def test_windows_1252_is_decided_for_the_whole_file(rows_between, tmp_path):
+    # The bytes of the first transcript are valid UTF-8 too, for another letter.
+    rows = [
+        "a.wav,1.5,groß“",
+        "bad",
+        *(f"{n}.wav,1.5,x" for n in range(rows_between)),
+        "z.wav,1.5,é",
+    ]
+    path = write(tmp_path / "a.csv", "\n".join(["path,duration,text", *rows]).encode("cp1252"))
+    with pytest.warns(UserWarning, match=f"0xe9 in line {rows_between + 4}"):
+        corpus = Corpus.read(path, on_error="skip", max_skipped=1)
+    assert corpus.take([0, len(corpus) - 1]).texts == ["groß“", "é"] and len(corpus.skipped) == 1
+
+
+def test_a_header_in_windows_1252(tmp_path):
+    path = write(tmp_path / "a.csv", "path,duration,Wörter\na.wav,1.5,süß\n".encode("cp1252"))
+    with pytest.warns(UserWarning, match="Windows-1252"):
+        assert list(Corpus.read(path, columns={"text": "Wörter"}).values("text")) == ["süß"]

@@ -7,7 +7,7 @@ import zlib
 import pytest
 
 from lengthwise.data import Corpus
-from lengthwise.data.readers import limits
+from lengthwise.data.io import limits
 from lengthwise.errors import ConfigError, CorpusError
 from tests.data.readers import samples
 from tests.data.readers.samples import make, write
@@ -106,7 +106,9 @@ def test_brackets_in_text_are_not_nesting(tmp_path):
 
 def test_a_decompression_bomb_is_refused_before_it_is_all_unpacked(tmp_path):
     packer = zlib.compressobj(9, wbits=31)
-    start = packer.compress(b"path,text\n" + b"\n" * 2**25) + packer.flush(zlib.Z_FULL_FLUSH)
+    start = packer.compress(b"path,text\n" + (b" " * 4095 + b"\n") * 2**13) + packer.flush(
+        zlib.Z_FULL_FLUSH
+    )
     (tmp_path / "a.csv.gz").write_bytes(start + b"never reached")
     with pytest.raises(CorpusError, match="decompresses past the limit"):
         Corpus.read(tmp_path / "a.csv.gz")

@@ -14,7 +14,8 @@ from filelock import FileLock
 
 from lengthwise.data.audio import AudioReader, Source, probe
 from lengthwise.data.corpus import Corpus
-from lengthwise.data.shards import index, pack, packing
+from lengthwise.data.readers import packed as index
+from lengthwise.data.shards import pack, packing
 from lengthwise.errors import ConfigError, CorpusError
 from tests.data.audio.synthetic import encoded, voice, write_corpus
 

@@ -7,9 +7,10 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lengthwise import Corpus, SpeechDataModule
-from lengthwise.data.audio import remote
+from lengthwise.data.io import remote
 from lengthwise.data.loading.schedule import Driver
-from lengthwise.data.shards import is_packed, pack
+from lengthwise.data.readers.packed import _exists_remotely
+from lengthwise.data.shards import pack
 from lengthwise.errors import CorpusError
 from tests.data.audio.server import serving, unreliable
 from tests.data.audio.synthetic import write_corpus
@@ -71,7 +72,7 @@ def test_a_lost_shard_is_named(packed):
 
 def test_a_server_that_refuses_what_is_missing_still_serves_other_corpora(packed):
     with serving(packed[0], lambda path, count: 403 if "index" in path else None) as server:
-        assert not is_packed(f"{server.url}/in")
+        assert not _exists_remotely(f"{server.url}/in/index.parquet")
 
 
 def test_ranks_share_an_epoch_and_fetch_only_their_own(packed, monkeypatch):

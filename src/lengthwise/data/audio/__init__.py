@@ -14,7 +14,6 @@ from lengthwise.data.audio.source import (
     Source,
     segment_frames,
 )
-from lengthwise.data.audio.storage import file_stamp
 
 __all__ = [
     "AUDIO_SUFFIXES",
@@ -28,7 +27,6 @@ __all__ = [
     "DecodedCache",
     "SharedCrop",
     "Source",
-    "file_stamp",
     "probe",
     "segment_frames",
 ]

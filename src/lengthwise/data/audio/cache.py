@@ -22,7 +22,7 @@ from lengthwise.data.audio.checks import is_near
 from lengthwise.data.audio.decoding import INT16_SCALE, THREADS, Row, decode
 from lengthwise.data.audio.prefetch import prefetch
 from lengthwise.data.audio.source import AudioError, Crop, Source
-from lengthwise.data.progress import progress
+from lengthwise.data.io.progress import progress
 
 logger = logging.getLogger("lengthwise")
 

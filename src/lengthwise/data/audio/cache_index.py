@@ -13,11 +13,11 @@ from pathlib import Path
 
 import numpy as np
 
-from lengthwise.data.audio import remote
 from lengthwise.data.audio.source import Source
-from lengthwise.data.audio.storage import file_stamp
-from lengthwise.data.writing import replacing
+from lengthwise.data.io import remote
+from lengthwise.data.io.stamps import file_stamp
 from lengthwise.errors import CorpusError
+from lengthwise.writing import replacing
 
 VERSION = 1
 # `scale` holds the bits of the float64 by which the 16-bit samples are multiplied. `check` is the

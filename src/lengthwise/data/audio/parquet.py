@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from lengthwise.data.audio import remote
 from lengthwise.data.audio.source import MAX_BYTES, Fault, damaged
-from lengthwise.data.audio.storage import stamp_of
+from lengthwise.data.io import remote
+from lengthwise.data.io.stamps import stamp_of
 
 # Parquet decodes a row group at a time, so the latest are kept for their other rows.
 _KEPT_GROUPS, _KEPT_BYTES = 64, 1 << 30

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from lengthwise.data.audio import remote
 from lengthwise.data.audio.source import Crop, Source
 from lengthwise.data.audio.storage import Fetched, is_gzipped
+from lengthwise.data.io import remote
 
 _CONNECTIONS = 8
 # Reading through a gap this small costs less than another request.

@@ -1,7 +1,6 @@
 """The bytes of an encoded recording, wherever they are kept."""
 
 import gzip
-import io
 import os
 import stat
 import subprocess
@@ -10,8 +9,9 @@ import threading
 import zlib
 from typing import Any, NamedTuple
 
-from lengthwise.data.audio import remote
 from lengthwise.data.audio.source import MAX_BYTES, Fault, Source, damaged, truncated
+from lengthwise.data.io import remote
+from lengthwise.data.io.stamps import stamp_of
 
 # Without O_NONBLOCK, opening a named pipe would wait for ever.
 READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
@@ -113,19 +113,6 @@ class RemoteBlob(Blob):
         return memoryview(self._block)[offset - self._block_start :][:size]
 
 
-def stamp_of(status: os.stat_result) -> int:
-    """A positive 63-bit number that changes with a file's size or modification time."""
-    return (status.st_mtime_ns + status.st_size * 0x9E3779B97F4A7C15) % (2**63 - 1) + 1
-
-
-def file_stamp(path: str) -> int:
-    """What `AudioInfo.stamp` would be for a local file now, or 0 if that cannot be known."""
-    try:
-        return stamp_of(os.stat(path))
-    except (OSError, ValueError):
-        return 0
-
-
 def is_gzipped(path: str) -> bool:
     return path.endswith(_GZIP_SUFFIXES)
 
@@ -155,31 +142,6 @@ def open_blob(source: Source, *, whole: bool = False) -> Blob:
     if remote.is_url(source.path):
         return _remote_blob(source, whole)
     return FileBlob(source.path, source.byte_offset, source.byte_size)
-
-
-class _RemoteFile(io.RawIOBase):
-    def __init__(self, blob: Blob) -> None:
-        self._blob = blob
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        return self._blob.seek(offset, whence)
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._blob.at(self._blob.tell(), len(buffer))
-        buffer[: len(data)] = data
-        self._blob.seek(len(data), os.SEEK_CUR)
-        return len(data)
-
-
-def open_remote(url: str) -> io.RawIOBase:
-    """A seekable file at a URL, whose reads are retried. Lasting faults are OSErrors."""
-    return _RemoteFile(_remote_blob(Source(url), whole=False))
 
 
 def _remote_blob(source: Source, whole: bool) -> Blob:
@@ -251,7 +213,7 @@ def _decompress(source: Source) -> bytes:
     is_url = remote.is_url(source.path)
     key = (os.getpid(), source.path, 0 if is_url else stamp_of(os.stat(source.path)))
     if _last_gzip.key != key:
-        raw: Any = io.BufferedReader(open_remote(source.path)) if is_url else source.path
+        raw: Any = remote.open_url(source.path) if is_url else source.path
         _last_gzip.stream, _last_gzip.key = gzip.open(raw), key  # noqa: SIM115
     try:
         _last_gzip.stream.seek(source.byte_offset)

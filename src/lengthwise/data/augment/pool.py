@@ -2,16 +2,14 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from lengthwise.data.audio import AudioError, AudioReader, Crop
 from lengthwise.data.augment.transform import Example
+from lengthwise.data.corpus import Corpus
 from lengthwise.errors import ConfigError, CorpusError
-
-if TYPE_CHECKING:
-    from lengthwise.data.corpus import Corpus
 
 # The last member lets a `Corpus` through without offering it to YAML as a class to build.
 CorpusSpec = str | Path | list[str] | dict[str, Any] | Any
@@ -26,9 +24,7 @@ class Pool:
         self._spec, self._owner = spec, owner
         self._corpus: Corpus | None = None
 
-    def load(self) -> "Corpus":
-        from lengthwise.data.corpus import Corpus
-
+    def load(self) -> Corpus:
         if self._corpus is None:
             spec = self._spec
             if isinstance(spec, dict):

@@ -20,13 +20,14 @@ from lengthwise.data.corpus.roles import assign_roles
 from lengthwise.data.corpus.scan import scan_durations
 from lengthwise.data.corpus.segments import DURATION, place_segments
 from lengthwise.data.demo import demo_manifest
+from lengthwise.data.io.files import Files, absolute
+from lengthwise.data.io.globs import expand
+from lengthwise.data.io.text import ReadAgain, TextReader
 from lengthwise.data.readers import folder, without_companions
-from lengthwise.data.readers.files import Files, absolute
-from lengthwise.data.readers.manifest import FILE, Block, Manifest
+from lengthwise.data.readers.manifest import FILE, Manifest, Table
 from lengthwise.data.readers.names import names_audio
 from lengthwise.data.readers.options import Options
-from lengthwise.data.readers.patterns import expand
-from lengthwise.data.readers.registry import find_format, own_format
+from lengthwise.data.readers.registry import Reader, find_format, own_format
 from lengthwise.data.readers.report import Report
 from lengthwise.errors import ConfigError, CorpusError
 
@@ -46,11 +47,10 @@ def read_part(places: Place | Sequence[Place], options: Options) -> Part:
                 builder.report.warn(message)
             return part
     if len(paths) > 1 and options.format is None and not is_own and all(map(names_audio, paths)):
-        builder.add(builder.manifest(builder.name), "folder", folder.read_files(first, paths))
+        builder.read(builder.name, "folder", lambda manifest: folder.read_files(manifest, paths))
     else:
-        for manifest in [first, *map(builder.manifest, paths[1:])]:
-            name, reader = find_format(manifest)
-            builder.add(manifest, name, reader.read(manifest))
+        for path in paths:
+            builder.read(path)
     return builder.finish()
 
 
@@ -67,7 +67,7 @@ def part_from_rows(rows: Iterable[Mapping[str, Any]], options: Options) -> Part:
     index = Index([repr(first)[:1000], options.root], [], options)
     builder = _Builder("Corpus.from_rows", index, options)
     builder.files.traceable = False
-    builder.add(builder.manifest(builder.name), "rows", chain(first, rows))
+    builder.read(builder.name, "rows", lambda _: chain(first, rows))
     return builder.finish()
 
 
@@ -83,18 +83,31 @@ class _Builder:
     def __init__(self, name: str, index: Index, options: Options) -> None:
         self.name, self.index = name, index
         self.files, self.report = Files(), Report(options)
+        self.decoder = TextReader(options.encoding, self.report.warn)
         self.held: list[Any] = []
         self.tables: list[Columns] = []
         self.formats: list[str] = []
         self.fields: list[str] | None = None
 
     def manifest(self, path: str) -> Manifest:
-        return Manifest(path, self.files, self.report)
+        return Manifest(path, self.report.options, self.files, self.report, self.decoder)
 
-    def add(self, manifest: Manifest, kind: str, rows: Iterable[Mapping[str, Any] | Block]) -> None:
-        """Read one manifest, whose columns have names and conventions of their own."""
-        columns = gather(manifest.path, rows, self.held)
-        self.formats.append(kind)
+    def read(self, path: str, kind: str = "", reader: Reader | None = None) -> None:
+        """Add a manifest's rows, in the format that it is found to have unless that is given."""
+        manifest, skipped = self.manifest(path), len(self.report.skipped)
+        try:
+            name, read = (kind, reader) if reader else find_format(manifest)
+            rows = read(manifest)
+            self._add(rows if isinstance(rows, Table) else Table(manifest, rows))
+            self.formats.append(name)
+        except ReadAgain:
+            del self.report.skipped[skipped:]
+            self.read(path, kind, reader)
+
+    def _add(self, table: Table) -> None:
+        """Each manifest's columns have names and conventions of their own."""
+        manifest = table.manifest
+        columns = gather(manifest.path, table.rows, self.held)
         if not columns:
             return
         draft = Draft(manifest.path, columns, self.report)
@@ -103,7 +116,7 @@ class _Builder:
         resolve_paths(draft, roles, manifest)
         check_blank_ids(draft)
         _attach_rates(draft)
-        place_segments(draft, roles, manifest)
+        place_segments(draft, roles, table)
         draft.drop_bad()
         if self.fields not in (None, draft.audio_fields()):
             raise CorpusError(

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from lengthwise.data.audio import Source
 from lengthwise.data.corpus.arrays import JSON, TEXT, as_list, whole
-from lengthwise.data.readers.limits import MAX_COLUMNS
+from lengthwise.data.io.limits import MAX_COLUMNS
 from lengthwise.data.readers.manifest import FEATURES, FILE, LINE, STEM, Block
 from lengthwise.data.readers.names import AUDIO, canonical, names_audio
 from lengthwise.data.readers.report import locate, printable, shown

@@ -11,15 +11,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lengthwise.data.audio import AudioError, AudioInfo, Source, file_stamp, probe, segment_frames
-from lengthwise.data.audio.remote import is_url
+from lengthwise.data.audio import AudioError, AudioInfo, Source, probe, segment_frames
 from lengthwise.data.corpus import store
 from lengthwise.data.corpus.arrays import STAMP, TEXT, as_numpy, text
 from lengthwise.data.corpus.draft import Draft
 from lengthwise.data.corpus.part import sources_of
 from lengthwise.data.corpus.segments import DURATION
-from lengthwise.data.progress import progress
-from lengthwise.data.readers.files import Files
+from lengthwise.data.io.files import Files
+from lengthwise.data.io.progress import progress
+from lengthwise.data.io.remote import is_url
+from lengthwise.data.io.stamps import file_stamp
 
 _MEASURES = ("stamp", "rate", "frames")
 _TASK_FILES = 64

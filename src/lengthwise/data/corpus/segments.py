@@ -9,7 +9,7 @@ from lengthwise.data.corpus.numbers import parse_numbers
 from lengthwise.data.corpus.part import sources_of
 from lengthwise.data.corpus.roles import TIMES
 from lengthwise.data.readers import names
-from lengthwise.data.readers.manifest import Manifest
+from lengthwise.data.readers.manifest import Table
 from lengthwise.errors import CorpusError
 
 DURATION = TIMES["duration"]
@@ -17,16 +17,16 @@ DURATION = TIMES["duration"]
 _SURELY_SECONDS = 120
 
 
-def place_segments(draft: Draft, roles: dict[str, str], manifest: Manifest) -> None:
+def place_segments(draft: Draft, roles: dict[str, str], table: Table) -> None:
     """Leave `/duration` in seconds, NaN where it must be measured, and the fields' segments."""
     labels = {column: roles[role] for role, column in TIMES.items() if column in draft}
-    parse_numbers(draft, labels, manifest.decimal_comma)
+    parse_numbers(draft, labels, table.decimal_comma)
     durations = _stated_durations(draft, roles)
     fields = draft.audio_fields()
     if fields:
-        _apply_columns(draft, roles, fields, durations, manifest.options.segment_unit)
+        _apply_columns(draft, roles, fields, durations, table.manifest.options.segment_unit)
         _share_segment(draft, fields)
-        _apply_channel(draft, fields, manifest.options.channel)
+        _apply_channel(draft, fields, table.manifest.options.channel)
         durations = _segment_durations(draft, fields[0], durations)
     for name in [*labels, *(f"{field}/duration" for field in fields)]:
         draft.columns.pop(name, None)

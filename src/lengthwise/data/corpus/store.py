@@ -1,17 +1,14 @@
 """Arrow files in the cache: versioned, written atomically, and opened by memory map."""
 
-import contextlib
 import hashlib
 import json
 import logging
-import os
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from lengthwise.data.caches import cache_folder
-from lengthwise.data.writing import replacing
+from lengthwise.data.io.caches import cache_path, caching
 from lengthwise.errors import ConfigError, CorpusError
 
 VERSION = 1
@@ -23,7 +20,7 @@ log = logging.getLogger("lengthwise")
 def cached_path(name: str) -> Path | None:
     """Where a file of this name belongs, or None if there is no cache to write to."""
     try:
-        return cache_folder("corpora") / name
+        return cache_path("corpora", name)
     except ConfigError as error:
         log.warning("Corpora are read and scanned again at each start. %s", error)
         return None
@@ -39,7 +36,7 @@ def save(path: Path | None, batch: pa.RecordBatch, facts: dict[str, Any]) -> boo
         return False
     batch = batch.replace_schema_metadata({_FACTS: json.dumps({"version": VERSION, **facts})})
     try:
-        with replacing(path) as file, pa.ipc.new_file(file, batch.schema) as writer:
+        with caching(path) as file, pa.ipc.new_file(file, batch.schema) as writer:
             writer.write_batch(batch)
     except OSError as error:
         log.warning("%s could not be cached (%s); it will be made again next time.", path, error)
@@ -61,9 +58,6 @@ def load(path: Path | None) -> tuple[pa.RecordBatch, dict[str, Any]] | None:
             f"{path} has version {version}, and this lengthwise reads up to {VERSION}. Upgrade "
             "lengthwise, or delete the file: it is only a cache."
         )
-    # Marked as in use, so that it is not cleared away.
-    with contextlib.suppress(OSError):
-        os.utime(str(path))
     return (batch, facts) if version == VERSION else None
 
 

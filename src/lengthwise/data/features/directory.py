@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from lengthwise.data.audio.remote import is_url
 from lengthwise.data.features.alignments import Alignment, find_alignments
 from lengthwise.data.features.cmvn import MODES
 from lengthwise.data.features.spill import spill
+from lengthwise.data.io.remote import is_url
 from lengthwise.errors import ConfigError, CorpusError
 from lengthwise.kaldi.files import is_command
-from lengthwise.kaldi.locations import Archives, Entry, Location, keyed_lines, scp_entries
+from lengthwise.kaldi.locations import Archives, Entry, Location, scp_entries, table_lines
 from lengthwise.kaldi.tables import archives_for
 
 _USUAL_SHIFT = 0.01
@@ -82,8 +82,8 @@ class _Directory:
             )
         listed = _entries(folder / "cmvn.scp", root, allow_commands)
         self._stats = {key: location for key, location, _ in listed}
-        lines = keyed_lines(folder / "utt2spk") if (folder / "utt2spk").exists() else ()
-        self._speakers = {key: speaker for key, speaker, _ in lines}
+        lines = table_lines(folder / "utt2spk") if (folder / "utt2spk").exists() else ()
+        self._speakers = {key: speaker for _, key, speaker in lines}
 
     def row(self, key: str, location: Location) -> dict[str, Any]:
         frames = self._frames.get(key)
@@ -151,7 +151,7 @@ def _entries(path: Path, root: str | None, allow_commands: bool) -> list[Entry]:
 
 def _frame_counts(path: Path) -> dict[str, int]:
     counts = {}
-    for key, count, line in keyed_lines(path) if path.exists() else ():
+    for line, key, count in table_lines(path) if path.exists() else ():
         if not (count.isdecimal() and len(count) < 11):
             raise CorpusError(
                 f"{path}, line {line}: {count[:40]!r} is not a count of frames. Correct the line, "

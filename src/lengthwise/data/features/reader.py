@@ -1,20 +1,17 @@
-"""Reading the features of one utterance, and the sizes that a model needs."""
+"""Reading the features of one utterance."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from lengthwise.data.features.cmvn import scale_and_offset
 from lengthwise.data.features.directory import check_shape
-from lengthwise.errors import ConfigError, CorpusError
+from lengthwise.errors import CorpusError
 from lengthwise.kaldi.arrays import Array
 from lengthwise.kaldi.locations import Archives, Location
-
-if TYPE_CHECKING:
-    from lengthwise.data.corpus import Corpus
 
 _MOST_SPEAKERS = 10_000
 _BOOKKEEPING = ("feats_frames", "feats_size", "feats_classes", "feats_cmvn", "feats_cmvn_mode")
@@ -66,24 +63,3 @@ class FeatureReader:
                 f"{labels.shape}. If the alignments have changed, start again."
             )
         return labels.astype(np.int64)
-
-
-def count_classes(corpus: Corpus) -> int | None:
-    """The highest label in the corpus's alignments and one, or None if it has none."""
-    if "feats_classes" not in corpus.columns:
-        return None
-    return max(count or 0 for count in corpus.values("feats_classes"))
-
-
-def feature_size(corpus: Corpus) -> int:
-    """The number of values in one frame."""
-    if "feats_size" not in corpus.columns:
-        first = corpus.take([0])
-        return Archives().shape(Location.parse(first.columns["feats"][0]), first.ids[0])[-1]
-    sizes = corpus.distinct("feats_size")
-    if len(sizes) > 1:
-        raise ConfigError(
-            f"The corpora have frames of different sizes, {sizes}. Extract their features with one "
-            "configuration."
-        )
-    return int(sizes[0])

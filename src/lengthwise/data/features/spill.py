@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Iterable
 from itertools import chain
 
-from lengthwise.data.caches import cache_folder
+from lengthwise.data.io.caches import cache_path, caching
 from lengthwise.errors import ConfigError
 from lengthwise.kaldi.arrays import BINARY_MARK, Array, encode_array
 from lengthwise.kaldi.locations import Location
@@ -17,21 +17,19 @@ def spill(items: Iterable[tuple[str, Array]]) -> dict[str, Location]:
     items = iter(items)
     if (first := next(items, None)) is None:
         return {}
-    partial = cache_folder("kaldi") / f"{uuid.uuid4().hex}.part"
+    unnamed = cache_path("kaldi", f"{uuid.uuid4().hex}.ark")
     digest, offsets = hashlib.sha256(), {}
     try:
-        with partial.open("wb") as stream:
+        with caching(unnamed) as stream:
             for key, value in chain([first], items):
                 head, body = checked_token(key), BINARY_MARK + encode_array(value, True)
                 offsets[key] = stream.tell() + len(head)
                 stream.write(head + body)
                 digest.update(head + body)
-        path = partial.replace(partial.with_name(f"{digest.hexdigest()}.ark"))
+        path = unnamed.replace(unnamed.with_name(f"{digest.hexdigest()}.ark"))
     except OSError as error:
         raise ConfigError(
             f"Cannot copy Kaldi data to the cache ({error}). Set LENGTHWISE_CACHE to a writable "
             "folder with room."
         ) from None
-    finally:
-        partial.unlink(missing_ok=True)
     return {key: Location(str(path), offset) for key, offset in offsets.items()}

@@ -11,7 +11,7 @@ from typing import Any
 
 from lengthwise import __version__
 from lengthwise.data.corpus import Corpus, store
-from lengthwise.data.writing import replacing
+from lengthwise.data.io.caches import caching
 
 # Fewer transcripts are gone through in a blink.
 FROM_ROWS = 50_000
@@ -34,5 +34,5 @@ class Memo:
     def put(self, value: Any) -> None:
         """Keep a value if it can be kept; the next start is only slower otherwise."""
         if self._path is not None:
-            with contextlib.suppress(OSError, TypeError), replacing(self._path) as file:
+            with contextlib.suppress(OSError, TypeError), caching(self._path) as file:
                 file.write(json.dumps(value).encode())

@@ -13,7 +13,6 @@ from lengthwise.data.loading import sizing
 from lengthwise.data.loading.assembly import BatchMaker
 from lengthwise.data.loading.loader import BatchLoader, Feed, as_it_is
 from lengthwise.data.loading.options import Options
-from lengthwise.data.loading.resuming import TrainerDriver
 from lengthwise.data.loading.schedule import Driver, FrozenSchedule, Schedule
 from lengthwise.data.loading.skipping import SkipRecord
 from lengthwise.data.loading.splits import Splits
@@ -87,8 +86,6 @@ class Pipeline:
     ) -> dict[str, BatchLoader]:
         options, vocabulary = self.options, self.vocabulary
         self.read(split, driver)
-        if not isinstance(driver, TrainerDriver):  # A trainer has called `prepare_data`.
-            self.cache_audio(split)
         for transform in options.pipeline(split == "train"):
             if id(transform) not in self._set_up and hasattr(transform, "setup"):
                 transform.setup()

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from lengthwise.data.corpus import Corpus
-from lengthwise.data.features import count_classes, feature_size
+from lengthwise.data.loading.feature_sizes import count_classes, feature_size
 from lengthwise.data.loading.memo import Memo
 from lengthwise.data.loading.splits import Splits
 from lengthwise.data.tokenizers import Tokenizer, make_tokenizer, restore_tokenizer

@@ -1,7 +1,6 @@
 """One small reader for each corpus format, and what they share."""
 
 from lengthwise.data.readers.lhotse import without_companions
-from lengthwise.data.readers.manifest import Block, Manifest
 from lengthwise.data.readers.registry import register_reader
 
-__all__ = ["Block", "Manifest", "register_reader", "without_companions"]
+__all__ = ["register_reader", "without_companions"]

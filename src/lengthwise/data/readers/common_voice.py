@@ -3,22 +3,26 @@
 import posixpath
 from collections.abc import Iterator
 
-from lengthwise.data.audio.remote import is_url
+from lengthwise.data.io.remote import is_url
 from lengthwise.data.readers import delimited
 from lengthwise.data.readers.header import find_header
-from lengthwise.data.readers.manifest import Block, Manifest
+from lengthwise.data.readers.manifest import Block, Manifest, Table
 
 
 def detect(manifest: Manifest) -> bool:
-    header = find_header(manifest)
+    header = manifest.once(find_header)
     return header is not None and {"client_id", "path", "sentence"} <= set(header.names)
 
 
-def read(manifest: Manifest) -> Iterator[Block]:
+def read(manifest: Manifest) -> Table:
+    return delimited.read(manifest, _blocks(manifest))
+
+
+def _blocks(manifest: Manifest) -> Iterator[Block]:
     durations = _clip_durations(manifest)
     clips = f"{manifest.root}/clips"
     has_clips = is_url(clips) or manifest.files.exists(clips)
-    for block in delimited.read(manifest, quotes_are_text=True):
+    for block in delimited.blocks(manifest, quotes_are_text=True):
         columns = dict(block.columns)
         paths = [path.strip() for path in columns.get("path", ())]
         if has_clips and paths:

@@ -12,10 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
+from lengthwise.data.io.limits import MAX_COLUMNS, MAX_LINE_BYTES
 from lengthwise.data.readers import names
 from lengthwise.data.readers.header import Header, find_header
-from lengthwise.data.readers.limits import MAX_COLUMNS, MAX_LINE_BYTES
-from lengthwise.data.readers.manifest import Block, Manifest
+from lengthwise.data.readers.manifest import Block, Items, Manifest, Table
 from lengthwise.data.readers.report import shown
 from lengthwise.errors import CorpusError
 
@@ -23,20 +23,16 @@ _BLOCK_LINES = 8192
 _QUOTED_CELL = re.compile(r'"[^"]*(?:""[^"]*)*"')
 _LONE_BACKSLASH = re.compile(r'(\\[\\"\t\n])|\\')
 _SWALLOWED_ROW = re.compile(rf"\n.*(?:{names.AUDIO_SUFFIX})(?:[,;\t|]|$)", re.I | re.M)
-_NOT_TEXT = {
-    b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
-    b"BZh9": "compressed with bzip2. Decompress it; only gzip is read in place",
-    b"\xfd7zXZ": "compressed with xz. Decompress it; only gzip is read in place",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd. Decompress it; only gzip is read in place",
-    b"ARROW1": "an Arrow file. Export the data set with to_parquet",
-    b"\xff\xff\xff\xff": "an Arrow file. Export the data set with to_parquet",
-    b"\x80": "a pickle, which is never loaded. Export it as CSV or JSON Lines",
-    b"version https://git-lfs": "a Git LFS pointer. Fetch the real file with git lfs pull",
-}
 
 
-def read(
+def read(manifest: Manifest, rows: Items | None = None) -> Table:
+    """The table, with its `blocks` or with the `rows` that another reader makes of those."""
+    # Spreadsheets that separate cells by semicolons do so because the comma is their decimal.
+    decimal_comma = _require_header(manifest).separator == ";"
+    return Table(manifest, rows or blocks(manifest), decimal_comma)
+
+
+def blocks(
     manifest: Manifest, *, escaped: bool = False, quotes_are_text: bool = False
 ) -> Iterator[Block]:
     """The table's rows.
@@ -45,7 +41,6 @@ def read(
     format has no quoting, and only clear signs that a spreadsheet saved it say otherwise.
     """
     header = _require_header(manifest)
-    manifest.decimal_comma = header.separator == ";"
     quoting = manifest.options.quoting
     if quoting is None:
         quoting = header.separator in ",;" or header.quoted
@@ -104,10 +99,7 @@ def _plain_block(header: Header, chunk: list[str], done: int) -> Block | None:
 def _require_header(manifest: Manifest) -> Header:
     if manifest.is_folder:
         raise CorpusError(f"{manifest.path} is a folder. Give the path of the table in it.")
-    for magic, what in _NOT_TEXT.items():
-        if manifest.head.startswith(magic):
-            raise CorpusError(f"{manifest.path} is {what}.")
-    header = find_header(manifest)
+    header = manifest.once(find_header)
     if header is None:
         first = next((line.strip() for line in manifest.lines() if line.strip()), None)
         if first is None:

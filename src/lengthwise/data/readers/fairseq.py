@@ -8,7 +8,7 @@ from typing import Any
 from lengthwise.data.audio import Source
 from lengthwise.data.readers import delimited, names
 from lengthwise.data.readers.header import find_header
-from lengthwise.data.readers.manifest import LINE, Block, Manifest
+from lengthwise.data.readers.manifest import LINE, Block, Manifest, Table
 from lengthwise.data.readers.report import shown
 from lengthwise.errors import CorpusError
 
@@ -24,15 +24,17 @@ def detect_wav2vec(manifest: Manifest) -> bool:
     return listed is not None and (names.names_audio(listed[1]) or ".zip:" in listed[1])
 
 
-def read_wav2vec(manifest: Manifest) -> Iterator[dict[str, Any]]:
+def read_wav2vec(manifest: Manifest) -> Table:
     """The first line is the audio's folder, and each other a path and its number of samples."""
     lines = [(n, line.strip()) for n, line in enumerate(manifest.lines(), 1) if line.strip()]
-    if not lines:
-        return
-    if not manifest.options.root:
-        manifest.root = manifest.resolve(lines[0][1].strip('"') + "/").rstrip("/")
-    texts = _transcripts(manifest, len(lines) - 1)
-    for index, (number, line) in enumerate(lines[1:]):
+    if lines and not manifest.options.root:
+        manifest = manifest.rooted(manifest.resolve(lines[0][1].strip('"') + "/"))
+    return Table(manifest, _listed_files(manifest, lines[1:]))
+
+
+def _listed_files(manifest: Manifest, lines: list[tuple[int, str]]) -> Iterator[dict[str, Any]]:
+    texts = _transcripts(manifest, len(lines))
+    for index, (number, line) in enumerate(lines):
         if listed := _LISTED_FILE.fullmatch(line):
             row = {"wav": _source(listed[1].strip()), LINE: number}
             yield row if texts is None else row | {"text": texts[index]}
@@ -58,12 +60,16 @@ def _transcripts(manifest: Manifest, count: int) -> list[str] | None:
 
 
 def detect_s2t(manifest: Manifest) -> bool:
-    header = find_header(manifest)
+    header = manifest.once(find_header)
     return header is not None and {"audio", "n_frames"} <= set(header.names)
 
 
-def read_s2t(manifest: Manifest) -> Iterator[Block]:
-    for index, block in enumerate(delimited.read(manifest, escaped=True, quotes_are_text=True)):
+def read_s2t(manifest: Manifest) -> Table:
+    return delimited.read(manifest, _s2t_blocks(manifest))
+
+
+def _s2t_blocks(manifest: Manifest) -> Iterator[Block]:
+    for index, block in enumerate(delimited.blocks(manifest, escaped=True, quotes_are_text=True)):
         # n_frames counts samples or feature frames, of an unstated rate: the audio is measured.
         columns = {name: cells for name, cells in block.columns.items() if name != "n_frames"}
         if "audio" in columns:

@@ -3,8 +3,8 @@
 import csv
 from typing import NamedTuple
 
+from lengthwise.data.io.limits import MAX_COLUMNS
 from lengthwise.data.readers import names
-from lengthwise.data.readers.limits import MAX_COLUMNS
 from lengthwise.data.readers.manifest import Manifest
 
 _SEPARATORS = ",\t;|"

@@ -2,11 +2,9 @@
 
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
 
 from lengthwise.data.readers import delimited, json_rows, parquet
-from lengthwise.data.readers.manifest import Block, Manifest
+from lengthwise.data.readers.manifest import Manifest, Table
 from lengthwise.errors import CorpusError
 
 _METADATA = re.compile(r"metadata\.(csv|jsonl|parquet)", re.IGNORECASE)
@@ -16,7 +14,7 @@ def detect(manifest: Manifest) -> bool:
     return manifest.is_folder and bool(_metadata(manifest))
 
 
-def read(manifest: Manifest) -> Iterator[Mapping[str, Any] | Block]:
+def read(manifest: Manifest) -> Table:
     found = _metadata(manifest) if manifest.is_folder else [manifest.path]
     if len(found) != 1:
         names = [path.removeprefix(f"{manifest.path}/") for path in found[:5]]
@@ -25,17 +23,11 @@ def read(manifest: Manifest) -> Iterator[Mapping[str, Any] | Block]:
             "that you want, or a pattern such as */metadata.csv for several."
         )
     table = manifest.at(found[0])
-    manifest.root, manifest.path = table.root, table.path
-    yield from _rows(table)
-    manifest.decimal_comma = table.decimal_comma
+    if parquet.detect(table):
+        return Table(table, parquet.read(table))
+    return Table(table, json_rows.read(table)) if json_rows.detect(table) else delimited.read(table)
 
 
 def _metadata(manifest: Manifest) -> list[str]:
     found = [path for path in manifest.listing if _METADATA.fullmatch(posixpath.basename(path))]
     return [path for path in found if posixpath.dirname(path) == manifest.path] or found
-
-
-def _rows(table: Manifest) -> Iterable[Mapping[str, Any] | Block]:
-    if parquet.detect(table):
-        return parquet.read(table)
-    return json_rows.read(table) if json_rows.detect(table) else delimited.read(table)

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from lengthwise.data.io.limits import MAX_JSON_DEPTH
 from lengthwise.data.readers import names
-from lengthwise.data.readers.limits import MAX_JSON_DEPTH
 from lengthwise.data.readers.manifest import Manifest
 from lengthwise.data.readers.report import shown
 from lengthwise.errors import CorpusError

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from lengthwise.data.audio import Source
-from lengthwise.data.readers.keyed import keyed_lines, keyed_table
+from lengthwise.data.features import feature_rows
 from lengthwise.data.readers.manifest import FEATURES, FILE, LINE, Manifest
 from lengthwise.data.readers.report import locate, shown
 from lengthwise.errors import CorpusError
@@ -22,9 +22,9 @@ def detect(manifest: Manifest) -> bool:
 
 def read(manifest: Manifest) -> Iterator[dict[str, Any]]:
     paths = {column: manifest.beside(name) for name, column in _LABELS.items()}
-    tables = {column: keyed_table(manifest, path) for column, path in paths.items() if path}
+    tables = {column: _table(manifest, path) for column, path in paths.items() if path}
     speakers = manifest.beside("spk2gender")
-    genders = keyed_table(manifest, speakers) if speakers else {}
+    genders = _table(manifest, speakers) if speakers else {}
     unused = set(tables.get("text", ()))
     for row in _feature_rows(manifest) if _wants_features(manifest) else _audio_rows(manifest):
         key = row["id"]
@@ -50,6 +50,10 @@ def command_source(manifest: Manifest, where: str, command: str) -> Source:
     return Source(command, is_command=True, cwd=manifest.root)
 
 
+def _table(manifest: Manifest, path: str) -> dict[str, str]:
+    return {key: value for _, key, value in manifest.keyed(path)}
+
+
 def _wants_features(manifest: Manifest) -> bool:
     options = manifest.options
     if options.features or options.cmvn or options.alignments or options.frame_shift:
@@ -69,8 +73,6 @@ def _wants_features(manifest: Manifest) -> bool:
 
 
 def _feature_rows(manifest: Manifest) -> Iterator[dict[str, Any]]:
-    from lengthwise.data.features import feature_rows
-
     options, path = manifest.options, f"{manifest.folder}/feats.scp"
     # The rows point into archives that are opened elsewhere, so no stamp shows their changes.
     manifest.files.traceable = False
@@ -91,7 +93,7 @@ def _audio_rows(manifest: Manifest) -> Iterable[dict[str, Any]]:
     if segments := manifest.beside("segments"):
         return _segments(manifest, segments)
     listed = manifest.beside("utt2dur", "reco2dur")
-    durations = keyed_table(manifest, listed) if listed else {}
+    durations = _table(manifest, listed) if listed else {}
     path = f"{manifest.folder}/wav.scp"
     return (
         {"id": key, "wav": source, "duration": durations.get(key), FILE: path, LINE: line}
@@ -101,7 +103,7 @@ def _audio_rows(manifest: Manifest) -> Iterable[dict[str, Any]]:
 
 def _recordings(manifest: Manifest) -> Iterator[tuple[int, str, Source]]:
     path = f"{manifest.folder}/wav.scp"
-    for line, key, value in keyed_lines(manifest, path):
+    for line, key, value in manifest.keyed(path):
         if value.endswith("|"):
             yield line, key, command_source(manifest, locate(path, line, key), value[:-1].strip())
         elif entry := _ARCHIVE_ENTRY.fullmatch(value):
@@ -127,12 +129,8 @@ def _archived(manifest: Manifest, archive: str, offset: int) -> Source | None:
 
 
 def _segments(manifest: Manifest, path: str) -> Iterator[dict[str, Any]]:
-    recordings: dict[str, Source] = {}
-    for line, key, source in _recordings(manifest):
-        if recordings.setdefault(key, source) is not source:
-            why = "the recording is listed twice. Delete one line."
-            manifest.report.reject(f"{manifest.folder}/wav.scp", line, key, why)
-    for line, key, value in keyed_lines(manifest, path):
+    recordings = {key: source for _, key, source in _recordings(manifest)}
+    for line, key, value in manifest.keyed(path):
         try:
             source = _segment(recordings, *value.split())
         except KeyError as error:

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from lengthwise.data.audio import Source
+from lengthwise.data.io.files import absolute
 from lengthwise.data.readers import json_rows, json_values
-from lengthwise.data.readers.files import absolute
 from lengthwise.data.readers.kaldi import command_source
 from lengthwise.data.readers.manifest import LINE, Manifest
 from lengthwise.data.readers.report import shown

@@ -4,7 +4,6 @@ import posixpath
 from collections.abc import Iterator
 from typing import Any
 
-from lengthwise.data.readers.keyed import keyed_lines
 from lengthwise.data.readers.manifest import FILE, LINE, Manifest
 from lengthwise.data.readers.names import names_audio
 
@@ -18,7 +17,7 @@ def read(manifest: Manifest) -> Iterator[dict[str, Any]]:
     audio = sorted(filter(names_audio, manifest.listing), key=lambda path: path.endswith(".flac"))
     unclaimed = {posixpath.splitext(path)[0]: path for path in audio}
     for path in (path for path in manifest.listing if path.endswith(".trans.txt")):
-        for line, key, text in keyed_lines(manifest, path):
+        for line, key, text in manifest.keyed(path):
             stem = f"{posixpath.dirname(path)}/{key}"
             wav, speaker = unclaimed.pop(stem, f"{stem}.flac"), key.partition("-")[0]
             yield {"id": key, "wav": wav, "text": text, "speaker": speaker, FILE: path, LINE: line}

@@ -3,19 +3,22 @@
 import os
 import posixpath
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import cached_property
-from typing import IO, Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from lengthwise.data.readers.files import Files, absolute, is_url
+from lengthwise.data.io.files import Files, absolute, is_url
+from lengthwise.data.io.text import TextReader
+from lengthwise.data.readers.options import Options
 from lengthwise.data.readers.report import Report, shown
-from lengthwise.data.readers.text import declared_encoding, open_text
 from lengthwise.errors import CorpusError
+from lengthwise.kaldi.keyed import keyed_lines
 
-HEAD_BYTES = 2**17
+_HEAD_BYTES = 512
 # Keys that a reader may add to a row: the file and line that it came from, and a name from which
 # an id can be made.
 FILE, LINE, STEM = "/file", "/line", "/stem"
@@ -24,6 +27,19 @@ FEATURES = "/features"
 
 _PLACEHOLDER = re.compile(r"\$\{(\w+)\}|\$(\w+)|\{(\w+)\}")
 _DRIVE = re.compile(r"[A-Za-z]:/")
+_NOT_TEXT = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
+    b"BZh9": "compressed with bzip2. Decompress it; only gzip is read in place",
+    b"\xfd7zXZ": "compressed with xz. Decompress it; only gzip is read in place",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd. Decompress it; only gzip is read in place",
+    b"ARROW1": "an Arrow file. Export the data set with to_parquet",
+    b"\xff\xff\xff\xff": "an Arrow file. Export the data set with to_parquet",
+    b"\x80": "a pickle, which is never loaded. Export it as CSV or JSON Lines",
+    b"version https://git-lfs": "a Git LFS pointer. Fetch the real file with git lfs pull",
+}
+
+T = TypeVar("T")
 
 
 class Block(NamedTuple):
@@ -37,15 +53,36 @@ class Block(NamedTuple):
     columns: Mapping[str, Any]
 
 
+Items = Iterable[Mapping[str, Any] | Block]
+
+
+class Table(NamedTuple):
+    """A reader's rows, where it has more to say than the rows alone.
+
+    Attributes:
+        manifest: The file that they are from, with the root and options that apply to them.
+        decimal_comma: Whether a comma in a number marks decimals, where the numbers do not tell.
+    """
+
+    manifest: "Manifest"
+    rows: Items
+    decimal_comma: bool = False
+
+
+@dataclass(frozen=True)
 class Manifest:
     """A file or folder that holds a corpus, with the options and helpers for reading it."""
 
-    def __init__(self, path: str, files: Files, report: Report) -> None:
-        self.path, self.files, self.report = path, files, report
-        self.options = report.options
-        self.name = posixpath.basename(path)
-        # Spreadsheets that separate cells by semicolons do so because the comma is their decimal.
-        self.decimal_comma = False
+    path: str
+    options: Options
+    files: Files
+    report: Report
+    decoder: TextReader
+    _memo: dict[Any, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
 
     @cached_property
     def is_folder(self) -> bool:
@@ -57,7 +94,7 @@ class Manifest:
 
     @cached_property
     def root(self) -> str:
-        """Where relative audio paths start. A reader may move it."""
+        """Where relative audio paths start."""
         return absolute(self.options.root) if self.options.root else self.folder
 
     @cached_property
@@ -71,16 +108,30 @@ class Manifest:
         if self.is_folder:
             return b""
         with self.open(self.path) as stream:
-            return stream.read(HEAD_BYTES)
+            return stream.read(_HEAD_BYTES)
 
     @cached_property
     def head_text(self) -> str:
-        text = self.head.decode(declared_encoding(self.head, self.options.encoding), "replace")
-        return text.replace("\r\n", "\n").replace("\r", "\n")
+        """The first lines."""
+        for magic, what in _NOT_TEXT.items():
+            if self.head.startswith(magic):
+                raise CorpusError(f"{self.path} is {what}.")
+        pieces = self.decoder.pieces(partial(self.open, self.path), self.path)
+        return "" if self.is_folder else next(pieces, "")
 
     def at(self, path: str) -> "Manifest":
         """Another file that belongs to this corpus."""
-        return Manifest(path, self.files, self.report)
+        return replace(self, path=path, _memo={})
+
+    def rooted(self, root: str) -> "Manifest":
+        """The same file with another root, unless the user gave one."""
+        return replace(self, options=replace(self.options, root=self.options.root or root))
+
+    def once(self, function: Callable[["Manifest"], T]) -> T:
+        """What `function` finds in this manifest, kept from detection for reading."""
+        if function not in self._memo:
+            self._memo[function] = function(self)
+        return self._memo[function]
 
     def beside(self, *names: str) -> str | None:
         """The path of the first of `names` that exists in the folder."""
@@ -90,15 +141,18 @@ class Manifest:
     def open(self, path: str) -> AbstractContextManager[IO[bytes]]:
         return self.files.open(path)
 
-    def lines(self, path: str | None = None, *, whole: bool = False) -> Iterator[str]:
-        """The lines of a text file, with their ends, or with `whole` its text in one piece."""
-        path, encoding = path or self.path, self.options.encoding
-        with self.files.open(path, copy=True) as stream:
-            text = open_text(stream, path, encoding, whole=whole, warn=self.report.warn)
-            yield from [text.read()] if whole else text
+    def lines(self, path: str | None = None) -> Iterator[str]:
+        """The lines of a text file, with their ends."""
+        path = path or self.path
+        return self.decoder.lines(partial(self.files.open, path, copy=True), path)
 
     def text(self, path: str | None = None) -> str:
-        return "".join(self.lines(path, whole=True))
+        path = path or self.path
+        return self.decoder.whole(partial(self.files.open, path, copy=True), path)
+
+    def keyed(self, path: str) -> Iterator[tuple[int, str, str]]:
+        """The number, key and value of each line of a table such as Kaldi's `text`."""
+        return keyed_lines(self.lines(path), partial(self.report.reject, path))
 
     def reject(self, line: int | None, why: str, utterance: str | None = None) -> None:
         """Raise for one bad utterance or, if bad ones are skipped, record it and return."""

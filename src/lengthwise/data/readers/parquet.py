@@ -8,7 +8,8 @@ from typing import Any
 import pyarrow as pa
 
 from lengthwise.data.audio import Source
-from lengthwise.data.readers import limits, names
+from lengthwise.data.io import limits
+from lengthwise.data.readers import names
 from lengthwise.data.readers.manifest import FILE, STEM, Block, Manifest
 from lengthwise.errors import CorpusError
 

@@ -5,7 +5,7 @@ import pkgutil
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from lengthwise.data.audio.remote import is_url
+from lengthwise.data.io.remote import is_url
 from lengthwise.data.readers import (
     common_voice,
     delimited,
@@ -16,38 +16,26 @@ from lengthwise.data.readers import (
     kaldi,
     lhotse,
     librispeech,
+    packed,
     parquet,
     shar,
     webdataset,
 )
-from lengthwise.data.readers.files import reported
-from lengthwise.data.readers.manifest import Block, Manifest
+from lengthwise.data.readers.manifest import Items, Manifest, Table
 from lengthwise.errors import ConfigError, CorpusError
 
+Reader = Callable[[Manifest], Items | Table]
 UserReader = Callable[..., Iterable[Mapping[str, Any]]]
 
 
 class Format(NamedTuple):
     detect: Callable[[Manifest], bool]
-    read: Callable[[Manifest], Iterable[Mapping[str, Any] | Block]]
-
-
-def _is_packed(manifest: Manifest) -> bool:
-    from lengthwise.data.shards import is_packed
-
-    with reported(manifest.path):
-        return is_packed(manifest.path)
-
-
-def _read_packed(manifest: Manifest) -> Iterable[Mapping[str, Any] | Block]:
-    from lengthwise.data.shards import read_packed
-
-    return read_packed(manifest)
+    read: Reader
 
 
 # In the order in which they are tried: the more particular first.
 BUILT_IN = {
-    "packed": Format(_is_packed, _read_packed),
+    "packed": Format(packed.detect, packed.read),
     "kaldi": Format(kaldi.detect, kaldi.read),
     "lhotse_shar": Format(shar.detect, shar.read),
     "hf_audiofolder": Format(huggingface.detect, huggingface.read),
@@ -128,10 +116,10 @@ def own_format(manifest: Manifest) -> tuple[str, Format] | None:
     return wanted, Format(bool, _adapted(reader))
 
 
-def find_format(manifest: Manifest) -> tuple[str, Format]:
+def find_format(manifest: Manifest) -> tuple[str, Reader]:
     """The format that the options name, or else the first that recognises the content."""
     if own := own_format(manifest):
-        return own
+        return own[0], own[1].read
     manifest.options.refuse_extra()
     if manifest.options.format is not None:
         name = str(manifest.options.format).lower()
@@ -143,7 +131,7 @@ def find_format(manifest: Manifest) -> tuple[str, Format]:
                 f"There is no corpus format {name!r}. Choose from "
                 f"{', '.join([*BUILT_IN, *_registered])}, or give your reader's import path."
             )
-        return name, BUILT_IN[name]
+        return name, BUILT_IN[name].read
     if not is_url(manifest.path) and not manifest.files.exists(manifest.path):
         raise CorpusError(f"The corpus {manifest.path} does not exist. Check the path.")
-    return next(item for item in BUILT_IN.items() if item[1].detect(manifest))
+    return next((name, each.read) for name, each in BUILT_IN.items() if each.detect(manifest))

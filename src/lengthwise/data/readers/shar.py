@@ -27,8 +27,7 @@ def read(manifest: Manifest) -> Iterator[dict[str, Any]]:
     if ignored := sorted({match[1] for match in matches if match} - {"cuts", "recording"}):
         manifest.report.warn(f"{manifest.path}: the Shar fields {ignored} are not read.")
     for path in shards:
-        shard = manifest.at(path)
-        shard.root = manifest.root
+        shard = manifest.at(path).rooted(manifest.root)
         yield from (row | {FILE: path} for row in _read_shard(shard))
 
 

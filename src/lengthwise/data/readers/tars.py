@@ -4,10 +4,10 @@ import tarfile
 from collections.abc import Callable, Iterator
 
 from lengthwise.data.audio import Source
-from lengthwise.data.readers.limits import MAX_LINE_BYTES
+from lengthwise.data.io.limits import MAX_LINE_BYTES
+from lengthwise.data.io.streams import is_unzipped
 from lengthwise.data.readers.manifest import Manifest
 from lengthwise.data.readers.report import shown
-from lengthwise.data.readers.streams import is_unzipped
 from lengthwise.errors import CorpusError
 
 

@@ -11,7 +11,6 @@ from lengthwise.data.readers import json_values, tars
 from lengthwise.data.readers.manifest import FILE, LINE, Manifest
 from lengthwise.data.readers.names import names_audio
 from lengthwise.data.readers.report import shown
-from lengthwise.data.readers.text import open_text
 from lengthwise.errors import CorpusError
 
 _SUFFIXES = (".tar", ".tar.gz", ".tgz")
@@ -77,12 +76,7 @@ def _row(manifest: Manifest, name: str, parts: list[tuple[str, Source, bytes]]) 
 
 
 def _decode(manifest: Manifest, name: str, content: bytes) -> str:
-    def warn(message: str) -> None:
-        # Once for the archive, not once for each member.
-        if not any("Windows-1252" in earlier for earlier in manifest.report.warnings):
-            manifest.report.warn(message)
-
-    return open_text(io.BytesIO(content), name, manifest.options.encoding, warn=warn).read()
+    return manifest.decoder.whole(lambda: io.BytesIO(content), name)
 
 
 def _fields(text: str, field: str) -> dict[str, Any]:

@@ -14,18 +14,19 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
-from lengthwise.data.audio import AudioError, remote
+from lengthwise.data.audio import AudioError
 from lengthwise.data.audio.cache_index import forget_remote_states
 from lengthwise.data.audio.decoding import THREADS
 from lengthwise.data.audio.source import check_rate
 from lengthwise.data.audio.storage import is_gzipped
 from lengthwise.data.corpus import Corpus, Rows
-from lengthwise.data.progress import progress
-from lengthwise.data.shards import index
+from lengthwise.data.io import remote
+from lengthwise.data.io.progress import progress
+from lengthwise.data.readers import packed
 from lengthwise.data.shards.encoding import AUDIO_FORMATS, encode
 from lengthwise.data.shards.writer import Utterance, digest_of, write_tar
-from lengthwise.data.writing import replacing
 from lengthwise.errors import ConfigError, CorpusError
+from lengthwise.writing import replacing
 
 
 class PackResult(NamedTuple):
@@ -78,7 +79,7 @@ def _check(
     if remote.is_url(folder):
         raise ConfigError(
             f"Shards are written to a local folder, not to {folder}. Upload that folder "
-            f"afterwards, {index.INDEX} last."
+            f"afterwards, {packed.INDEX} last."
         )
     if not 0 < seconds < math.inf:
         raise ConfigError(f"shard_seconds must be above 0, not {seconds}.")
@@ -117,14 +118,16 @@ class _Packer:
     ) -> None:
         self._corpus, self._folder, self._allowed = corpus, folder, allowed
         self._settings = audio_format, rate
-        self._parts = folder / index.UNFINISHED
+        self._parts = folder / packed.UNFINISHED
         self._skipped: list[tuple[str, str]] = []
         self._written = 0
-        self._as_json = [name for name in corpus.columns if not index.is_plain(corpus.values(name))]
+        self._as_json = [
+            name for name in corpus.columns if not packed.is_plain(corpus.values(name))
+        ]
 
     def run(self, shards: list[np.ndarray]) -> PackResult:
         forget_remote_states()
-        if not (self._folder / index.INDEX).exists():
+        if not (self._folder / packed.INDEX).exists():
             self._refuse_other_shards()
             self._parts.mkdir(parents=True, exist_ok=True)
             try:
@@ -152,9 +155,9 @@ class _Packer:
             progress("Packing shards", len(shards)) as advance,
         ):
             for number, rows in enumerate(shards):
-                parts.append(self._shard(index.shard_name(number), rows, pool))
+                parts.append(self._shard(packed.shard_name(number), rows, pool))
                 advance(1)
-        kept = {index.shard_name(number) for number, part in enumerate(parts) if len(part)}
+        kept = {packed.shard_name(number) for number, part in enumerate(parts) if len(part)}
         if not kept:
             raise CorpusError(f"Nothing in {self._corpus.name} decodes. {self._skipped[0][1]}")
         for left_over in self._parts.glob("shard-*.tar.parquet"):
@@ -175,7 +178,7 @@ class _Packer:
         tar.unlink(missing_ok=True)
         with replacing(tar, is_locked=True) as file:
             entries = write_tar(file, name, utterances)
-            part = index.table_of(entries, self._as_json).replace_schema_metadata(
+            part = packed.table_of(entries, self._as_json).replace_schema_metadata(
                 {"digest": digest}
             )
             with replacing(part_path, is_locked=True) as part_file:
@@ -212,20 +215,20 @@ class _Packer:
 
     def _write_index(self, parts: list[pa.Table]) -> None:
         about = {
-            "version": index.VERSION,
+            "version": packed.VERSION,
             "audio_fields": self._corpus.audio_fields,
             "digest": _combine([part.schema.metadata[b"digest"].decode() for part in parts]),
             "skipped": self._skipped,
         }
         table = pa.concat_tables([p for p in parts if len(p)], promote_options="permissive")
-        table = table.replace_schema_metadata({index.METADATA_KEY: json.dumps(about)})
-        with replacing(self._folder / index.INDEX, is_locked=True) as file:
+        table = table.replace_schema_metadata({packed.METADATA_KEY: json.dumps(about)})
+        with replacing(self._folder / packed.INDEX, is_locked=True) as file:
             pq.write_table(table, file, compression="zstd", write_page_checksum=True)
 
     def _result(self, expected_digest: str | None) -> PackResult:
-        path = self._folder / index.INDEX
+        path = self._folder / packed.INDEX
         try:
-            about = index.describe(pq.read_schema(path), str(path))
+            about = packed.describe(pq.read_schema(path), str(path))
             shard = f"{about['audio_fields'][0]}/shard"
             table = pq.read_table(path, columns=["duration", shard])
         except (pa.ArrowException, OSError, UnicodeError) as error:

@@ -14,9 +14,8 @@ from typing import Any
 
 from filelock import FileLock
 
-from lengthwise.data.caches import cache_folder
+from lengthwise.data.io.caches import cache_path, caching
 from lengthwise.data.tokenizers.base import BLANK, Tokenizer
-from lengthwise.data.writing import replacing
 from lengthwise.errors import ConfigError, CorpusError, import_extra
 
 _DEFAULT_SIZE = 1000
@@ -150,11 +149,11 @@ class SentencePieceTokenizer(Tokenizer):
             self._load(path.read_bytes(), f"{path} (a cache: delete it)")
 
     def _cached(self, name: str, lines: list[str]) -> Path:
-        path = cache_folder("sentencepiece") / name
+        path = cache_path("sentencepiece", name)
         if not path.exists():
             with FileLock(path.with_suffix(".lock")):
                 if not path.exists():
-                    with replacing(path, is_locked=True) as file:
+                    with caching(path) as file:
                         file.write(self._train(lines))
         return path
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from lengthwise.data.corpus.checking import examine
 from lengthwise.data.corpus.corpus import Corpus
+from lengthwise.data.inspection.checking import examine
 from lengthwise.data.planning import Budget, Planner
 from lengthwise.errors import CorpusError
 

@@ -12,7 +12,7 @@ from lengthwise.data.audio.decoding import THREADS
 from lengthwise.data.corpus.corpus import Corpus
 from lengthwise.data.corpus.rows import Rows
 from lengthwise.data.features import FeatureReader
-from lengthwise.data.progress import progress
+from lengthwise.data.io.progress import progress
 from lengthwise.errors import CorpusError
 
 _TASK_ROWS = 32

@@ -1,8 +1,9 @@
 """Reads from fsspec URLs that outlast dropped connections."""
 
+import io
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 from lengthwise.errors import MissingExtraError, import_extra
 
@@ -11,6 +12,7 @@ T = TypeVar("T")
 ATTEMPTS = 8
 FIRST_PAUSE_SECONDS = 0.1
 STALL_SECONDS = 30.0
+_BLOCK_BYTES = 2**20
 _LASTING = (PermissionError, IsADirectoryError, NotADirectoryError, KeyError, NotImplementedError)
 _TRANSIENT_CLIENT_STATUSES = (408, 425, 429)
 _VERSION_KEYS = {
@@ -123,3 +125,35 @@ def describe(url: str) -> list[str]:
     info = retry(lambda: fs.info(path))
     marks = sorted(f"{key}={info[key]}" for key in info if key.lower() in _VERSION_KEYS)
     return [info["type"], str(info.get("size")), *marks]
+
+
+def open_url(url: str) -> IO[bytes]:
+    """A seekable file at a URL, whose reads are retried. Lasting faults are OSErrors."""
+    size = remote_size(url)
+    if size is None:
+        return io.BytesIO(fetch(url))
+    return io.BufferedReader(_RemoteFile(url, size), _BLOCK_BYTES)
+
+
+class _RemoteFile(io.RawIOBase):
+    def __init__(self, url: str, size: int) -> None:
+        self._url, self._size, self._position = url, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        return self._position
+
+    def readall(self) -> bytes:
+        return self.read(max(0, self._size - self._position)) or b""
+
+    def readinto(self, buffer: Any) -> int:
+        data = fetch_range(self._url, self._position, min(len(buffer), self._size - self._position))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)

@@ -6,19 +6,16 @@ import shutil
 import tempfile
 from typing import IO, Any
 
-from lengthwise.data.audio import storage
-from lengthwise.data.readers import limits
+from lengthwise.data.io import limits, remote
 from lengthwise.errors import CorpusError
-
-_REMOTE_BLOCK = 2**20
 
 
 def open_remote(url: str, copy: bool) -> IO[bytes]:
-    stream = io.BufferedReader(storage.open_remote(url), _REMOTE_BLOCK)
+    stream = remote.open_url(url)
     if not copy:
         return stream
     local = tempfile.TemporaryFile()  # noqa: SIM115
-    shutil.copyfileobj(stream, local, 32 * _REMOTE_BLOCK)
+    shutil.copyfileobj(stream, local, 32 << 20)
     local.seek(0)
     return local
 

@@ -5,10 +5,9 @@ import os
 import posixpath
 import re
 
-from lengthwise.data.audio import remote
-from lengthwise.data.audio.remote import is_url
-from lengthwise.data.readers import limits
-from lengthwise.data.readers.files import absolute, reported
+from lengthwise.data.io import limits, remote
+from lengthwise.data.io.files import absolute, reported
+from lengthwise.data.io.remote import is_url
 from lengthwise.errors import CorpusError
 
 _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")

@@ -10,6 +10,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +18,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from lengthwise.data.audio import remote
+from lengthwise.data.io import remote
+from lengthwise.data.io.files import reported
+from lengthwise.data.readers.manifest import Block, Manifest, Table
 from lengthwise.errors import CorpusError
 
 VERSION = 1
@@ -56,11 +59,12 @@ def _index_path(path: str) -> str:
     return path if path.endswith(f"/{INDEX}") else f"{path.rstrip('/')}/{INDEX}"
 
 
-def is_packed(path: str) -> bool:
+def detect(manifest: Manifest) -> bool:
     """Whether `pack` wrote this folder or index, be it local or at a URL, finished or not."""
-    index = _index_path(path)
-    if remote.is_url(path):
-        return path == index or _exists_remotely(index)
+    index = _index_path(manifest.path)
+    if remote.is_url(index):
+        with reported(manifest.path):
+            return manifest.path == index or _exists_remotely(index)
     if not os.path.isfile(index):
         return os.path.isdir(os.path.join(os.path.dirname(index), UNFINISHED))
     try:
@@ -97,33 +101,47 @@ def describe(schema: pa.Schema, path: str) -> dict[str, Any]:
     return about | {"audio_fields": fields}
 
 
-def read_packed(manifest: Any) -> Iterator[Any]:
+def read(manifest: Manifest) -> Table:
     """The rows of a packed corpus, in the order of storage."""
-    from lengthwise.data.readers import Block
-
-    path = _index_path(manifest.path)
-    folder = path.removesuffix(INDEX)
+    path, options = _index_path(manifest.path), manifest.options
     if not remote.is_url(path) and not os.path.exists(path):
         raise CorpusError(
-            f"Packing into {folder} has not finished. Run the same `lengthwise pack` again; "
-            "it goes on where it stopped."
+            f"Packing into {path.removesuffix(INDEX)} has not finished. Run the same `lengthwise "
+            "pack` again; it goes on where it stopped."
         )
-    try:
+    with _explained(path):
         content = pa.BufferReader(_content(manifest, path))
         file = pq.ParquetFile(content, page_checksum_verification=True)
-        fields = describe(file.schema_arrow, path)["audio_fields"]
+        fields = list(describe(file.schema_arrow, path)["audio_fields"])
         ranges = {f"{field}/{part}" for field in fields for part in _RANGE_COLUMNS}
         names = file.schema_arrow.names
         if {name for name in names if "/" in name.removesuffix(_JSON)} != ranges:
             raise ValueError("its columns are not those of its audio fields")
-        _keep_roles(manifest, list(fields), "text" in names)
-        done = 0
+    # Roles were settled before packing: no other column may be guessed to be audio or text.
+    is_chosen = options.audio or {"wav", "audio"} & options.columns.keys()
+    options = replace(
+        options,
+        audio=options.audio if is_chosen else fields,
+        columns={**({} if "text" in names else {"text": None}), **options.columns},
+    )
+    return Table(replace(manifest, options=options), _blocks(path, file, fields))
+
+
+def _blocks(path: str, file: pq.ParquetFile, fields: list[str]) -> Iterator[Block]:
+    folder, done = path.removesuffix(INDEX), 0
+    with _explained(path):
         for batch in file.iter_batches():
             columns = dict(zip(batch.schema.names, batch.columns, strict=True))
             for field in fields:
                 columns[f"{field}/path"] = _shard_paths(folder, columns.pop(f"{field}/shard"))
             yield Block(range(done + 1, done + len(batch) + 1), columns)
             done += len(batch)
+
+
+@contextmanager
+def _explained(path: str) -> Iterator[None]:
+    try:
+        yield
     except CorpusError:
         raise
     except (pa.ArrowException, OSError, KeyError, ValueError) as error:
@@ -132,18 +150,7 @@ def read_packed(manifest: Any) -> Iterator[Any]:
         ) from None
 
 
-def _keep_roles(manifest: Any, fields: list[str], has_text: bool) -> None:
-    """Roles were settled before packing: no other column may be guessed to be audio or text."""
-    options = manifest.options
-    is_chosen = options.audio or {"wav", "audio"} & options.columns.keys()
-    manifest.options = replace(
-        options,
-        audio=options.audio if is_chosen else fields,
-        columns={**({} if has_text else {"text": None}), **options.columns},
-    )
-
-
-def _content(manifest: Any, path: str) -> bytes:
+def _content(manifest: Manifest, path: str) -> bytes:
     if not remote.is_url(path):
         with manifest.open(path) as stream:
             return stream.read()

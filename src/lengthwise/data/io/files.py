@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO, Any
 
-from lengthwise.data.audio import remote
-from lengthwise.data.audio.remote import is_url
-from lengthwise.data.readers.streams import open_remote, unzipped
+from lengthwise.data.io import remote
+from lengthwise.data.io.remote import is_url
+from lengthwise.data.io.stamps import file_stamp
+from lengthwise.data.io.streams import open_remote, unzipped
 from lengthwise.errors import CorpusError, LengthwiseError
 
 
@@ -39,25 +40,21 @@ def reported(path: str) -> Iterator[None]:
         raise CorpusError(f"{path} cannot be read ({error}). Check the path.") from error
 
 
-def stamp(path: str) -> list[Any] | None:
+def stamp(path: str) -> list[str] | int | None:
     """What changes when the file or the folder's listing does; None if it is not there."""
     if is_url(path):
         try:
             return remote.describe(path)
         except (FileNotFoundError, PermissionError):
             return None
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError):
-        return None
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    return file_stamp(path, strict=True) or None
 
 
 class Files:
     """Reads files and keeps their stamps, by which a cached index knows that it is stale."""
 
     def __init__(self) -> None:
-        self.stamps: dict[str, list[Any] | None] = {}
+        self.stamps: dict[str, Any] = {}
         # False once something was read whose changes a stamp would not show.
         self.traceable = True
 

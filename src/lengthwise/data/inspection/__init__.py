@@ -1,0 +1,1 @@
+"""What `lengthwise inspect` finds out about a corpus."""
