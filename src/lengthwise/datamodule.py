@@ -25,7 +25,8 @@ from lengthwise.resuming import TrainerDriver
 __all__ = ["SpeechDataModule"]
 
 # Path goes last and os.PathLike not at all: the CLI would turn a list into a string for either.
-Split = str | dict[str, Any] | list[str | dict[str, Any] | Corpus | Path] | Corpus | Path | None
+# Corpus goes before the list, which the CLI would make of anything that can be iterated.
+Split = str | dict[str, Any] | Corpus | list[str | dict[str, Any] | Corpus | Path] | Path | None
 Loaders = BatchLoader | dict[str, BatchLoader]
 
 _SPLITS_OF_STAGE = {
@@ -57,7 +58,8 @@ class SpeechDataModule(LightningDataModule):
 
     Args:
         train: A path or URL; a mapping with `path` and options such as `root`, `name` and
-            `weight`; a `Corpus`; or a list of those, which are mixed.
+            `weight`; a `Corpus`; a Hugging Face or map-style torch `Dataset`; or a list of those,
+            which are mixed.
         val: As `train`, but each entry of a list is a set of its own.
         test: As `val`.
         predict: As `val`.
@@ -67,7 +69,7 @@ class SpeechDataModule(LightningDataModule):
         tokenizer: char (the default where there is training text), word, phone, sentencepiece,
             none, a mapping with `kind` and options, or a `Tokenizer`.
         num_workers: Loader processes for each rank.
-        seed: With the epoch, decides batches, crops, augmentation and `val_fraction`.
+        seed: With the epoch, decides batches, crops, augmentation, `val_fraction` and `hours`.
         on_error: Whether an utterance that cannot be read stops the run, or is recorded in
             `skipped`.
         eval_batch_seconds: The budget outside training. By default, the training budget.
@@ -165,8 +167,7 @@ class SpeechDataModule(LightningDataModule):
     def _of_tokenizer(self, name: str) -> int:
         if self.tokenizer is None:
             raise ConfigError(
-                f"There is no {name} without a tokenizer. Give a training split with text, a "
-                "fitted tokenizer, or a checkpoint as ckpt_path or vocabulary_from."
+                f"There is no {name} without a tokenizer. {self._pipeline.vocabulary.remedy()}"
             )
         return getattr(self.tokenizer, name)
 
@@ -260,6 +261,10 @@ class SpeechDataModule(LightningDataModule):
             skip_file = None if is_url(folder) else Path(folder, "skipped.jsonl")
         for split in self._splits(stage):
             self._pipeline.read(split, self._current_driver(), skip_file)
+            is_training = "train" in self._splits(stage) and self._pipeline.splits.has("train")
+            self._pipeline.check_prefixes(
+                split, self._pipeline.vocabulary.early_tokenizer(is_training)
+            )
 
     def _current_driver(self) -> Driver:
         if self._running is None:

@@ -78,3 +78,64 @@ def test_check_reads_kaldi_features_too(tmp_path, inspect):
     write(tmp_path / "feats.scp", f"a feats.ark:2\nb feats.ark:{4 + len(matrix(1))}\n")
     status, report = inspect(tmp_path, "--check", "--json")
     assert (status, [problem["id"] for problem in report["problems"]]) == (1, ["b"])
+
+
+def test_check_ranks_bad_data_and_leaves_the_status_alone(tmp_path, inspect):
+    tone = np.sin(np.arange(8000) / 7)
+    sounds = {
+        "fine": (tone, "a full-scale tone"),
+        "wide": (np.stack([tone, np.cos(np.arange(8000) / 3)], 1) / 2, "two channels"),
+        "twin": (tone, "A full scale tone!"),
+        "other": (tone, "other words"),
+        "silent": (0 * tone, "hush"),
+        "silent too": (0 * tone, "quiet"),
+        "cancelled": (np.stack([tone, -tone], 1) / 2, "gone"),
+        "fast": (tone / 2, "word " * 10),
+        "faster": (tone / 3, "很快" * 15),
+        "slow": (np.tile(tone, 12) / 2, "so"),
+        "clipped": (np.clip(2 * tone, -1, 1), "loud"),
+    }
+    for name, (sound, _) in sounds.items():
+        soundfile.write(tmp_path / f"{name}.wav", sound, 8000)
+    rows = [["path", "text"], *([f"{name}.wav", text] for name, (_, text) in sounds.items())]
+    path = write(tmp_path / "a.csv", samples.table(rows))
+    status, report = inspect(path, "--check", "--json")
+    assert status == 0 and [(each["kind"], each["id"]) for each in report["suspects"]] == [
+        ("two transcripts", "other"),
+        ("digital silence", "silent"),
+        ("digital silence", "silent too"),
+        ("channels cancel", "cancelled"),
+        *(("speaking rate", name) for name in ("slow", "faster", "fast")),
+        ("clipping", "clipped"),
+    ]
+    text = inspect(path, "--check")[1]
+    assert text.count("Warning: ") == 8 and "No problems found." not in text
+    assert "channels cancel" not in inspect(path, "--check", "--channel", 0)[1]
+
+
+def test_check_finds_what_training_and_test_share(tmp_path, inspect):
+    samples.write_audio(tmp_path, "")
+    write(tmp_path / "copy.flac", encoded(samples.samples(4000), "FLAC"))
+    train, test = ["007.wav,ann,,", "a-2.wav,bo,0,0.5"], ["copy.flac,cy,,", "a-2.wav,bo,0.5,1"]
+    test.append("b-3.wav,di,,")
+    header = "wav,speaker,start,end"
+    paths = [
+        write(tmp_path / f"{n}.csv", "\n".join([header, *r]))
+        for n, r in [("test", test), ("train", train)]
+    ]
+    rows = [f"{header},split", *(f"{r},train" for r in train), *(f"{r},dev" for r in test)]
+    for arguments in (paths, [write(tmp_path / "all.csv", "\n".join(rows))]):
+        status, report = inspect(*arguments, "--check", "--json")
+        assert (status, [each["id"] for each in report["suspects"]]) == (
+            0,
+            ["copy", "a-2-0.5", "bo"],
+        )
+    shards = [path.rename(tmp_path / f"train-{n}.csv") for n, path in enumerate(paths)]
+    assert not inspect(*shards, "--check", "--json")[1]["suspects"]
+
+
+def test_rows_are_chosen_by_flags(tmp_path, inspect):
+    flags = ["--pattern", "wav/{name}.wav", "--set", "language=no", "--where", "language=[no]"]
+    flags += ["--where", "name={not: [007, null]}", "--where", "duration={max: 1}", "--hours", 1]
+    report = inspect(make("csv", tmp_path), "--json", *flags)[1]
+    assert (report["utterances"], list(report["dropped"].values())) == (1, [1, 1])

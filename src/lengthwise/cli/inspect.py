@@ -6,12 +6,17 @@ import math
 import sys
 import warnings
 from collections.abc import Iterator
+from itertools import groupby, takewhile
+from operator import itemgetter
 from typing import Any
 
+import yaml
+
 from lengthwise.data.corpus import Corpus
-from lengthwise.data.inspection.description import describe, listed
+from lengthwise.data.inspection.description import describe, is_training, listed
 from lengthwise.data.io.files import absolute, is_url, stamp
 from lengthwise.data.io.globs import expand
+from lengthwise.data.readers import without_companions
 from lengthwise.data.readers.options import UNITS
 from lengthwise.data.readers.report import printable
 from lengthwise.errors import ConfigError, CorpusError, import_extra
@@ -20,6 +25,7 @@ _FAULTS_FOUND = 1
 _BAR_WIDTH = 40
 _LISTED_CHARACTERS = 200
 _LISTED_WITHOUT_CHECK = 10
+_LISTED_SUSPECTS = 10
 
 
 def run(argv: list[str]) -> int:
@@ -33,6 +39,7 @@ def run(argv: list[str]) -> int:
         warnings.simplefilter("always", UserWarning)
         report = _report(arguments)
     report["warnings"] = list(dict.fromkeys(str(warning.message) for warning in caught))
+    report["warnings"] += _worst(report.get("suspects", []))
     if arguments.json:
         print(json.dumps(report, indent=2))
     else:
@@ -54,8 +61,9 @@ def _require_paths(patterns: list[str]) -> None:
 
 def _report(arguments: argparse.Namespace) -> dict[str, Any]:
     options = reading_options(arguments) | {"features": arguments.features}
+    options |= {"on_error": "skip", "max_skipped": 1.0}
     try:
-        corpus = Corpus.read(arguments.corpus, on_error="skip", max_skipped=1.0, **options)
+        corpus = Corpus.read(arguments.corpus, **options)
     except CorpusError as error:
         problems = getattr(error, "skipped", None) or [("", str(error))]
         return {
@@ -63,7 +71,44 @@ def _report(arguments: argparse.Namespace) -> dict[str, Any]:
             "utterances": 0,
             "problems": listed(problems),
         }
-    return describe(corpus, batch_seconds=arguments.batch_seconds, check=arguments.check)
+    splits = _splits(arguments.corpus, options) if arguments.check else {}
+    return describe(
+        corpus, batch_seconds=arguments.batch_seconds, check=arguments.check, splits=splits
+    )
+
+
+def _splits(paths: list[str], options: dict[str, Any]) -> dict[str, Corpus]:
+    """Training, then each path that is named as held out. Of two unnamed paths, the second is."""
+    paths = without_companions(dict.fromkeys(paths))
+    parts = [absolute(path).split("/") for path in paths]
+    # Folders that all paths share say nothing, and a file's name outranks its folder's.
+    shared = sum(
+        1 for _ in takewhile(lambda names: len(set(names)) == 1, zip(*parts, strict=False))
+    )
+    named = (
+        [kind for kind in map(is_training, each[shared:]) if kind is not None] for each in parts
+    )
+    kinds = [found[-1] if found else None for found in named]
+    held = [path for path, kind in zip(paths, kinds, strict=True) if kind is False]
+    if len(paths) == 2 and kinds[1] is None and not held:
+        held = paths[1:]
+    training = [path for path in paths if path not in held]
+    if not held or not training:
+        return {}
+    try:
+        return {"": Corpus.read(training, **options)} | {p: Corpus.read(p, **options) for p in held}
+    except CorpusError as error:
+        warnings.warn(f"The splits are not compared: {error}", stacklevel=2)
+        return {}
+
+
+def _worst(suspects: list[dict[str, Any]]) -> Iterator[str]:
+    """The first few of each kind, which come ranked."""
+    for kind, group in groupby(suspects, itemgetter("kind")):
+        messages = [each["message"] for each in group]
+        yield from messages[:_LISTED_SUSPECTS]
+        if len(messages) > _LISTED_SUSPECTS:
+            yield f"{len(messages) - _LISTED_SUSPECTS} more of the kind '{kind}'; --json lists all."
 
 
 def _lines(report: dict[str, Any], check: bool) -> Iterator[str]:
@@ -78,7 +123,9 @@ def _lines(report: dict[str, Any], check: bool) -> Iterator[str]:
     shown = problems if check else problems[:_LISTED_WITHOUT_CHECK]
     yield from (f"Problem: {problem['message']}" for problem in shown)
     count = f"{len(problems) or 'No'} problem{'' if len(problems) == 1 else 's'} found"
-    if check or not report["utterances"]:
+    if check and report["warnings"] and not problems:
+        yield f"{count} in reading and decoding, but see the warnings."
+    elif check or not report["utterances"]:
         yield f"{count}."
     else:
         yield f"{count} so far; --check decodes all the audio and lists every problem."
@@ -150,14 +197,36 @@ def _pair(text: str) -> tuple[str, str]:
     return name, value
 
 
+def _condition(text: str) -> Any:
+    """A list or a mapping is YAML, in which every value but null stays text."""
+    if not text.startswith(("[", "{")):
+        return text
+
+    def with_nulls(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: with_nulls(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return list(map(with_nulls, value))
+        return None if value == "null" else value
+
+    try:
+        return with_nulls(yaml.load(text, yaml.BaseLoader))
+    except yaml.YAMLError:
+        raise ConfigError(f"--where takes [a, b] or {{min: 1, max: 2}}, not {text!r}.") from None
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="lengthwise inspect",
         description="Describe a corpus and list its problems. The exit status is 1 if it has any.",
     )
     add = parser.add_argument
-    add("corpus", nargs="+", help="a path, URL or pattern in any supported format")
-    add("--check", action="store_true", help="decode all the audio, and list every problem")
+    add("corpus", nargs="+", help="a path, URL or glob in any format, or one for each split")
+    add(
+        "--check",
+        action="store_true",
+        help="decode all the audio, and list every problem and doubt",
+    )
     add("--json", action="store_true", help="print the result as JSON")
     add(
         "--plot",
@@ -176,10 +245,22 @@ def reading_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """What the flags of `add_reading_options` say, as options of `Corpus.read`."""
     names = ["format", "root", "audio", "segment_unit", "channel", "encoding", "quoting"]
     names += ["allow_commands", "min_duration", "max_duration"]
-    return {name: getattr(arguments, name) for name in names} | {
-        "columns": {role: name or None for role, name in arguments.columns},
-        "replacements": dict(arguments.replacements),
+    chosen = {
+        "pattern": arguments.pattern,
+        "hours": arguments.hours,
+        "set": dict(arguments.set),
+        "where": {name: _condition(value) for name, value in arguments.where},
     }
+    # A user's own reader would get those that are merely absent.
+    given = {name: value for name, value in chosen.items() if value not in (None, {})}
+    return (
+        {name: getattr(arguments, name) for name in names}
+        | given
+        | {
+            "columns": {role: name or None for role, name in arguments.columns},
+            "replacements": dict(arguments.replacements),
+        }
+    )
 
 
 def add_reading_options(parser: argparse.ArgumentParser) -> None:
@@ -189,6 +270,10 @@ def add_reading_options(parser: argparse.ArgumentParser) -> None:
     pairs: dict[str, Any] = {"type": _pair, "action": "append", "default": []}
     add("--columns", metavar="ROLE=NAME", help="a column's role, as in text=sentence", **pairs)
     add("--replacements", metavar="OLD=NEW", help="a placeholder's or prefix's value", **pairs)
+    add("--pattern", help="columns from the audio's path, as in '{speaker}/{id}.wav'")
+    add("--set", metavar="NAME=VALUE", help="a column with one value for all rows", **pairs)
+    add("--where", metavar="NAME=VALUE", help="keep rows, as in 'snr={min: 10}'", **pairs)
+    add("--hours", type=float, help="keep a random subset of this many hours")
     add("--audio", action="append", metavar="NAME", help="an audio column; repeat it for several")
     add("--segment-unit", choices=UNITS, help="the unit of the start and stop columns")
     add("--channel", type=int, help="the channel to take, from 0")

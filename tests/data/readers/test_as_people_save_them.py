@@ -160,7 +160,7 @@ def test_quotes_that_could_be_either_are_reported(tmp_path):
         ('path,text\na.wav,x\nb.wav,"seven\n', "line 3: a quote is not closed"),
         ("id,path,duration\nTotal,,4\n", "line 2, utterance 'Total': there is no audio path"),
         ("path,Text,text\na.wav,a,b\n", "2 columns are called 'text'"),
-        ("a.wav,one\nb.wav,two\n", "no header"),
+        ("a.wav,1\nb.wav,2\n", "no header.*several ways.*by position"),
         ("path,duration\nC:\\data\\a.wav,1\n", "Windows paths.*replacements"),
         ("wav,duration\n$corpus/a.wav,1\n", "placeholder '\\$corpus'"),
         ("id,text\na,one\n", "no audio column"),

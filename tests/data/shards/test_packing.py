@@ -242,3 +242,14 @@ def test_no_role_is_guessed_anew_after_packing(tmp_path, out):
 def test_negative_options_are_refused(corpus, out, option):
     with pytest.raises(ConfigError, match=option):
         pack(corpus, out, **{option: -1})
+
+
+def test_shards_of_another_pack_under_an_index_are_refused(tmp_path):
+    rows = [{"id": f"u{n}", "wav": np.full(800, n / 64), "sample_rate": 8000} for n in range(12)]
+    pack(Corpus.from_rows(rows), tmp_path / "old", audio_format="wav")
+    # Only two in the middle change places, and every size stays.
+    rows[5], rows[6] = rows[6], rows[5]
+    pack(Corpus.from_rows(rows), tmp_path / "new", audio_format="wav")
+    (tmp_path / "new/shard-000000.tar").replace(tmp_path / "old/shard-000000.tar")
+    with pytest.raises(CorpusError, match="shard-000000.tar does not belong.*'u5'"):
+        Corpus.read(tmp_path / "old")

@@ -21,7 +21,7 @@ from lengthwise.data.audio import cache_index
 from lengthwise.data.audio.checks import is_near
 from lengthwise.data.audio.decoding import INT16_SCALE, THREADS, Row, decode
 from lengthwise.data.audio.prefetch import prefetch
-from lengthwise.data.audio.source import AudioError, Crop, Source
+from lengthwise.data.audio.source import END_SLACK_SECONDS, AudioError, Crop, Source
 from lengthwise.data.io.progress import progress
 
 logger = logging.getLogger("lengthwise")
@@ -85,7 +85,7 @@ class DecodedCache:
         for source, crop, entry in zip(
             sources, crops, cache_index.find(index, sources), strict=True
         ):
-            if entry is None or not self._fits(source, entry[1]):
+            if entry is None or not _fits(source, entry[1], self.sample_rate):
                 rows.append(None)
                 continue
             offset, count, scale = entry
@@ -95,15 +95,6 @@ class DecodedCache:
             rows.append((samples[offset : offset + count], _FLOAT.unpack(_INTEGER.pack(scale))[0]))
         return rows
 
-    def _fits(self, source: Source, count: int) -> bool:
-        """False sends the source to the decoder, which says what is wrong with its duration."""
-        if source.duration is None:
-            return True
-        seconds = count / self.sample_rate
-        if source.stamp:
-            return abs(seconds - source.duration) <= 1 / self.sample_rate + 1e-6 * seconds
-        return source.stop is not None or is_near(seconds, source.duration)
-
     def _map(self) -> tuple[np.ndarray, np.ndarray]:
         index = cache_index.load_index(self.folder)
         if not (count := cache_index.samples_in(index)):
@@ -112,6 +103,19 @@ class DecodedCache:
             mapping = mmap.mmap(file.fileno(), 2 * count, access=mmap.ACCESS_READ)
         self._mapped = index, np.frombuffer(mapping, "<i2")
         return self._mapped
+
+
+def _fits(source: Source, count: int, rate: int) -> bool:
+    """False sends the source to the decoder, which says what is wrong with its duration."""
+    if source.duration is None:
+        return True
+    seconds = count / rate
+    if source.stamp:
+        return abs(seconds - source.duration) <= 1 / rate + 1e-6 * seconds
+    if source.stated_rate:
+        # An older cache may hold this segment as it was cut at the wrong rate.
+        return abs(seconds - source.duration) <= min(END_SLACK_SECONDS, source.duration / 20)
+    return source.stop is not None or is_near(seconds, source.duration)
 
 
 def _chunks(sources: Iterator[Source]) -> Iterator[list[Source]]:
@@ -163,7 +167,8 @@ class _Writer:
         return [
             source
             for source, entry in zip(sources, entries, strict=True)
-            if entry is None and cache_index.state_of(source)
+            if (entry is None or not _fits(source, entry[1], self._rate))
+            and cache_index.state_of(source)
         ]
 
     def _start(self) -> None:

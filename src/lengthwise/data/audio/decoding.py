@@ -147,7 +147,7 @@ def fill_row(out: np.ndarray, row: Row) -> None:
 def _open(
     source: Source, rate: int | None, need: Literal["header", "part", "all"]
 ) -> tuple[Blob, Recording]:
-    blob, recording = Blob(), Recording()
+    blob, recording, source = Blob(), Recording(), source.loaded()
     try:
         if not isinstance(source.data, np.ndarray):
             blob = open_blob(source, whole=need == "all")

@@ -51,7 +51,7 @@ def read_plain_wavs(sources: list[Source], rate: int) -> PlainWavs | None:
 
 
 def _is_whole_wav(source: Source) -> bool:
-    path, duration, _, start, stop, _, channel, _, size, cell, data, _, is_command, _ = source
+    path, duration, _, start, stop, _, channel, _, size, cell, data, _, is_command = source[:13]
     if start or channel or is_command or (size and size < 0) or not (stop is cell is data is None):
         return False
     is_short = duration is not None and 0 < duration < _MAX_SECONDS

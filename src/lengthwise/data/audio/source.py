@@ -1,9 +1,7 @@
 """Where a recording is, which part of it is meant, and what may be wrong with either."""
 
 import math
-from typing import NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from lengthwise.errors import ConfigError, CorpusError
 
@@ -67,6 +65,10 @@ class Source(NamedTuple):
         rate: The rate of the samples in `data`. None means the rate that is asked for.
         is_command: `path` is a shell command that writes the file to its standard output.
         cwd: The folder in which the command runs.
+        stated_rate: The rate at which `start` and `stop` count samples, if a manifest states one.
+            The file's own may differ.
+        overshoot: The seconds by which the segment may run past the end, if not the usual few.
+        item: The number of the audio in a data set. `data.load(item)` gives it and its rate.
     """
 
     path: str
@@ -79,15 +81,30 @@ class Source(NamedTuple):
     byte_offset: int = 0
     byte_size: int | None = None
     cell: tuple[str, int] | None = None
-    data: bytes | np.ndarray | None = None
+    data: Any = None
     rate: int | None = None
     is_command: bool = False
     cwd: str | None = None
+    stated_rate: int | None = None
+    overshoot: float | None = None
+    item: int | None = None
+
+    def loaded(self) -> "Source":
+        """The same source, with the audio of a data set's item in `data`."""
+        if self.item is None:
+            return self
+        try:
+            data, rate = self.data.load(self.item)
+        except Exception as error:  # The data set is the user's own code.
+            raise AudioError(f"{self.describe()} cannot be loaded ({error!r}).") from error
+        return self._replace(data=data, rate=rate or self.rate, item=None)
 
     def describe(self) -> str:
         """The source's name in a message."""
         if self.is_command:
             return f"The output of `{self.path}`"
+        if self.item is not None:
+            return f"Item {self.item} of the data set"
         if self.cell is not None:
             return f"{self.path} (column {self.cell[0]!r}, row {self.cell[1]})"
         if self.byte_size is not None:
@@ -144,10 +161,13 @@ def segment_frames(source: Source, info: AudioInfo) -> tuple[int, int]:
 
 
 def locate_segment(source: Source, rate: int, frames: int) -> tuple[int, int]:
-    unit = rate if source.in_seconds else 1
+    unit = rate if source.in_seconds else rate / (source.stated_rate or rate)
     start = source.start * unit
     stop = frames if source.stop is None else source.stop * unit
-    fits = math.isfinite(start + stop) and stop <= frames + END_SLACK_SECONDS * rate
+    fits = (
+        math.isfinite(start + stop)
+        and stop <= frames + (source.overshoot or END_SLACK_SECONDS) * rate
+    )
     first, last = (round(start), min(round(stop), frames)) if fits else (0, 0)
     if not 0 <= first < last:
         raise Fault(

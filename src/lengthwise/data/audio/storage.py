@@ -64,7 +64,7 @@ class Blob:
 
 
 class MemoryBlob(Blob):
-    def __init__(self, data: bytes | memoryview) -> None:
+    def __init__(self, data: bytes | bytearray | memoryview) -> None:
         self._data = memoryview(data)
         self.size = len(data)
 

@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from lengthwise.data.audio import MAX_SECONDS
+from lengthwise.data.corpus import datasets, labels
 from lengthwise.data.corpus.arrays import KEY, TEXT, checksums, compact, each
 from lengthwise.data.corpus.draft import Draft
 from lengthwise.data.corpus.gathering import Columns, gather, stack
@@ -16,7 +17,7 @@ from lengthwise.data.corpus.index import Index
 from lengthwise.data.corpus.oddities import warn_of_oddities
 from lengthwise.data.corpus.part import Part, checksum
 from lengthwise.data.corpus.paths import resolve_paths
-from lengthwise.data.corpus.roles import assign_roles
+from lengthwise.data.corpus.roles import assign_roles, tidy_text
 from lengthwise.data.corpus.scan import scan_durations
 from lengthwise.data.corpus.segments import DURATION, place_segments
 from lengthwise.data.demo import demo_manifest
@@ -27,19 +28,27 @@ from lengthwise.data.readers import folder, without_companions
 from lengthwise.data.readers.manifest import FILE, Manifest, Table
 from lengthwise.data.readers.names import names_audio
 from lengthwise.data.readers.options import Options
-from lengthwise.data.readers.registry import Reader, find_format, own_format
-from lengthwise.data.readers.report import Report
+from lengthwise.data.readers.registry import Reader, find_format, own_reader
+from lengthwise.data.readers.report import Report, shown
 from lengthwise.errors import ConfigError, CorpusError
 
 Place = str | os.PathLike[str]
 
 
-def read_part(places: Place | Sequence[Place], options: Options) -> Part:
+def read_part(places: Any, given: Mapping[str, Any]) -> tuple[Part, Options]:
+    """The table of some paths or of a data set, and the options that are lengthwise's own."""
+    if datasets.is_dataset(places):
+        options = Options.parse(given)
+        return _part_from_dataset(places, options), options
     patterns = _patterns(places)
     paths = without_companions(path for pattern in patterns for path in expand(pattern))
+    own = own_reader(given.get("format"), paths[0])
+    options = Options.parse(given, own and own[1])
+    return _part_from_paths(patterns, paths, options, own is not None), options
+
+
+def _part_from_paths(patterns: list[str], paths: list[str], options: Options, is_own: bool) -> Part:
     builder = _Builder(", ".join(patterns), Index(patterns, paths, options), options)
-    first = builder.manifest(paths[0])
-    is_own = own_format(first) is not None
     if not is_own:
         options.refuse_extra()
         if (part := builder.index.load()) is not None:
@@ -71,10 +80,22 @@ def part_from_rows(rows: Iterable[Mapping[str, Any]], options: Options) -> Part:
     return builder.finish()
 
 
+def _part_from_dataset(dataset: Any, options: Options) -> Part:
+    options.refuse_extra()
+    options.root = options.root or os.getcwd()
+    name, identity = type(dataset).__name__, datasets.identity(dataset)
+    builder = _Builder(name, Index([identity or name, options.root], [], options), options)
+    builder.files.traceable, builder.is_held_named = False, identity is not None
+    builder.read(name, "dataset", lambda manifest: datasets.read(manifest, dataset))
+    return builder.finish()
+
+
 def _patterns(places: Place | Sequence[Place]) -> list[str]:
     listed = list(places) if isinstance(places, list | tuple) else [places]
     if not listed or not all(isinstance(p, str | os.PathLike) and os.fspath(p) for p in listed):
-        raise ConfigError(f"A corpus is a path, a URL or a list of those, not {places!r}.")
+        raise ConfigError(
+            f"A corpus is a path, a URL, a list of those or a data set, not {shown(places)}."
+        )
     paths = (os.fspath(place) for place in listed)  # type: ignore[arg-type]
     return [absolute(demo_manifest(p[5:]) if p.startswith("demo:") else p) for p in paths]
 
@@ -85,6 +106,8 @@ class _Builder:
         self.files, self.report = Files(), Report(options)
         self.decoder = TextReader(options.encoding, self.report.warn)
         self.held: list[Any] = []
+        # Whether the index's name stands for the audio in `held`, so that its scan may be kept.
+        self.is_held_named = False
         self.tables: list[Columns] = []
         self.formats: list[str] = []
         self.fields: list[str] | None = None
@@ -95,6 +118,7 @@ class _Builder:
     def read(self, path: str, kind: str = "", reader: Reader | None = None) -> None:
         """Add a manifest's rows, in the format that it is found to have unless that is given."""
         manifest, skipped = self.manifest(path), len(self.report.skipped)
+        dropped = self.report.dropped.copy()
         try:
             name, read = (kind, reader) if reader else find_format(manifest)
             rows = read(manifest)
@@ -102,6 +126,7 @@ class _Builder:
             self.formats.append(name)
         except ReadAgain:
             del self.report.skipped[skipped:]
+            self.report.dropped = dropped
             self.read(path, kind, reader)
 
     def _add(self, table: Table) -> None:
@@ -112,8 +137,12 @@ class _Builder:
             return
         draft = Draft(manifest.path, columns, self.report)
         del columns
-        roles = assign_roles(draft, manifest.options)
-        resolve_paths(draft, roles, manifest)
+        roles = assign_roles(draft, manifest)
+        resolve_paths(draft, roles, table)
+        labels.read_text_files(draft, manifest)
+        labels.apply_pattern(draft, table)
+        labels.set_constants(draft, manifest)
+        tidy_text(draft)
         check_blank_ids(draft)
         _attach_rates(draft)
         place_segments(draft, roles, table)
@@ -133,7 +162,8 @@ class _Builder:
         draft = Draft(self.name, stack(self.tables), self.report)
         settle_ids(draft)
         draft.drop_bad()
-        unstamped = scan_durations(draft, self.held, self.files, self.index.scan)
+        cache = self.index.scan if self.is_held_named or not self.held else None
+        unstamped = scan_durations(draft, self.held, self.files, cache)
         _check_durations(draft)
         draft.drop_bad()
         self._require_rows(len(draft))
@@ -145,6 +175,8 @@ class _Builder:
             "fingerprint": _fingerprint(draft),
             "audio_fields": self.fields,
             "skipped": self.report.skipped,
+            "dropped": +self.report.dropped,
+            "mixed": self.report.mixed,
             "warnings": self.report.warnings,
             "scanned_without_stamps": unstamped,
             "stale_with_audio": [str(path) for path in stale if path],
@@ -163,7 +195,9 @@ class _Builder:
         skipped = self.report.skipped
         self.report.check_share(self.name, count)
         if not count:
-            remedy = f"All are bad, such as {skipped[0][1]}" if skipped else "Check the file."
+            left_out = [f"{n} {reason}" for reason, n in (+self.report.dropped).items()]
+            remedy = f"It holds only {' and '.join(left_out)}." if left_out else "Check the file."
+            remedy = f"All are bad, such as {skipped[0][1]}" if skipped else remedy
             error = CorpusError(f"{self.name} has no utterances. {remedy}")
             # For `lengthwise inspect --check`, which lists them all.
             error.skipped = skipped  # type: ignore[attr-defined]

@@ -1,26 +1,36 @@
 """`Corpus`: the utterances of any format, as columns."""
 
 import logging
+import operator
 import os
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from itertools import islice
+from typing import Any, overload
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from lengthwise.data.audio import Source
 from lengthwise.data.corpus import selection, summaries
 from lengthwise.data.corpus.arrays import KEY, as_list, as_numpy, checksums
 from lengthwise.data.corpus.building import part_from_rows, read_part
+from lengthwise.data.corpus.conditions import DERIVED, Condition
+from lengthwise.data.corpus.datasets import MapDataset
 from lengthwise.data.corpus.part import Part
 from lengthwise.data.corpus.rows import Rows
 from lengthwise.data.corpus.view import View
 from lengthwise.data.readers import names
 from lengthwise.data.readers.options import Options
+from lengthwise.data.readers.report import printable, shown
 from lengthwise.errors import ConfigError, CorpusError
 
 Indices = Sequence[int] | np.ndarray
+
+_ROWS_AT_ONCE = 1024
 
 log = logging.getLogger("lengthwise")
 
@@ -48,7 +58,7 @@ class Corpus:
     @classmethod
     def read(
         cls,
-        path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
+        path: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | MapDataset,
         *,
         min_duration: float | None = None,
         max_duration: float | None = None,
@@ -58,6 +68,7 @@ class Corpus:
 
         Args:
             path: A file, folder, fsspec URL, glob or `{000..009}` range, or a list of those.
+                Or a Hugging Face `Dataset` or map-style torch `Dataset`, whose audio stays in it.
             min_duration: Leave out utterances of fewer seconds.
             max_duration: Leave out utterances of more seconds.
             **options: Any of the following.
@@ -67,7 +78,11 @@ class Corpus:
                   manifest's folder.
                 - `replacements`: values of other placeholders, or new places for path prefixes.
                 - `columns`: the manifest's name for a role or a new name, as in
-                  `{"text": "sentence"}`. None says that no column has the role.
+                  `{"text": "sentence"}`. A number is a position, from 0. None says that no
+                  column has the role.
+                - `pattern`: columns from the audio's path, as in `"{speaker}/{id}.wav"`.
+                - `set`: columns with one value for all rows, as in `{"language": "en"}`.
+                - `where`, `hours`, `seed`: which rows to keep, as for `filter`.
                 - `audio`: the audio columns, where a row has several.
                 - `segment_unit`: `"seconds"`, `"milliseconds"` or `"samples"`, for start and stop.
                 - `channel`: the channel to take, from 0. Default: the mean of all.
@@ -79,7 +94,9 @@ class Corpus:
                 - `features`, `frame_shift`, `cmvn`, `alignments`: read a Kaldi directory's
                   features instead of its audio.
         """
-        return cls._of(read_part(path, Options.parse(options)), min_duration, max_duration)
+        return read_corpus(
+            path, options | {"min_duration": min_duration, "max_duration": max_duration}
+        )
 
     @classmethod
     def from_rows(
@@ -96,15 +113,9 @@ class Corpus:
         directory), `{"file", "start", "stop"}` in samples, the bytes of a file, or an array or
         tensor of samples with the row's `sample_rate`. The options are those of `read`.
         """
-        return cls._of(part_from_rows(rows, Options.parse(options)), min_duration, max_duration)
-
-    @classmethod
-    def _of(cls, part: Part, min_duration: float | None, max_duration: float | None) -> "Corpus":
-        name, skipped = part.facts["name"], part.facts["skipped"]
-        if skipped:
-            log.warning("%s: skipped %d bad rows, such as %s", name, len(skipped), skipped[0][1])
-        corpus = cls(View([part]), name, {"bad": len(skipped)} if skipped else {})
-        return corpus.filter(min_duration=min_duration, max_duration=max_duration)
+        parsed = Options.parse(options)
+        limits = {"min_duration": min_duration, "max_duration": max_duration}
+        return _chosen(part_from_rows(rows, parsed), parsed, limits, seed=0)
 
     @classmethod
     def concat(cls, corpora: Iterable["Corpus"]) -> "Corpus":
@@ -128,6 +139,27 @@ class Corpus:
 
     def __len__(self) -> int:
         return len(self._view)
+
+    @overload
+    def __getitem__(self, index: int) -> dict[str, Any]: ...
+
+    @overload
+    def __getitem__(self, index: slice | Indices) -> "Corpus": ...
+
+    def __getitem__(self, index: Any) -> Any:
+        """One row as a dict that `from_rows` takes, or a corpus for a slice, a list or a mask."""
+        if isinstance(index, str):
+            raise TypeError(f"A corpus is indexed by row. For a column, use .values({index!r}).")
+        if isinstance(index, slice):
+            return self.select(np.arange(*index.indices(len(self))))
+        if np.ndim(index):
+            return self.select(index)
+        row = operator.index(index)
+        return next(self.take([row + len(self) if row < 0 else row]).dicts())
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        for start in range(0, len(self), _ROWS_AT_ONCE):
+            yield from self.take(range(start, min(start + _ROWS_AT_ONCE, len(self)))).dicts()
 
     def __repr__(self) -> str:
         return f"<Corpus {self.name}: {len(self)} utterances, {self.durations.sum() / 3600:.2f} h>"
@@ -225,23 +257,74 @@ class Corpus:
         return type(self)(view, self.name, self.dropped)
 
     def filter(
-        self, *, min_duration: float | None = None, max_duration: float | None = None
+        self,
+        *,
+        min_duration: float | None = None,
+        max_duration: float | None = None,
+        where: Mapping[str, Any] | None = None,
+        hours: float | None = None,
+        seed: int = 0,
     ) -> "Corpus":
-        """The utterances within these limits in seconds, both included. The rest are counted."""
-        outside = selection.outside_limits(self.durations, min_duration, max_duration)
-        if not outside:
-            return self
-        counts = {reason: int(mask.sum()) for reason, mask in outside.items()}
-        told = " and ".join(f"{count} {reason}" for reason, count in counts.items())
-        keep = ~np.logical_or.reduce(list(outside.values()))
-        if not keep.any():
-            raise CorpusError(
-                f"{self.name} has no utterances left after dropping {told}: they last from "
-                f"{self.durations.min():g} to {self.durations.max():g} s. Widen the limits."
+        """The utterances that pass. The rest are logged, and counted in `dropped`.
+
+        Args:
+            min_duration: The fewest seconds, included.
+            max_duration: The most seconds, included.
+            where: For each column a value, a list of values, or a mapping with `min`, `max` or
+                `not`. `duration` and `chars_per_second` count as columns.
+            hours: Of what passes, keep a random subset of at most this many hours.
+            seed: With the ids, decides that subset.
+        """
+        Options.parse({"where": where, "hours": hours, "seed": seed})
+        corpus = self
+        for name, given in (where or {}).items():
+            corpus = corpus._where(name, given)
+        durations = corpus.durations
+        if outside := selection.outside_limits(durations, min_duration, max_duration):
+            remedy = (
+                f"they last from {durations.min():g} to {durations.max():g} s. Widen the limits."
             )
+            corpus = corpus._without(outside, remedy)
+        if hours is None:
+            return corpus
+        total = corpus.durations.sum() / 3600
+        if total < hours:
+            log.warning("%s has %.3g hours, fewer than the %g asked for.", self.name, total, hours)
+        kept = selection.within_seconds(corpus._keys(), corpus.durations, hours * 3600, seed)
+        return corpus._without({f"beyond {hours:g} hours": ~kept}, "raise `hours`.")
+
+    def _where(self, name: str, given: Any) -> "Corpus":
+        is_derived = name in DERIVED and name not in self.columns
+        if is_derived and name != "duration":
+            self.column_named("text")
+        condition = Condition.parse(name if is_derived else self.column_named(name), given)
+        seen: set[int] = set()
+        keep = self._view.per_row(lambda part: condition.holds(part, seen))
+        if absent := [v for place, v in enumerate(condition.wanted or ()) if place not in seen]:
+            warning = f"{self.name} has no utterance whose {name} is one of {shown(absent)}."
+            if keep.any():
+                warnings.warn(printable(f"{warning} Check the spelling in `where`."), stacklevel=3)
+        remedy = "widen `where`."
+        if not keep.any() and not is_derived:
+            values = dict.fromkeys(map(shown, islice(self.values(name), 100_000)))
+            remedy = f"it has values such as {', '.join(list(values)[:8])}. Correct `where`."
+        return self._without({condition.describe(): ~keep}, remedy)
+
+    def _without(self, masks: Mapping[str, np.ndarray], remedy: str) -> "Corpus":
+        """Drop the rows of these masks, and count them under their reasons."""
+        counts = +Counter({reason: int(mask.sum()) for reason, mask in masks.items()})
+        if not counts:
+            return self
+        told = printable(" and ".join(f"{count} {reason}" for reason, count in counts.items()))
+        keep = ~np.logical_or.reduce(list(masks.values()))
+        if not keep.any():
+            raise CorpusError(f"{self.name} has no utterances left after dropping {told}: {remedy}")
         log.warning("%s: of %d utterances, dropped %s.", self.name, len(self), told)
-        dropped = Counter(self.dropped) + Counter(counts)
-        return type(self)(self._view.select(keep), self.name, dropped)
+        return type(self)(self._view.select(keep), self.name, Counter(self.dropped) + counts)
+
+    def _keys(self) -> np.ndarray:
+        """A checksum of each id."""
+        return self._view.per_row(lambda part: as_numpy(part.batch.column(KEY)))
 
     def split(
         self, size: float, *, seed: int = 0, by: str | None = None
@@ -253,8 +336,7 @@ class Corpus:
         """
         count = selection.wanted_count(size, len(self))
         if by is None:
-            keys = self._view.per_row(lambda part: as_numpy(part.batch.column(KEY)))
-            mask = selection.held_out(keys, count, seed)
+            mask = selection.held_out(self._keys(), count, seed)
         else:
             labels, groups = summaries.groups(self._view.pieces(self.column_named(by)))
             if "" in labels:
@@ -264,3 +346,37 @@ class Corpus:
                 raise CorpusError(f"{self.name} has one {by} only. Split it by utterance.")
             mask = selection.held_out_groups(groups, checksums(labels, len(labels)), count, seed)
         return self.select(~mask), type(self)(self._view.select(mask), self.name, {})
+
+
+def read_corpus(path: Any, options: Mapping[str, Any], seed: int = 0) -> Corpus:
+    """`Corpus.read`, with the seed of `hours` for where the options give none."""
+    options = dict(options)
+    limits = {name: options.pop(name, None) for name in ("min_duration", "max_duration")}
+    return _chosen(*read_part(path, options), limits, seed)
+
+
+def _chosen(part: Part, options: Options, limits: Mapping[str, Any], seed: int) -> Corpus:
+    name, skipped = part.facts["name"], part.facts["skipped"]
+    if skipped:
+        log.warning("%s: skipped %d bad rows, such as %s", name, len(skipped), skipped[0][1])
+    for reason, count in part.facts["dropped"].items():
+        log.warning("%s: left out %d %s.", name, count, reason)
+    corpus = Corpus(View([part]), name, +Counter(part.facts["dropped"], bad=len(skipped)))
+    for column, message in part.facts["mixed"].items():
+        if column not in (options.where or {}):
+            warnings.warn(message, stacklevel=4)
+    seed = seed if options.seed is None else options.seed
+    return corpus.filter(**limits, where=options.where, hours=options.hours, seed=int(seed))
+
+
+def shared_ids(corpora: Sequence[Corpus]) -> list[str]:
+    """The ids that more than one of these corpora have, sorted."""
+    keys = [corpus._keys() for corpus in corpora]
+    ordered = np.sort(np.concatenate(keys))
+    # Only the few rows whose checksums repeat are looked at.
+    repeated = pa.array(ordered[1:][ordered[1:] == ordered[:-1]])
+    uses = Counter[str]()
+    for corpus, own in zip(corpora, keys, strict=True):
+        if (rows := as_numpy(pc.is_in(pa.array(own), value_set=repeated))).any():
+            uses.update(set(corpus.select(rows).values("id")))
+    return sorted(name for name, count in uses.items() if count > 1)

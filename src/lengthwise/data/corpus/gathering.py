@@ -36,6 +36,9 @@ SOURCE_TYPES = {
     "rate": pa.int32(),
     "is_command": pa.bool_(),
     "cwd": TEXT,
+    "stated_rate": pa.int32(),
+    "overshoot": pa.float64(),
+    "item": pa.int64(),
 }
 
 
@@ -123,8 +126,8 @@ def _converted(column: str, values: Any, held: list[Any]) -> Iterator[tuple[str,
         values = array.to_pylist()
     kinds = set(map(type, values)) - {type(None)}
     if not kinds <= _TYPES.keys():
-        if _holds_audio(column, values):
-            yield from _flattened(column, [_as_source(value) for value in values], held)
+        if holds_audio(column, values):
+            yield from _flattened(column, [as_source(value) for value in values], held)
             return
         values = [value if value is None else _builtin(value) for value in values]
         kinds = set(map(type, values)) - {type(None)}
@@ -154,7 +157,7 @@ def _as_json(values: Iterable[Any]) -> pa.Array:
     return pa.array([v if v is None else json.dumps(v, default=_builtin) for v in values], TEXT)
 
 
-def _holds_audio(column: str, values: Sequence[Any]) -> bool:
+def holds_audio(column: str, values: Sequence[Any]) -> bool:
     name = canonical(column)
     named = name in AUDIO or name.endswith(("_wav", "_audio"))
     for value in values:
@@ -169,7 +172,7 @@ def _holds_audio(column: str, values: Sequence[Any]) -> bool:
     return False
 
 
-def _as_source(value: Any) -> Source | None:
+def as_source(value: Any) -> Source | None:
     if value is None or isinstance(value, Source):
         return value
     if isinstance(value, str | os.PathLike):
@@ -209,8 +212,10 @@ def _flattened(
     parts["cell_column"], parts["cell_row"] = zip(*(c or (None, None) for c in cells), strict=True)
     places = []
     for data in parts["data"]:
-        places.append(None if data is None else len(held))
-        held.extend([] if data is None else [data])
+        # All the items of a data set share one entry.
+        if data is not None and not (held and held[-1] is data):
+            held.append(data)
+        places.append(None if data is None else len(held) - 1)
     parts["data"] = places
     for name, kind in SOURCE_TYPES.items():
         default = Source._field_defaults.get(name)

@@ -23,6 +23,7 @@ def check_blank_ids(draft: Draft) -> None:
 
 
 def settle_ids(draft: Draft) -> None:
+    _set_aside_repeats(draft)
     given = draft.columns.get("id")
     if given is None or given.null_count:
         made = _made_ids(draft)
@@ -36,6 +37,21 @@ def settle_ids(draft: Draft) -> None:
                 "one, or make ids from the file names with the option columns: {id: null}."
             ),
         )
+
+
+def _set_aside_repeats(draft: Draft) -> None:
+    """On the Hugging Face Hub `id` often numbers the sentence, which several people read."""
+    if "id" not in draft or STEM not in draft:
+        return
+    ids, stems = draft.columns["id"], draft.columns[STEM]
+    if ids.null_count or stems.null_count or _first_uses(ids) is None:
+        return
+    if _first_uses(stems) is None:
+        draft.report.warn(
+            f"{draft.name}: its ids repeat, so ids are made from the audio's file names. The "
+            "column is kept as original_id."
+        )
+        draft.columns["original_id"] = draft.columns.pop("id")
 
 
 def _first_uses(values: pa.Array) -> np.ndarray | None:

@@ -13,7 +13,7 @@ from lengthwise.data.corpus.part import Part, checksum
 from lengthwise.data.io.caches import cache_path, caching
 from lengthwise.data.io.files import Files, absolute, stamp
 from lengthwise.data.io.remote import is_url
-from lengthwise.data.readers.options import Options
+from lengthwise.data.readers.options import CHOOSING, Options
 
 # A smaller corpus is read in less time than it takes to notice, and so is never stale.
 MIN_ROWS = 10_000
@@ -24,6 +24,8 @@ _READERS = 2
 class Index:
     def __init__(self, patterns: list[str], paths: list[str], options: Options) -> None:
         settings = vars(options) | {"root": options.root and absolute(options.root)}
+        for name in CHOOSING:
+            del settings[name]
         settings["format"] = getattr(options.format, "__qualname__", options.format)
         settings["replacements"] = {
             name: [value, absolute(value)] for name, value in options.replacements.items()

@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 import unicodedata
 
 import numpy as np
@@ -47,6 +48,21 @@ def parse_numbers(draft: Draft, labels: dict[str, str], decimal_comma: bool) -> 
     for name, column in parsed.items():
         written, draft.columns[name] = draft.columns[name], column
         _reject_unreadable(draft, labels[name], written, np.isinf(draft.numbers(name)))
+
+
+def as_numbers(column: pa.Array) -> np.ndarray:
+    """Any column as floats: NaN for a missing value, and infinity for one that is no number."""
+    if (numbers := _cast(column)) is None:
+        missing = pc.is_in(pc.ascii_lower(column), value_set=pa.array(_MISSING, TEXT))
+        numbers = _cast(pc.if_else(missing, text(None), column))
+    if numbers is not None:
+        # A true infinity, such as the SNR of clean audio, still compares.
+        return as_numpy(numbers).clip(-sys.float_info.max, sys.float_info.max)
+    encoded = column.fill_null("").dictionary_encode()
+    cells = list(map(_tidy, as_list(encoded.dictionary)))
+    marks = set(map(_decimal_mark, cells)) - {None}
+    mark = marks.pop() if len(marks) == 1 else None
+    return np.array([_parse(cell, mark) for cell in cells], float)[as_numpy(encoded.indices)]
 
 
 def _cast(column: pa.Array) -> pa.Array | None:

@@ -2,7 +2,10 @@
 
 import unicodedata
 
-from lengthwise.data.corpus.arrays import TEXT, as_list, as_numpy
+import numpy as np
+import pyarrow.compute as pc
+
+from lengthwise.data.corpus.arrays import TEXT, as_list, as_numpy, true_at
 from lengthwise.data.corpus.draft import Draft
 from lengthwise.data.readers import names
 from lengthwise.data.readers.report import shown
@@ -15,8 +18,17 @@ def warn_of_oddities(draft: Draft) -> None:
     if texts is not None and texts.null_count:
         draft.report.warn(
             f"{draft.name}: {texts.null_count} of {len(texts)} utterances have no transcript, "
-            f"such as {draft.where(int(as_numpy(texts.is_null()).argmax()))}."
+            f"such as {_name(draft, as_numpy(texts.is_null()))}. To leave them out, set the option "
+            "where: {text: {not: null}}."
         )
+    written = draft.columns.get("original_text")
+    if texts is not None and written is not None and written.type == TEXT:
+        blank = true_at(pc.and_(pc.equal(texts, ""), pc.not_equal(written, "")))
+        if blank.any():
+            draft.report.warn(
+                f"{draft.name}: {blank.sum()} utterances have an empty text but not an empty "
+                f"original_text, such as {_name(draft, blank)}. Fill it in."
+            )
     for name, column in draft.columns.items():
         if column.type == TEXT and names.canonical(name) in (*names.SPEAKER, "label"):
             labels = column.unique().drop_null()
@@ -25,6 +37,11 @@ def warn_of_oddities(draft: Draft) -> None:
                     f"{draft.name}: {name} has both {shown(twins[0])} and {shown(twins[1])}, which "
                     "count as two. If they are one, spell them alike."
                 )
+
+
+def _name(draft: Draft, mask: np.ndarray) -> str:
+    row = int(mask.argmax())
+    return f"{shown(draft.value('id', row))} in {draft.where(row)}"
 
 
 def _twins(labels: list[str]) -> tuple[str, str] | None:

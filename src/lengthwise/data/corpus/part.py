@@ -133,6 +133,9 @@ def sources_of(
         values("rate"),
         values("is_command", False),
         values("cwd"),
+        values("stated_rate"),
+        values("overshoot"),
+        values("item"),
     )
     return list(map(Source._make, zip(*parts, strict=False)))
 

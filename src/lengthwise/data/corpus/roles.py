@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 from lengthwise.data.corpus.arrays import JSON, TEXT, as_list, each, true_at
 from lengthwise.data.corpus.draft import Draft
 from lengthwise.data.readers import names
-from lengthwise.data.readers.manifest import FEATURES, FILE, STEM
+from lengthwise.data.readers.finder import Finder
+from lengthwise.data.readers.manifest import FEATURES, FILE, STEM, Manifest
 from lengthwise.data.readers.options import Options
 from lengthwise.data.readers.report import shown
 from lengthwise.errors import CorpusError
@@ -19,8 +20,9 @@ TIMES = {role: f"/{role}" for role in ("duration", "start", "stop", "channel")}
 _SAMPLED_ROWS = 64
 
 
-def assign_roles(draft: Draft, options: Options) -> dict[str, str]:
+def assign_roles(draft: Draft, manifest: Manifest) -> dict[str, str]:
     """Rename the columns for their roles in place. Returns each role's name in the manifest."""
+    options = manifest.options
     for name in (FILE, STEM):
         if name in draft and draft.columns[name].type != TEXT:
             del draft.columns[name]
@@ -29,11 +31,10 @@ def assign_roles(draft: Draft, options: Options) -> dict[str, str]:
     present = list(dict.fromkeys(filter(None, (n.partition("/")[0] for n in draft.columns))))
     chosen = _chosen_by_user(draft, options, present)
     free = [name for name in present if name not in chosen.values()]
-    fields = _choose_audio(draft, options, chosen, free)
+    fields = _choose_audio(draft, manifest, chosen, free)
     # Embedded audio is already cut, so times beside it describe the recording that it came from.
-    is_cut = any(
-        f"{chosen[field]}/{part}" in draft for field in fields for part in ("byte_size", "cell_row")
-    )
+    embedded = ("byte_size", "cell_row", "item")
+    is_cut = any(f"{chosen[field]}/{part}" in draft for field in fields for part in embedded)
     for role, aliases in names.ROLES.items():
         if role not in ("wav", *chosen, *(("start", "stop") if is_cut else ())):
             chosen[role] = _take(free, aliases)
@@ -41,8 +42,19 @@ def assign_roles(draft: Draft, options: Options) -> dict[str, str]:
         chosen["stop"] = _take(free, ["offset"])
     roles = {role: name for role, name in chosen.items() if name is not None}
     _rename(draft, roles, fields)
-    _tidy_text(draft)
+    if "text" not in options.columns:
+        _other_text(draft, is_keyed="id" not in options.columns and "id" not in roles)
     return roles
+
+
+def _other_text(draft: Draft, is_keyed: bool) -> None:
+    """Where no column has one of the text's usual names, copy one that has a rarer name."""
+    texts = [name for name, column in draft.columns.items() if column.type == TEXT]
+    if "text" not in draft and (name := names.first_of(texts, names.OTHER_TEXT)):
+        draft.columns["text"] = draft.columns[name]
+        # WeNet's lists have `key`, `wav` and `txt`.
+        if name == "txt" and is_keyed and "key" in texts:
+            draft.columns["id"] = draft.columns["key"]
 
 
 def _chosen_by_user(draft: Draft, options: Options, present: list[str]) -> dict[str, str | None]:
@@ -62,17 +74,17 @@ def _require(draft: Draft, present: list[str], wanted: str, hint: str) -> str:
 
 
 def _take(free: list[str], aliases: Iterable[str]) -> str | None:
-    known = {names.canonical(name): name for name in reversed(free)}
-    name = next((known[alias] for alias in aliases if alias in known), None)
+    name = names.first_of(free, aliases)
     if name is not None:
         free.remove(name)
     return name
 
 
 def _choose_audio(
-    draft: Draft, options: Options, chosen: dict[str, str | None], free: list[str]
+    draft: Draft, manifest: Manifest, chosen: dict[str, str | None], free: list[str]
 ) -> list[str]:
     """Enter the audio fields in `chosen`, and return their names."""
+    options = manifest.options
     if options.audio:
         for field in options.audio:
             if not chosen.get(field):
@@ -88,19 +100,34 @@ def _choose_audio(
     if main is None and len(described or listed) == 1:
         main = (described or listed).pop()
     if main is None and not described + listed:
-        main = _take(list(free), names.AUDIO)
+        main = _take(list(free), names.AUDIO) or _ids_of_audio(draft, manifest, chosen, free)
     if main is not None:
         listed = [name for name in listed if names.canonical(name).endswith(("_wav", "_audio"))]
     others = [name for name in free if name in described or name in listed]
     if main is None and not others:
         raise CorpusError(
-            f"{draft.name} has no audio column among {shown(free)}. Call it wav or path, or name "
-            "it with the option columns: {wav: NAME}."
+            f"{draft.name} has no audio column among {shown(free)}. Name it with the option "
+            "columns: {wav: NAME} or, if its ids are the audio files' names, set `root` to the "
+            "folder of those."
         )
     fields = ({"wav": main} if main else {}) | {name: name for name in others if name != "wav"}
     chosen |= fields
     free[:] = [name for name in free if name not in fields.values()]
     return list(fields)
+
+
+def _ids_of_audio(
+    draft: Draft, manifest: Manifest, chosen: dict[str, str | None], free: list[str]
+) -> str | None:
+    """The column of ids, if audio files of those names can be found."""
+    name = chosen.get("id") or names.first_of(free, (*names.ID, "key")) or next(iter(free), None)
+    if name is None or name not in draft:
+        return None
+    sample = as_list(draft.columns[name].slice(0, _SAMPLED_ROWS).cast(TEXT).drop_null())
+    if not any(map(Finder(manifest).candidates, map(str.strip, sample))):
+        return None
+    chosen.setdefault("id", name)
+    return name
 
 
 def _lists_audio(draft: Draft, name: str) -> bool:
@@ -150,14 +177,13 @@ def _as_text(draft: Draft, name: str, column: pa.Array) -> pa.Array:
     return pa.array(texts, TEXT)
 
 
-def _tidy_text(draft: Draft) -> None:
-    """Trim all text, and give an accent one spelling everywhere but in ids and paths."""
+def tidy_text(draft: Draft) -> None:
+    """Trim all text but paths, and give an accent one spelling everywhere but in ids."""
     for name, column in draft.columns.items():
-        is_path = name.endswith("/path")
-        if column.type != TEXT or ("/" in name and not is_path and name not in TIMES.values()):
+        if column.type != TEXT or ("/" in name and name not in TIMES.values()):
             continue
         column = pc.utf8_trim_whitespace(column)
-        is_label = not is_path and name not in ("id", "alignments") and not name.startswith("feats")
+        is_label = name not in ("id", "alignments") and not name.startswith("feats")
         if is_label and not pc.all(pc.string_is_ascii(column), min_count=0).as_py():
             composed = (cell and unicodedata.normalize("NFC", cell) for cell in each(column))
             column = pa.array(composed, TEXT, size=len(column))

@@ -1,6 +1,6 @@
 """The rows of one batch, as plain lists."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,6 +53,12 @@ class Rows:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    def dicts(self) -> Iterator[dict[str, Any]]:
+        """Each row by column. Its audio fields say where the audio is, and are not decoded."""
+        text = {} if self.texts is None else {"text": self.texts}
+        lists = {"id": self.ids, **self.sources, **text, "duration": self.durations, **self.columns}
+        return (dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True))
 
     def where(self, position: int) -> str:
         """The manifest, line and id of a row, for a message."""

@@ -45,7 +45,7 @@ def scan_durations(draft: Draft, held: list[Any], files: Files, cache: Path | No
     keys = _recording_keys(located, field).dictionary_encode()
     recording_of = as_numpy(keys.indices)
     first_places = np.unique(recording_of, return_index=True)[1]
-    scan = _Scan(keys.dictionary, None if held else cache)
+    scan = _Scan(keys.dictionary, cache)
     scan.run(draft.name, lambda span: sources(first_places[span]), draft.report.options.on_error)
 
     stamps, rates, frames = scan.found[recording_of].T
@@ -79,7 +79,8 @@ def scan_durations(draft: Draft, held: list[Any], files: Files, cache: Path | No
 
 
 def _recording_keys(located: dict[str, pa.Array], field: str) -> pa.Array:
-    parts = ("folder", "path", "byte_offset", "byte_size", "cell_column", "cell_row", "data", "cwd")
+    parts = ["folder", "path", "byte_offset", "byte_size", "cell_column", "cell_row"]
+    parts += ["data", "cwd", "item"]
     present = (located[name] for part in parts if (name := f"{field}/{part}") in located)
     return pc.binary_join_element_wise(*(c.cast(TEXT).fill_null("") for c in present), text("\0"))
 

@@ -2,14 +2,17 @@
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from lengthwise.data.audio import AudioError, AudioInfo, probe
+from lengthwise.data.corpus.arrays import TEXT
 from lengthwise.data.corpus.draft import Draft
 from lengthwise.data.corpus.numbers import parse_numbers
 from lengthwise.data.corpus.part import sources_of
 from lengthwise.data.corpus.roles import TIMES
 from lengthwise.data.readers import names
 from lengthwise.data.readers.manifest import Table
+from lengthwise.data.readers.options import Options
 from lengthwise.errors import CorpusError
 
 DURATION = TIMES["duration"]
@@ -19,6 +22,7 @@ _SURELY_SECONDS = 120
 
 def place_segments(draft: Draft, roles: dict[str, str], table: Table) -> None:
     """Leave `/duration` in seconds, NaN where it must be measured, and the fields' segments."""
+    _sides_of_a_call(draft, roles, table.manifest.options)
     labels = {column: roles[role] for role, column in TIMES.items() if column in draft}
     parse_numbers(draft, labels, table.decimal_comma)
     durations = _stated_durations(draft, roles)
@@ -28,9 +32,40 @@ def place_segments(draft: Draft, roles: dict[str, str], table: Table) -> None:
         _share_segment(draft, fields)
         _apply_channel(draft, fields, table.manifest.options.channel)
         durations = _segment_durations(draft, fields[0], durations)
+    if table.measures:
+        durations[:] = np.nan
     for name in [*labels, *(f"{field}/duration" for field in fields)]:
         draft.columns.pop(name, None)
     draft.columns[DURATION] = pa.array(durations)
+
+
+def _sides_of_a_call(draft: Draft, roles: dict[str, str], options: Options) -> None:
+    """Channels may be called A and B, and a column `channel` of those needs no naming."""
+    name = TIMES["channel"] if TIMES["channel"] in draft else "channel"
+    if name not in draft or not draft.audio_fields() or not len(draft):
+        return
+    column = draft.columns[name]
+    if column.type == TEXT:
+        sides = pc.index_in(pc.utf8_upper(column), value_set=pa.array(["A", "B"], TEXT))
+        column = pc.coalesce(sides.cast(TEXT), column)
+    is_lettered = column.type == TEXT and not sides.null_count
+    if name == "channel":
+        is_chosen = options.channel is not None or "channel" in options.columns
+        if is_chosen or f"{draft.audio_fields()[0]}/channel" in draft:
+            return
+        # The files may have been split by channel already.
+        info = _recording(draft, 0)
+        if info is None or info.channels == 1:
+            return
+        if not is_lettered:
+            draft.report.warn(
+                f"{draft.name} has a column `channel`, but all channels of its audio are mixed. If "
+                "it counts from 0, set the option columns: {channel: channel}. To keep the mix, "
+                "set columns: {channel: null}."
+            )
+            return
+        roles["channel"] = name
+    draft.columns[TIMES["channel"]] = column
 
 
 def _is_whole(*columns: np.ndarray) -> bool:
@@ -161,7 +196,9 @@ def _share_segment(draft: Draft, fields: list[str]) -> None:
 def _apply_channel(draft: Draft, fields: list[str], default: int | None) -> None:
     chosen = draft.numbers(TIMES["channel"], np.nan if default is None else default)
     valid = np.isin(chosen, np.arange(2**15)) if TIMES["channel"] in draft else ~np.isnan(chosen)
-    draft.reject(~valid & ~np.isnan(chosen), "its channel is no whole number from 0. Correct it.")
+    draft.reject(
+        ~valid & ~np.isnan(chosen), "its channel is not A, B or a number from 0. Correct it."
+    )
     if valid.any():
         channels = pa.array(np.where(valid, chosen, 0).astype(np.int16), mask=~valid)
         for name in (f"{field}/channel" for field in fields):

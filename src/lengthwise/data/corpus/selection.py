@@ -1,4 +1,4 @@
-"""Duration limits, and a seeded validation set that does not depend on the order of the rows."""
+"""Duration limits, and seeded choices that do not depend on the order of the rows."""
 
 from numbers import Real
 
@@ -32,6 +32,17 @@ def held_out_groups(groups: np.ndarray, keys: np.ndarray, count: int, seed: int)
     totals = np.cumsum(np.bincount(groups, minlength=len(keys))[order])
     taken = int(np.abs(totals[:-1] - count).argmin()) + 1
     return np.isin(groups, order[:taken])
+
+
+def within_seconds(
+    keys: np.ndarray, durations: np.ndarray, seconds: float, seed: int
+) -> np.ndarray:
+    """A mask of random rows that last at most `seconds`. It only gains rows as that grows."""
+    # Inverted keys keep this draw apart from that of the validation set.
+    order = np.argsort(_shuffled(~keys, seed), kind="stable")
+    mask = np.zeros(len(keys), bool)
+    mask[order[: np.searchsorted(np.cumsum(durations[order]), seconds + 1e-6, "right")]] = True
+    return mask
 
 
 def _shuffled(keys: np.ndarray, seed: int) -> np.ndarray:

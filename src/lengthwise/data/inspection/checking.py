@@ -12,6 +12,8 @@ from lengthwise.data.audio.decoding import THREADS
 from lengthwise.data.corpus.corpus import Corpus
 from lengthwise.data.corpus.rows import Rows
 from lengthwise.data.features import FeatureReader
+from lengthwise.data.inspection import suspects
+from lengthwise.data.inspection.suspects import Suspect
 from lengthwise.data.io.progress import progress
 from lengthwise.errors import CorpusError
 
@@ -26,6 +28,9 @@ class Findings:
     rates: Counter[int] = field(default_factory=Counter)
     channels: Counter[int] = field(default_factory=Counter)
     problems: list[tuple[str, str]] = field(default_factory=list)
+    suspects: list[Suspect] = field(default_factory=list)
+    # Of each decoded utterance's samples, and 0 for one that has none.
+    digests: list[int] = field(default_factory=list)
 
 
 def examine(corpus: Corpus, rows: np.ndarray, *, decode: bool) -> Findings:
@@ -42,6 +47,8 @@ def examine(corpus: Corpus, rows: np.ndarray, *, decode: bool) -> Findings:
                 total.rates += found.rates
                 total.channels += found.channels
                 total.problems += found.problems
+                total.suspects += found.suspects
+                total.digests += found.digests
                 advance(found.examined)
     finally:
         pool.shutdown(cancel_futures=True)
@@ -52,12 +59,21 @@ def _examine(corpus: Corpus, numbers: np.ndarray, decode: bool) -> Findings:
     rows, found = corpus.take(numbers), Findings(len(numbers))
     if corpus.has_features:
         found.problems += _bad_features(rows)
+    found.digests = [0] * len(rows)
     for position, name in enumerate(rows.ids):
-        for index, sources in enumerate(rows.sources.values()):
+        for index, (field_name, sources) in enumerate(rows.sources.items()):
             try:
-                _examine_source(sources[position], found if index == 0 else Findings(), decode)
+                channels = _examine_source(sources[position], found if index == 0 else Findings())
+                mono, each = _decoded(sources[position], channels) if decode else (None, [])
             except AudioError as error:
                 found.problems.append((name, str(rows.explain(position, error))))
+                continue
+            if mono is not None:
+                where = rows.where(position) + (f", {field_name}" if len(rows.sources) > 1 else "")
+                for kind, score, why in suspects.in_samples(mono, each):
+                    found.suspects.append(Suspect(kind, score, name, f"{where}: {why}"))
+                if index == 0:
+                    found.digests[position] = suspects.digest(mono)
     return found
 
 
@@ -70,11 +86,19 @@ def _bad_features(rows: Rows) -> Iterator[tuple[str, str]]:
             yield name, str(rows.explain(position, error))
 
 
-def _examine_source(source: Source, found: Findings, decode: bool) -> None:
+def _examine_source(source: Source, found: Findings) -> int:
+    """Count its rate and channels, check its segment, and return how many channels are mixed."""
     info = probe(source)
     found.rates[info.rate] += 1
     found.channels[info.channels] += 1
-    if decode:
-        AudioReader(None).read(source)
-    else:
-        segment_frames(source, info)
+    segment_frames(source, info)
+    return info.channels if source.channel is None else 1
+
+
+def _decoded(source: Source, channels: int) -> tuple[np.ndarray, list[np.ndarray]]:
+    """The samples that training would get, and those of each channel that went into them."""
+    reader = AudioReader(None)
+    mono = reader.read(source)
+    if channels == 1:
+        return mono, [mono]
+    return mono, [reader.read(source._replace(channel=number)) for number in range(channels)]

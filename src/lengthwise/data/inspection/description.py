@@ -1,20 +1,30 @@
 """The figures that describe a corpus, as plain values that JSON can hold."""
 
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from lengthwise.data.audio.cache_index import key_of
 from lengthwise.data.corpus.corpus import Corpus
-from lengthwise.data.inspection.checking import examine
+from lengthwise.data.inspection import suspects
+from lengthwise.data.inspection.checking import Findings, examine
+from lengthwise.data.inspection.suspects import Suspect
 from lengthwise.data.planning import Budget, Planner
+from lengthwise.data.readers.names import split_word
 from lengthwise.errors import CorpusError
 
 SAMPLED_HEADERS = 1000
 _BINS = 10
 
 
-def describe(corpus: Corpus, *, batch_seconds: float, check: bool) -> dict[str, Any]:
-    """With `check` all audio is decoded; otherwise the headers of an even sample are read."""
+def describe(
+    corpus: Corpus, *, batch_seconds: float, check: bool, splits: Mapping[str, Corpus] | None = None
+) -> dict[str, Any]:
+    """With `check` all audio is decoded; otherwise the headers of an even sample are read.
+
+    `splits` are parts of the corpus to compare, training first. By default its column says.
+    """
     durations = corpus.durations
     count = len(corpus) if check else min(len(corpus), SAMPLED_HEADERS)
     audio = examine(corpus, np.arange(count) * len(corpus) // count, decode=check)
@@ -46,7 +56,51 @@ def describe(corpus: Corpus, *, batch_seconds: float, check: bool) -> dict[str, 
         else None,
         "batches": _batches(corpus, batch_seconds),
         "problems": listed(problems),
+        "suspects": [each._asdict() for each in _suspects(corpus, audio, splits)] if check else [],
     }
+
+
+def is_training(name: str) -> bool | None:
+    """What a split's name says, if anything."""
+    word = split_word(name)
+    return None if word is None else word.startswith("train")
+
+
+def _suspects(
+    corpus: Corpus, audio: Findings, splits: Mapping[str, Corpus] | None
+) -> list[Suspect]:
+    digests = np.array(audio.digests, np.int64)
+    found = [*audio.suspects, *suspects.speaking_rates(corpus)]
+    found += suspects.two_transcripts(corpus, digests)
+    if splits := splits or _splits_by_column(corpus):
+        known = dict(zip(_keys(corpus), audio.digests, strict=False))
+        by_split = {split: _digests(split, known) for split in splits.values()}
+        training, *_ = splits.values()
+        for name, split in list(splits.items())[1:]:
+            found += suspects.shared(training, split, by_split, name)
+    return suspects.ranked(found)
+
+
+def _splits_by_column(corpus: Corpus) -> dict[str, Corpus]:
+    if "split" not in corpus.columns:
+        return {}
+    names = np.array([str(name) for name in corpus.values("split")])
+    kinds = {str(name): is_training(name) for name in np.unique(names)}
+    training = np.isin(names, [name for name, kind in kinds.items() if kind])
+    held = {name: corpus.select(names == name) for name, kind in kinds.items() if kind is False}
+    return {"": corpus.select(training), **held} if training.any() and held else {}
+
+
+def _keys(corpus: Corpus) -> Iterator[tuple[int, int]]:
+    return (key_of(row[field]) for field in corpus.audio_fields[:1] for row in corpus)
+
+
+def _digests(split: Corpus, known: Mapping[tuple[int, int], int]) -> np.ndarray:
+    """Nothing is decoded again, except rows that the whole left out for their ids."""
+    digests = np.array([known.get(key, -1) for key in _keys(split)], np.int64)
+    if len(rows := np.flatnonzero(digests < 0)):
+        digests[rows] = examine(split, rows, decode=True).digests
+    return digests
 
 
 def listed(problems: list[tuple[str, str]]) -> list[dict[str, str]]:

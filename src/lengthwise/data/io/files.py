@@ -57,6 +57,8 @@ class Files:
         self.stamps: dict[str, Any] = {}
         # False once something was read whose changes a stamp would not show.
         self.traceable = True
+        # What was worked out from listings, so that many manifests of one corpus share it.
+        self.memo: dict[Any, Any] = {}
 
     def exists(self, path: str) -> bool:
         if path not in self.stamps:
@@ -76,6 +78,11 @@ class Files:
 
     def walk(self, folder: str) -> list[str]:
         """Every file under `folder` that is not hidden, sorted, following links once."""
+        if folder not in self.memo:
+            self.memo[folder] = self._listing(folder)
+        return self.memo[folder]
+
+    def _listing(self, folder: str) -> list[str]:
         with reported(folder):
             if is_url(folder):
                 self.traceable = False

@@ -1,6 +1,7 @@
 """From corpus rows to the fields of a batch. This is what a worker runs."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from lengthwise.data.loading.buffers import allocate
 from lengthwise.data.loading.options import Options
 from lengthwise.data.loading.parcel import Padded, Parcel, stack_numbers
 from lengthwise.data.loading.schedule import Request
-from lengthwise.data.tokenizers import Tokenizer
+from lengthwise.data.tokenizers import Targets, Tokenizer
 from lengthwise.errors import ConfigError, CorpusError, LengthwiseError
 
 _FILLER_TRIES = 200
@@ -117,20 +118,26 @@ class BatchMaker:
         lists = {"id": rows.ids, **({} if rows.texts is None else {"text": rows.texts})}
         audio = self._decode(rows, keys, width)
         resized: Collection[int] = ()
+        examples: list[dict[str, Any]] = []
         if self._transforms or self._features is not None:
-            fields = self._transform(rows, lists | rows.columns, audio, keys, width, request)
+            examples, widths = self._transform(rows, lists | rows.columns, audio, keys, width)
+            fields = one_by_one.collate(examples, widths, request.shape is not None)
             resized = _resized(audio, fields)
         else:
             columns = {name: stack_numbers(values) for name, values in rows.columns.items()}
             fields = lists | audio | {k: v for k, v in columns.items() if k not in audio}
+        unknown = Counter[str]()
         if self._tokenizer is not None and "text" in fields:
-            fields |= self._tokenize(self._tokenizer, rows, fields["text"], token_width)
+            fields |= self._tokenize(self._tokenizer, rows, fields["text"], examples, token_width)
+            if self._transforms:
+                unknown = targets.made_unknown(self._tokenizer, rows.texts, fields)
         if self._label_column is not None:
             values = (lists | rows.columns)[self._label_column]
             known = self._class_ids.get
             ids = [_UNSEEN_CLASS if x is None else known(str(x), _UNSEEN_CLASS) for x in values]
             fields["label"] = np.array(ids, np.int64)
-        return Parcel(fields, resized=resized if self._crop is None else range(len(copies)))
+        resized = resized if self._crop is None else range(len(copies))
+        return Parcel(fields, resized=resized, unknown=unknown)
 
     def _decode(self, rows: Rows, keys: list[int], width: int) -> dict[str, Padded]:
         crops = None
@@ -165,8 +172,8 @@ class BatchMaker:
         audio: dict[str, Padded],
         keys: list[int],
         width: int,
-        request: Request,
-    ) -> dict[str, Any]:
+    ) -> tuple[list[dict[str, Any]], dict[str, int]]:
+        """Each row as an example, and the least width of each padded field."""
         rate = self._options.sample_rate
         widths = dict.fromkeys(audio, width)
 
@@ -182,26 +189,32 @@ class BatchMaker:
             arguments = (self._transforms, keys[at], rate, tuple(audio))
             return one_by_one.apply_transforms(example, *arguments)
 
-        examples = _for_each(make_example, range(len(rows)))
-        return one_by_one.collate(examples, widths, request.shape is not None)
+        return _for_each(make_example, range(len(rows))), widths
 
     def _tokenize(
-        self, tokenizer: Tokenizer, rows: Rows, texts: list[str | None], width: int
+        self,
+        tokenizer: Tokenizer,
+        rows: Rows,
+        texts: list[str | None],
+        examples: list[dict[str, Any]],
+        width: int,
     ) -> dict[str, Any]:
         if None in texts and self._split != "predict":
             error = CorpusError(
-                "It has no transcript, though others have one. Add it, or set tokenizer=none if "
-                "the model needs no tokens."
+                "It has no transcript, though others have one. Add it, leave such rows out with "
+                "where: {text: {not: null}}, or set tokenizer=none if the model needs no tokens."
             )
             raise _FailedRows({at: error for at, text in enumerate(texts) if text is None})
         present = [text or "" for text in texts]
         if targets.has_plain_targets(tokenizer):
             return targets.plain_fields(_for_each(tokenizer.encode, present), tokenizer, width)
         columns = {"id": rows.ids, **rows.columns}
-        found = _for_each(
-            lambda at: tokenizer.targets(present[at], {k: v[at] for k, v in columns.items()}),
-            range(len(present)),
-        )
+
+        def targets_of(at: int) -> Targets:
+            row = {name: values[at] for name, values in columns.items()}
+            return tokenizer.targets(present[at], row | examples[at] if examples else row)
+
+        found = _for_each(targets_of, range(len(present)))
         return targets.prefixed_fields(found, tokenizer, width)
 
 

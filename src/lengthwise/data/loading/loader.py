@@ -1,6 +1,7 @@
 """The `DataLoader` that the data module returns."""
 
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from lengthwise.data.loading.origins import Origins
 from lengthwise.data.loading.parcel import Parcel
 from lengthwise.data.loading.schedule import Schedule
 from lengthwise.data.loading.skipping import SkipRecord
+from lengthwise.data.readers.report import shown
 from lengthwise.errors import LengthwiseError
 from lengthwise.padded import PaddedBatch
 
@@ -19,8 +21,8 @@ from lengthwise.padded import PaddedBatch
 class Feed:
     """The dataset of a `BatchLoader`: it takes a list of corpus rows."""
 
-    def __init__(self, maker: BatchMaker, record: SkipRecord) -> None:
-        self.maker, self.record = maker, record
+    def __init__(self, maker: BatchMaker, record: SkipRecord, unknown: Counter[str]) -> None:
+        self.maker, self.record, self.unknown = maker, record, unknown
         self.buffers = BufferPool()
 
     def __len__(self) -> int:
@@ -78,6 +80,14 @@ class BatchLoader(DataLoader):
                 "or leave them out to have them scanned.",
                 stacklevel=2,
             )
+        if new := [symbol for symbol in parcel.unknown if symbol not in self.dataset.unknown]:
+            warnings.warn(
+                f"Transforms put symbols into the text of {self.dataset.maker.corpus.name} that "
+                f"are outside the vocabulary and become the unknown id: {shown(new)}. A vocabulary "
+                "is learnt from the text before transforms, so give a tokenizer that has them.",
+                stacklevel=2,
+            )
+        self.dataset.unknown.update(parcel.unknown)
         try:
             if parcel.error is not None:
                 raise parcel.error

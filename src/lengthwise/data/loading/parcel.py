@@ -1,5 +1,6 @@
 """A batch on its way from a worker."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -35,6 +36,8 @@ class Parcel:
     rows: list[int] = field(default_factory=list)
     resized: Collection[int] = ()
     skipped: list[tuple[str, str]] = field(default_factory=list)
+    # Symbols outside the vocabulary that transforms brought into the text.
+    unknown: Counter[str] = field(default_factory=Counter)
     is_filler: bool = False
     is_over_budget: bool = False
     fairseq_ids: dict[str, int] | None = None

@@ -4,6 +4,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,14 @@ from lengthwise.data.loading.schedule import Driver, FrozenSchedule, Schedule
 from lengthwise.data.loading.skipping import SkipRecord
 from lengthwise.data.loading.splits import Splits
 from lengthwise.data.loading.state import read_state
+from lengthwise.data.loading.targets import doubtful_prefixes
 from lengthwise.data.loading.vocabulary import Vocabulary, report_unknown
 from lengthwise.data.planning import Planner
+from lengthwise.data.tokenizers import Tokenizer
+from lengthwise.errors import CorpusError
 
 _ROWS_AT_ONCE = 4096
+_MOST_TRIALS = 200
 
 
 class Pipeline:
@@ -40,6 +45,7 @@ class Pipeline:
         self._cache = None if folder is None else DecodedCache(folder, options.sample_rate)
         self._cached: set[str] = set()
         self._set_up: set[int] = set()
+        self._checked: list[tuple[str, Tokenizer]] = []
 
     def corpora(self, split: str) -> dict[str, Corpus]:
         return {name: each.corpus for name, each in self.splits.get(split).items()}
@@ -51,6 +57,8 @@ class Pipeline:
             if (split, name) not in self.records:
                 total = len(corpus) + len(unread)
                 self.records[split, name] = SkipRecord(split, total, self.options.max_skipped)
+                if split == "train" and driver.ranks()[0] == 0:
+                    self.vocabulary.report_no_text()
             record = self.records[split, name]
             record.file = skip_file or record.file
             # A corpus that was read with an on_error of its own has had its own limit.
@@ -72,7 +80,7 @@ class Pipeline:
             corpus, training = selection.corpus, split == "train"
             planner = sizing.make_planner(selection, training, self.options, tokenizer)
             self._planners[split, name] = planner
-            label = split if len(self.splits.get(split)) == 1 else f"{split}/{name}"
+            label = self._label(split, name)
             if reports:
                 sizing.report_over_budget(planner, corpus, f"the {label} split", training)
             if reports and tokenizer is not None and corpus.has_text:
@@ -81,24 +89,53 @@ class Pipeline:
                 )
         return self._planners[split, name]
 
-    def loaders(
-        self, split: str, driver: Driver, *, pin_memory: bool, frozen: bool
-    ) -> dict[str, BatchLoader]:
-        options, vocabulary = self.options, self.vocabulary
-        self.read(split, driver)
+    def _label(self, split: str, name: str) -> str:
+        return split if len(self.splits.get(split)) == 1 else f"{split}/{name}"
+
+    def check_prefixes(self, split: str, tokenizer: Tokenizer | None) -> None:
+        """Find a value for which the tokenizer's prefix has no token, before any batch needs it."""
+        if tokenizer is None or not tokenizer._prefix or (split, tokenizer) in self._checked:
+            return
+        for corpus in (corpus for corpus in self.corpora(split).values() if corpus.has_text):
+            for row, error in islice(doubtful_prefixes(tokenizer, corpus).items(), _MOST_TRIALS):
+                fault: Exception | None = corpus.take([row]).explain(0, error)
+                if self.options.pipeline(split == "train"):
+                    # A transform may set the column right, which only a real batch shows.
+                    trial = self._maker(corpus, split, tokenizer, None).make([row])
+                    fault = CorpusError(trial.skipped[0][1]) if trial.skipped else trial.error
+                if fault is not None and self.options.on_error == "raise":
+                    raise fault
+                if fault is not None:
+                    warnings.warn(f"{fault} All rows like it will be skipped.", stacklevel=2)
+                    break
+        self._checked.append((split, tokenizer))
+
+    def _maker(
+        self, corpus: Corpus, split: str, tokenizer: Tokenizer | None, classes: list[Any] | None
+    ) -> BatchMaker:
+        options = self.options
         for transform in options.pipeline(split == "train"):
             if id(transform) not in self._set_up and hasattr(transform, "setup"):
                 transform.setup()
                 self._set_up.add(id(transform))
         reader = AudioReader(options.sample_rate, threads=options.decode_threads, cache=self._cache)
+        return BatchMaker(corpus, split, options, reader, tokenizer, classes)
+
+    def loaders(
+        self, split: str, driver: Driver, *, pin_memory: bool, frozen: bool
+    ) -> dict[str, BatchLoader]:
+        options, vocabulary = self.options, self.vocabulary
+        self.read(split, driver)
+        self.check_prefixes(split, vocabulary.tokenizer)
         loaders = {}
         for name, corpus in self.corpora(split).items():
-            maker = BatchMaker(
-                corpus, split, options, reader, vocabulary.tokenizer, vocabulary.classes
-            )
+            maker = self._maker(corpus, split, vocabulary.tokenizer, vocabulary.classes)
             planner = self.planner(split, name, reports=driver.ranks()[0] == 0)
+            unknown = Counter[str]()
+            if vocabulary.tokenizer is not None and options.pipeline(split == "train"):
+                unknown = self.unknown_symbols.setdefault(self._label(split, name), unknown)
             loaders[name] = BatchLoader(
-                Feed(maker, self.records[split, name]),  # type: ignore[arg-type]
+                Feed(maker, self.records[split, name], unknown),  # type: ignore[arg-type]
                 batch_size=None,
                 sampler=(FrozenSchedule if frozen else Schedule)(planner, driver),
                 num_workers=options.num_workers,

@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from numbers import Real
@@ -11,12 +12,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lengthwise.data.corpus import Corpus
+from lengthwise.data.corpus.corpus import read_corpus, shared_ids
+from lengthwise.data.corpus.datasets import is_dataset
 from lengthwise.data.loading.options import Options
 from lengthwise.data.readers import without_companions
+from lengthwise.data.readers.options import CHOOSING
+from lengthwise.data.readers.report import shown
 from lengthwise.errors import ConfigError
 
 SPLITS = ("train", "val", "test", "predict")
 _PLACES = (str, os.PathLike, Corpus)
+_FILTERS = ("min_duration", "max_duration", *CHOOSING)
 # Keys that mark a mapping as one corpus with its path forgotten, rather than as sets by name.
 _OPTION_KEYS = {"name", "weight", "root", "format", "encoding", "audio", "columns", "channel"}
 
@@ -71,6 +77,7 @@ class Splits:
     def _read_training(self) -> None:
         entries, options = self._entries["train"], self._options
         parts = [self._corpus(entry) for entry in entries]
+        _warn_of_shared_ids(parts)
         weights = None
         if len(parts) > 1 and any(entry.weight is not None for entry in entries):
             weights = [entry.weight or 1.0 for entry in entries]
@@ -117,14 +124,26 @@ class Splits:
 
     def _corpus(self, entry: Entry) -> Corpus:
         if isinstance(entry.place, Corpus):
-            return entry.place
+            filters: dict[str, Any] = {"seed": int(self._options.seed), **entry.options}
+            return entry.place.filter(**filters)
         shared: dict[str, Any] = {}
         if self._options.channel is not None:
             shared["channel"] = self._options.channel
         if self._options.on_error == "skip":
             # The limit is applied later, to these and the failures in decoding together.
             shared |= {"on_error": "skip", "max_skipped": 1.0}
-        return Corpus.read(entry.place, **shared | entry.options)
+        return read_corpus(entry.place, shared | entry.options, self._options.seed)
+
+
+def _warn_of_shared_ids(parts: list[Corpus]) -> None:
+    """Such utterances get the same crops and augmentation, and fall on one side of a split."""
+    if len(parts) > 1 and (shared := shared_ids(parts)):
+        warnings.warn(
+            f"{len(shared)} ids are in more than one training corpus, such as {shown(shared[0])}. "
+            "All are trained on. If they are the same utterances, list those once; if not, give "
+            "them different ids, since crops, augmentation and val_fraction go by the id.",
+            stacklevel=2,
+        )
 
 
 def _joined(parts: list[Corpus]) -> Corpus:
@@ -144,12 +163,16 @@ def _entries(split: str, given: Any) -> list[Entry]:
         return [
             entry for each in without_companions(list(given)) for entry in _entries(split, each)
         ]
-    if isinstance(given, _PLACES):
+    if isinstance(given, _PLACES) or is_dataset(given):
         return [Entry(given, None, None, {})]
     if not isinstance(given, Mapping):
         raise ConfigError(
-            f"{split} must be a path or URL, a mapping with a path, a Corpus or a list of those, "
-            f"but is {given!r}."
+            f"{split} must be a path or URL, a mapping with a path, a Corpus, a map-style data "
+            f"set or a list of those, but is {given!r}."
+        )
+    if split == "train" and type(given).__name__ == "DatasetDict" and len(given) > 1:
+        raise ConfigError(
+            f"train is a DatasetDict with the splits {list(given)}. Give one of them."
         )
     if given.get("path") is not None:
         return [_mapped_entry(split, dict(given))]
@@ -172,9 +195,9 @@ def _mapped_entry(split: str, options: dict[str, Any]) -> Entry:
         raise ConfigError(f"Only training corpora take a weight: {split} is seen whole, once.")
     if weight is not None and not (isinstance(weight, Real) and 0 < float(weight) < math.inf):
         raise ConfigError(f"The weight of {place} must be a number above 0, but is {weight!r}.")
-    if isinstance(place, Corpus) and options:
+    if isinstance(place, Corpus) and (late := [key for key in options if key not in _FILTERS]):
         raise ConfigError(
-            f"{split} holds a Corpus, which is read already. Pass {', '.join(options)} to "
+            f"{split} holds a Corpus, which is read already. Pass {', '.join(late)} to "
             "Corpus.read instead."
         )
     weight = None if weight is None else float(weight)
@@ -186,6 +209,7 @@ def _names(entries: list[Entry]) -> list[str]:
 
     def tail(entry: Entry) -> tuple[str, ...]:
         place = entry.place.name if isinstance(entry.place, Corpus) else entry.place
+        place = type(place).__name__ if is_dataset(place) else place
         path = PurePath(place[0] if isinstance(place, list | tuple) else place)
         return (*path.parts[-2:-1], path.name.partition(".")[0] or "corpus")
 

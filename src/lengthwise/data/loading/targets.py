@@ -1,13 +1,16 @@
 """The token fields of a batch."""
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
+from lengthwise.data.corpus import Corpus
 from lengthwise.data.loading.parcel import Padded
 from lengthwise.data.tokenizers import Targets, Tokenizer
+from lengthwise.errors import CorpusError
 
 
 def has_plain_targets(tokenizer: Tokenizer) -> bool:
@@ -42,6 +45,31 @@ def prefixed_fields(rows: Sequence[Targets], tokenizer: Tokenizer, width: int) -
     if any(skips):
         fields["tokens_skip"] = np.array(skips, np.int64)
     return fields
+
+
+def made_unknown(
+    tokenizer: Tokenizer, before: Sequence[str | None] | None, fields: dict[str, Any]
+) -> Counter[str]:
+    """The symbols outside the vocabulary that a batch's text has, and had not in the corpus."""
+    if tokenizer.unk_id is None or not (fields["tokens"].data == tokenizer.unk_id).any():
+        return Counter()
+    return tokenizer.count_unknown(fields["text"]) - tokenizer.count_unknown(before or [])
+
+
+def doubtful_prefixes(tokenizer: Tokenizer, corpus: Corpus) -> dict[int, CorpusError]:
+    """For each value of the prefix's columns that gives no token, its first row and the error."""
+    names = tokenizer._prefix_columns()
+    present = [name for name in names if name in ("id", *corpus.columns)]
+    first_rows: dict[tuple[Any, ...], int] = {} if present else {(): 0}
+    for row, values in enumerate(zip(*map(corpus.values, present), strict=True)):
+        first_rows.setdefault(tuple(v if v is None else str(v) for v in values), row)
+    errors = {}
+    for row in first_rows.values():
+        try:
+            tokenizer.prefix(corpus[row])
+        except CorpusError as error:
+            errors[row] = error
+    return errors
 
 
 def _pad(rows: Sequence[list[int]], pad_id: int, width: int) -> Padded:

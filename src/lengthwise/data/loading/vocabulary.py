@@ -1,5 +1,6 @@
 """The tokenizer and the class labels: learnt from the training split, or restored."""
 
+import logging
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -10,10 +11,13 @@ from lengthwise.data.corpus import Corpus
 from lengthwise.data.loading.feature_sizes import count_classes, feature_size
 from lengthwise.data.loading.memo import Memo
 from lengthwise.data.loading.splits import Splits
+from lengthwise.data.readers.names import SPEAKER, canonical
+from lengthwise.data.readers.report import shown
 from lengthwise.data.tokenizers import Tokenizer, make_tokenizer, restore_tokenizer
 from lengthwise.errors import ConfigError
 
 NO_TOKENIZER = "none"
+_NOT_TEXT = (*SPEAKER, "label", "split")
 _FROM_WHERE = "Give a training split, or a checkpoint as ckpt_path or vocabulary_from."
 
 
@@ -61,8 +65,43 @@ class Vocabulary:
         if training is not None and training.has_text:
             return self._fitted(self._given or make_tokenizer("char"), training)
         if self._given is not None:
-            raise ConfigError(f"The tokenizer has no transcripts to learn from. {_FROM_WHERE}")
+            raise ConfigError(f"The tokenizer has no transcripts to learn from. {self.remedy()}")
         return None
+
+    def early_tokenizer(self, is_training: bool) -> Tokenizer | None:
+        """The tokenizer, if the user gave it a prefix and it needs no checkpoint to be ready."""
+        if self._given is None or not self._given._prefix:
+            return None
+        return self.tokenizer if is_training or self._given.is_fitted else None
+
+    def remedy(self) -> str:
+        """What to do about having no transcripts to learn from."""
+        if self._is_off or (training := self._training) is None or training.has_text:
+            return (
+                "Give a training split with text, a fitted tokenizer, or a checkpoint as ckpt_path "
+                "or vocabulary_from."
+            )
+        has = (
+            f"the columns {shown(list(training.columns))}"
+            if training.columns
+            else "no other column"
+        )
+        return (
+            f"The training split {training.name} has no text, and {has}. If a column holds the "
+            "transcripts, name it with the option columns: {text: NAME}."
+        )
+
+    def report_no_text(self) -> None:
+        """Say that training has no text, unless it is evidently meant to have none."""
+        training = self._training
+        if training is None or training.has_text or self._is_off or self._label is not None:
+            return
+        message = f"{self.remedy()} If the model needs none, set tokenizer=none."
+        others = [name for name in training.columns if canonical(name) not in _NOT_TEXT]
+        if not training.has_features and any(isinstance(training[0][n], str) for n in others):
+            warnings.warn(message, stacklevel=2)
+        elif not training.has_features:
+            logging.getLogger("lengthwise").warning(message)
 
     def _fitted(self, tokenizer: Tokenizer, training: Corpus) -> Tokenizer:
         # The user's own instance must itself be fitted, and their own class may have changed.

@@ -1,9 +1,10 @@
-"""CSV and TSV with a header: SpeechBrain's, a spreadsheet's, or a plain `path,text` table."""
+"""CSV and TSV: SpeechBrain's, a spreadsheet's, or a list such as `path|text` with no header."""
 
 import csv
 import re
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -15,9 +16,11 @@ import pyarrow.csv as arrow_csv
 from lengthwise.data.io.limits import MAX_COLUMNS, MAX_LINE_BYTES
 from lengthwise.data.readers import names
 from lengthwise.data.readers.header import Header, find_header
+from lengthwise.data.readers.headerless import plain_line
 from lengthwise.data.readers.manifest import Block, Items, Manifest, Table
 from lengthwise.data.readers.report import shown
 from lengthwise.errors import CorpusError
+from lengthwise.kaldi.keyed import keyed_lines
 
 _BLOCK_LINES = 8192
 _QUOTED_CELL = re.compile(r'"[^"]*(?:""[^"]*)*"')
@@ -27,9 +30,17 @@ _SWALLOWED_ROW = re.compile(rf"\n.*(?:{names.AUDIO_SUFFIX})(?:[,;\t|]|$)", re.I 
 
 def read(manifest: Manifest, rows: Items | None = None) -> Table:
     """The table, with its `blocks` or with the `rows` that another reader makes of those."""
+    header = _require_header(manifest)
+    rows = rows or (_by_position(manifest, header, block) for block in blocks(manifest))
     # Spreadsheets that separate cells by semicolons do so because the comma is their decimal.
-    decimal_comma = _require_header(manifest).separator == ";"
-    return Table(manifest, rows or blocks(manifest), decimal_comma)
+    return Table(manifest, rows, decimal_comma=header.separator == ";", is_bare=not header.line)
+
+
+def _by_position(manifest: Manifest, header: Header, block: Block) -> Block:
+    """Columns that the options call by their position get that as their name."""
+    asked = {name for name in manifest.options.asked if name.isdecimal()} - set(header.names)
+    renamed = {name: str(n) for n, name in enumerate(header.names) if str(n) in asked}
+    return Block(block.lines, {renamed.get(k, k): cells for k, cells in block.columns.items()})
 
 
 def blocks(
@@ -41,6 +52,9 @@ def blocks(
     format has no quoting, and only clear signs that a spreadsheet saved it say otherwise.
     """
     header = _require_header(manifest)
+    if header.separator == " ":
+        yield from _keyed_blocks(manifest, header)
+        return
     quoting = manifest.options.quoting
     if quoting is None:
         quoting = header.separator in ",;" or header.quoted
@@ -70,6 +84,15 @@ def blocks(
             block = Block(block.lines, cells)
         if block:
             yield block
+
+
+def _keyed_blocks(manifest: Manifest, header: Header) -> Iterator[Block]:
+    reject = partial(manifest.report.reject, manifest.path)
+    rows = keyed_lines(map(plain_line, manifest.lines()), reject)
+    while chunk := list(islice(rows, _BLOCK_LINES)):
+        lines, keys, values = zip(*chunk, strict=True)
+        names = header.names if len(header.names) > 1 or not any(values) else ["path", "text"]
+        yield Block(lines, dict(zip(names, (keys, values), strict=False)))
 
 
 def _plain_block(header: Header, chunk: list[str], done: int) -> Block | None:
@@ -105,9 +128,9 @@ def _require_header(manifest: Manifest) -> Header:
         if first is None:
             raise CorpusError(f"{manifest.path} is empty. Write or export it again.")
         raise CorpusError(
-            f"{manifest.path} is in no known format, and has no header that names an audio "
-            f"column; it starts with {shown(first)}. If it is a table, put a line such as "
-            "`path,text` above the rows, or name its audio column with columns: {wav: NAME}."
+            f"{manifest.path} is in no known format, and no column of it names audio files in or "
+            f"near {manifest.root}; it starts with {shown(first)}. If it lists utterances, set "
+            "`root` to the folder of their audio. For another format, give your own reader."
         )
     where = f"{manifest.path}, line {header.line}"
     if len(header.names) > MAX_COLUMNS:
@@ -230,8 +253,9 @@ def _repair(manifest: Manifest, header: Header, row: list[str], line: int) -> bo
         if len(row) > width
         else "Complete or delete the row; if it is the last, the file may be cut short."
     )
+    model = "the header" if header.line else "the first row"
     cells = shown(header.separator.join(row))
-    manifest.reject(line, f"{len(row)} cells where the header has {width}: {cells}. {remedy}")
+    manifest.reject(line, f"{len(row)} cells where {model} has {width}: {cells}. {remedy}")
     return False
 
 

@@ -1,10 +1,12 @@
 """Finding the header and the separator of a table among the first lines of a file."""
 
 import csv
+import re
 from typing import NamedTuple
 
 from lengthwise.data.io.limits import MAX_COLUMNS
 from lengthwise.data.readers import names
+from lengthwise.data.readers.headerless import infer_columns
 from lengthwise.data.readers.manifest import Manifest
 
 _SEPARATORS = ",\t;|"
@@ -12,6 +14,8 @@ _SEARCHED_LINES = 50
 
 
 class Header(NamedTuple):
+    """`line` is 0 for a list that has none, whose `names` were inferred."""
+
     line: int
     separator: str
     names: list[str]
@@ -20,19 +24,32 @@ class Header(NamedTuple):
 
 
 def find_header(manifest: Manifest) -> Header | None:
+    """The table's header, written or inferred. None if the file is no table of audio."""
+    if header := _written_header(manifest):
+        return header
+    inferred = infer_columns(manifest)
+    quoted = manifest.head_text.lstrip().startswith('"')
+    return inferred and Header(0, *inferred, quoted, "\n")
+
+
+def _written_header(manifest: Manifest) -> Header | None:
     """The line that names most known columns, or else the last line above the first audio path."""
-    options = manifest.options
-    asked = [*options.columns.values(), *(options.audio or ())]
-    known = names.KNOWN | {names.canonical(name) for name in asked if name}
+    asked = {names.canonical(name) for name in manifest.options.asked}
+    # Only pandas writes numbers as a header. Otherwise they are positions.
+    if not re.match(r"[,;\t|]?0[,;\t|]1\b", manifest.head_text):
+        asked = {name for name in asked if not name.isdecimal()}
+    known = names.KNOWN | asked | {*names.OTHER_TEXT, *names.TEXT_FILE}
     best, best_score, above = None, 0, None
-    for number, line in enumerate(manifest.head_text.split("\n")[:_SEARCHED_LINES], 1):
+    for number, line in enumerate(
+        manifest.head_text.split("\n", _SEARCHED_LINES)[:_SEARCHED_LINES], 1
+    ):
         splits = {separator: _split(line, separator) for separator in _SEPARATORS}
         if any(names.names_audio(cell) for cells in splits.values() for cell in cells):
             if above is None and all(len(cells) == 1 for cells in splits.values()):
                 # A bare list of files needs no header.
                 return Header(0, "\t", ["path"], '"' in line, "path")
             if best_score > 1 or above is None:
-                break
+                return best
             # One known word is as likely a title as a header.
             return best if best and len(best.names) >= len(above.names) else above
         headers = [_header(number, line, *split) for split in splits.items()]
@@ -43,6 +60,9 @@ def find_header(manifest: Manifest) -> Header | None:
             score = len(known.intersection(header.names))
             if score > best_score:
                 best, best_score = header, score
+    # In a list of ids and their text, a short transcript may well be a known word.
+    if best and best_score == 1 and asked.union(names.AUDIO, names.ID).isdisjoint(best.names):
+        return best if best.line == 1 and not any(map(str.isdecimal, best.names[0])) else None
     return best
 
 

@@ -1,13 +1,15 @@
 """The records of a JSON Lines file, a JSON array or an object keyed by id, with their lines."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from lengthwise.data.io.limits import MAX_JSON_DEPTH
+from lengthwise.data.io.limits import MAX_DOCUMENT_BYTES, MAX_JSON_DEPTH
 from lengthwise.data.readers import names
 from lengthwise.data.readers.manifest import Manifest
 from lengthwise.data.readers.report import shown
@@ -37,6 +39,60 @@ def records(manifest: Manifest) -> Iterator[tuple[int, str | None, dict[str, Any
         else:
             why = f"{shown(value)} stands where an object of fields should. Correct or delete it."
             manifest.reject(line, why, key)
+
+
+def outer_keys(manifest: Manifest) -> dict[str, int]:
+    """The keys of the file's first object, up to one that holds a long value, and where each is."""
+    text, keys = manifest.head_text, {}
+    with contextlib.suppress(ValueError, RecursionError):
+        position = _expect(text, _skip(text, 0), "{")
+        while text.startswith('"', position):
+            key, position = _DECODER.raw_decode(text, position)
+            keys[key] = position = _expect(text, _skip(text, position), ":")
+            position = _expect(text, _skip(text, _DECODER.raw_decode(text, position)[1]), ",")
+    return keys
+
+
+def listed(manifest: Manifest, key: str) -> Iterator[tuple[int, None, dict[str, Any]]]:
+    """The records of an array under one of the `outer_keys`, in a file of any size."""
+    pieces, position, line, counted = manifest.pieces(), outer_keys(manifest)[key], 1, 0
+    text, mark = next(pieces), "["
+    while True:
+        try:
+            start = _skip(text, position)
+            if text.startswith("]", start) and mark == ",":
+                break
+            start = _expect(text, start, mark)
+            if text.startswith("]", start):
+                break
+            value, position = _DECODER.raw_decode(text, start)
+            _check_depth(text[start:position])
+        except (ValueError, RecursionError) as error:
+            # The record may only be incomplete so far. Doubling keeps the retries cheap.
+            size = len(text) - position
+            more = "".join(islice(pieces, size // 2**17 + 1)) if size < MAX_DOCUMENT_BYTES else ""
+            if not more or not _breaks_off(error):
+                line += text.count("\n", counted, getattr(error, "pos", position))
+                raise CorpusError(f"{manifest.path}, line {line}: {_explain(error)}") from None
+            line += text.count("\n", counted, position)
+            text, position, counted = text[position:] + more, 0, 0
+            continue
+        line, counted, mark = line + text.count("\n", counted, start), start, ","
+        if isinstance(value, dict):
+            yield line, None, value
+        else:
+            manifest.reject(line, f"{shown(value)} stands where an object of fields should.")
+    try:
+        parse('{"": [' + text[start:] + "".join(pieces))
+    except ValueError as error:
+        raise CorpusError(f"{manifest.path}, after {key!r}: {_explain(error)}") from None
+
+
+def _breaks_off(error: Exception) -> bool:
+    """Whether the fault is so near the end of the text that more text may mend it."""
+    return isinstance(error, json.JSONDecodeError) and (
+        len(error.doc) - error.pos < 16 or error.msg.startswith("Unterminated")
+    )
 
 
 def parse(text: str) -> Any:
@@ -146,7 +202,9 @@ def _check_depth(text: str) -> None:
         raise ValueError(f"JSON nesting is deeper than the limit of {MAX_JSON_DEPTH} levels")
 
 
-def _explain(error: ValueError) -> str:
+def _explain(error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return f"JSON nesting is deeper than the limit of {MAX_JSON_DEPTH} levels."
     if not isinstance(error, json.JSONDecodeError):
         return f"{error}. Check that this is the right file."
     if not error.doc[error.pos :].strip() or error.msg.startswith("Unterminated"):

@@ -11,6 +11,8 @@ from lengthwise.data.readers.report import locate, shown
 from lengthwise.errors import CorpusError
 
 _ARCHIVE_ENTRY = re.compile(r"(.+):(\d{1,18})")
+# What Kaldi's extract-segments allows.
+_OVERSHOOT_SECONDS = 0.5
 _LABELS = {"text": "text", "utt2spk": "speaker", "utt2lang": "language"}
 
 
@@ -110,7 +112,7 @@ def _recordings(manifest: Manifest) -> Iterator[tuple[int, str, Source]]:
             if source := _archived(manifest, entry[1], int(entry[2])):
                 yield line, key, source
             else:
-                why = f"{shown(value)} is no WAV inside an archive. List audio files or commands."
+                why = f"{shown(value)} is no audio inside an archive. List audio files or commands."
                 manifest.report.reject(path, line, key, why)
         elif value:
             yield line, key, Source(value)
@@ -119,13 +121,19 @@ def _recordings(manifest: Manifest) -> Iterator[tuple[int, str, Source]]:
 
 
 def _archived(manifest: Manifest, archive: str, offset: int) -> Source | None:
-    """A recording that `wav-copy` put in an archive; its RIFF header gives its size."""
+    """A recording in an archive, as `wav-copy` or ESPnet wrote it. Its header gives its size."""
     with manifest.open(manifest.resolve(archive)) as stream:
         stream.seek(offset)
-        header = stream.read(8)
-    if not header.startswith(b"RIFF"):
-        return None
-    return Source(archive, byte_offset=offset, byte_size=8 + int.from_bytes(header[4:], "little"))
+        header = stream.read(14)
+    if header.startswith(b"RIFF"):
+        size = 8 + int.from_bytes(header[4:8], "little")
+        return Source(archive, byte_offset=offset, byte_size=size)
+    # ESPnet writes AUDIO, the width of the size in bytes, the size, and a file of any format.
+    if header.startswith(b"AUDIO") and len(header) == 14 and 0 < header[5] < 8:
+        end = 6 + header[5]
+        size = int.from_bytes(header[6:end], "little")
+        return Source(archive, byte_offset=offset + end, byte_size=size)
+    return None
 
 
 def _segments(manifest: Manifest, path: str) -> Iterator[dict[str, Any]]:
@@ -153,5 +161,6 @@ def _segment(
         start=first,
         stop=None if last == -1 else last,
         in_seconds=True,
+        overshoot=_OVERSHOOT_SECONDS,
         channel=None if channel is None else int(channel),
     )

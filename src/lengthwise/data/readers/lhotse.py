@@ -141,7 +141,8 @@ def _audio(
     else:
         rate = recording["sampling_rate"]
         first = int(start * rate + 0.5)
-        source = source._replace(start=first, stop=first + int(duration * rate + 0.5))
+        last = first + int(duration * rate + 0.5)
+        source = source._replace(start=first, stop=last, stated_rate=round(rate))
     return {"wav": source._replace(duration=float(duration))}
 
 

@@ -33,8 +33,8 @@ _NOT_TEXT = {
     b"BZh9": "compressed with bzip2. Decompress it; only gzip is read in place",
     b"\xfd7zXZ": "compressed with xz. Decompress it; only gzip is read in place",
     b"\x28\xb5\x2f\xfd": "compressed with zstd. Decompress it; only gzip is read in place",
-    b"ARROW1": "an Arrow file. Export the data set with to_parquet",
-    b"\xff\xff\xff\xff": "an Arrow file. Export the data set with to_parquet",
+    b"ARROW1": "an Arrow file. Write it as Parquet",
+    b"\xff\xff\xff\xff": "an Arrow stream. Give the folder that save_to_disk wrote, or the Dataset",
     b"\x80": "a pickle, which is never loaded. Export it as CSV or JSON Lines",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the real file with git lfs pull",
 }
@@ -62,11 +62,16 @@ class Table(NamedTuple):
     Attributes:
         manifest: The file that they are from, with the root and options that apply to them.
         decimal_comma: Whether a comma in a number marks decimals, where the numbers do not tell.
+        is_bare: Whether the rows are little more than file names, so that more is worth learning
+            from those.
+        measures: Whether segments are held against their recordings at once, not when decoded.
     """
 
     manifest: "Manifest"
     rows: Items
     decimal_comma: bool = False
+    is_bare: bool = False
+    measures: bool = False
 
 
 @dataclass(frozen=True)
@@ -146,6 +151,10 @@ class Manifest:
         path = path or self.path
         return self.decoder.lines(partial(self.files.open, path, copy=True), path)
 
+    def pieces(self) -> Iterator[str]:
+        """The file's text a piece at a time, the first of which is `head_text`."""
+        return self.decoder.pieces(partial(self.files.open, self.path, copy=True), self.path)
+
     def text(self, path: str | None = None) -> str:
         path = path or self.path
         return self.decoder.whole(partial(self.files.open, path, copy=True), path)
@@ -153,6 +162,11 @@ class Manifest:
     def keyed(self, path: str) -> Iterator[tuple[int, str, str]]:
         """The number, key and value of each line of a table such as Kaldi's `text`."""
         return keyed_lines(self.lines(path), partial(self.report.reject, path))
+
+    def quiet(self) -> "Manifest":
+        """The same, for a trial reading: any fault is raised, and warnings are only collected."""
+        options = replace(self.options, on_error="raise")
+        return replace(self, options=options, report=Report(options, is_quiet=True))
 
     def reject(self, line: int | None, why: str, utterance: str | None = None) -> None:
         """Raise for one bad utterance or, if bad ones are skipped, record it and return."""

@@ -2,14 +2,21 @@
 
 import codecs
 import difflib
+import inspect
+import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from lengthwise.data.readers.patterns import compile_pattern
 from lengthwise.errors import ConfigError
 
 UNITS = ("seconds", "milliseconds", "samples")
+# These choose among the rows of a table, and do not change it.
+CHOOSING = ("where", "hours", "seed")
+# Users' own readers may have had options of these names before lengthwise did.
+_YIELDING = ("pattern", "set", *CHOOSING)
 
 
 @dataclass
@@ -32,12 +39,27 @@ class Options:
     frame_shift: float | None = None
     cmvn: bool | str = False
     alignments: str | list[str] | None = None
+    pattern: str | None = None
+    set: Mapping[str, Any] = field(default_factory=dict)
+    where: Mapping[str, Any] | None = None
+    hours: float | None = None
+    seed: int | None = None
     # Whatever else was given, for a user's own reader.
     extra: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> "Options":
+    def parse(cls, given: Mapping[str, Any], reader: Callable[..., Any] | None = None) -> "Options":
+        """Check the options, and set aside those that are meant for the user's own `reader`."""
+        extra = {k: v for k, v in given.items() if k not in _NAMES}
         known = {k: v for k, v in given.items() if k in _NAMES and v is not None}
+        parameters = inspect.signature(reader).parameters if reader else {}
+        takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
+        for name in (name for name in _YIELDING if name in given):
+            if name in parameters or takes_any:
+                extra[name] = given[name]
+                # With `**options` a reader may well ignore it, so it is applied here too.
+                if name in parameters or not _RULES[name][0](given[name]):
+                    known.pop(name, None)
         if isinstance(known.get("root"), os.PathLike):
             known["root"] = os.fspath(known["root"])
         if isinstance(known.get("audio"), str):
@@ -46,7 +68,17 @@ class Options:
             accepts, expected = _RULES.get(name, (lambda _: True, ""))
             if not accepts(value):
                 raise ConfigError(f"The corpus option {name} must be {expected}, not {value!r}.")
-        return cls(**known, extra={k: v for k, v in given.items() if k not in _NAMES})
+        columns = known.get("columns", {})
+        known["columns"] = {k: str(v) if type(v) is int else v for k, v in columns.items()}
+        options = cls(**known, extra=extra)
+        if options.pattern:
+            compile_pattern(options.pattern)
+        return options
+
+    @property
+    def asked(self) -> list[str]:
+        """The manifest's columns that these options name."""
+        return [name for name in (*self.columns.values(), *(self.audio or ())) if name]
 
     def refuse_extra(self) -> None:
         for name in self.extra:
@@ -80,7 +112,10 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "format": (lambda v: isinstance(v, str) or callable(v), "a name, an import path or a function"),
     "root": (lambda v: isinstance(v, str), "a path or URL"),
     "replacements": (lambda v: _maps_names(v, str, os.PathLike), "a mapping of names to paths"),
-    "columns": (lambda v: _maps_names(v, str, type(None)), "a mapping such as {text: sentence}"),
+    "columns": (
+        lambda v: _maps_names(v, str, int, type(None)) and bool not in map(type, v.values()),
+        "a mapping such as {text: sentence} or {text: 2}",
+    ),
     "audio": (_lists_names, "a column's name or a list of them"),
     "segment_unit": (lambda v: v in UNITS, f"one of {', '.join(UNITS)}"),
     "channel": (lambda v: type(v) is int and 0 <= v < 2**15, "a channel's number, from 0"),
@@ -90,4 +125,15 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "features": _FLAG,
     "on_error": (lambda v: v in ("raise", "skip"), "'raise' or 'skip'"),
     "max_skipped": (lambda v: type(v) in (int, float) and 0 <= v <= 1, "a share from 0 to 1"),
+    "pattern": (
+        lambda v: isinstance(v, str) and "{" in v,
+        "a path with a column's name in braces, such as '{speaker}/{id}.wav'",
+    ),
+    "set": (
+        lambda v: _maps_names(v, str, int, float),
+        "a mapping of columns to single values, such as {language: en}",
+    ),
+    "where": (lambda v: _maps_names(v, object), "a mapping such as {language: [en, de]}"),
+    "hours": (lambda v: type(v) in (int, float) and 0 < v < math.inf, "a number above 0"),
+    "seed": (lambda v: type(v) is int and v >= 0, "a whole number from 0"),
 }

@@ -9,15 +9,22 @@ under `METADATA_KEY`, with `version`, `audio_fields`, `digest` and `skipped`.
 import json
 import os
 import re
+import tarfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
+from urllib.parse import quote
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from lengthwise.data.audio.source import Fault, Source
+from lengthwise.data.audio.storage import open_blob
 from lengthwise.data.io import remote
 from lengthwise.data.io.files import reported
 from lengthwise.data.readers.manifest import Block, Manifest, Table
@@ -30,6 +37,10 @@ METADATA_KEY = b"lengthwise.shards"
 UNFINISHED = ".packing"
 _RANGE_COLUMNS = ("shard", "byte_offset", "byte_size")
 _JSON = "/json"
+_CHECKED_ROWS = 50_000
+_CONNECTIONS = 8
+# A tar header starts with this much of the name.
+_NAME_BYTES = 100
 SHARD_NAME = re.compile(r"shard-\d{6,}\.tar")
 
 
@@ -124,18 +135,63 @@ def read(manifest: Manifest) -> Table:
         audio=options.audio if is_chosen else fields,
         columns={**({} if "text" in names else {"text": None}), **options.columns},
     )
-    return Table(replace(manifest, options=options), _blocks(path, file, fields))
+    return Table(replace(manifest, options=options), _blocks(manifest, path, file, fields))
 
 
-def _blocks(path: str, file: pq.ParquetFile, fields: list[str]) -> Iterator[Block]:
+def _blocks(
+    manifest: Manifest, path: str, file: pq.ParquetFile, fields: list[str]
+) -> Iterator[Block]:
     folder, done = path.removesuffix(INDEX), 0
+    names: dict[str, list[tuple[int, str]]] = {}
+    count = file.metadata.num_rows
+    # Each look at a remote shard is a request.
+    step = max(1, count if remote.is_url(path) else count // _CHECKED_ROWS)
     with _explained(path):
         for batch in file.iter_batches():
             columns = dict(zip(batch.schema.names, batch.columns, strict=True))
             for field in fields:
                 columns[f"{field}/path"] = _shard_paths(folder, columns.pop(f"{field}/shard"))
+            _note_members(names, columns, fields[0], step)
             yield Block(range(done + 1, done + len(batch) + 1), columns)
             done += len(batch)
+    with ThreadPoolExecutor(_CONNECTIONS) as pool:
+        list(pool.map(partial(_check_shard, manifest), names, names.values()))
+
+
+def escape(text: str) -> str:
+    """WebDataset ends a key at its first dot and skips `__names__`; a slash would make a folder."""
+    escaped = quote(text, safe="").replace(".", "%2E")
+    return "%5F" + escaped[1:] if escaped.startswith("__") else escaped
+
+
+def _note_members(
+    names: dict[str, list[tuple[int, str]]], columns: dict[str, Any], field: str, step: int
+) -> None:
+    """Note the offset and id of every `step`th row, and of each shard's first and last."""
+    shards = columns[f"{field}/path"]
+    changes = np.flatnonzero(pc.not_equal(shards[1:], shards[:-1]).to_numpy(zero_copy_only=False))
+    rows = np.unique(np.r_[0 : len(shards) : step, changes, changes + 1, len(shards) - 1])
+    noted = (
+        c.take(rows).to_pylist() for c in (shards, columns[f"{field}/byte_offset"], columns["id"])
+    )
+    for shard, offset, name in zip(*noted, strict=True):
+        names.setdefault(shard, []).append((int(offset), str(name)))
+
+
+def _check_shard(manifest: Manifest, path: str, members: list[tuple[int, str]]) -> None:
+    """Hold the names in a shard against the index. What is missing or cut shows when decoded."""
+    if not remote.is_url(path):
+        manifest.files.exists(path)
+    with suppress(OSError, Fault):
+        for offset, name in members:
+            header = Source(path, byte_offset=offset - tarfile.BLOCKSIZE, byte_size=_NAME_BYTES)
+            with closing(open_blob(header, whole=True)) as blob:
+                found = bytes(blob.at(0, _NAME_BYTES))
+            if not found.startswith(f"{escape(name)}.".encode()[:_NAME_BYTES]):
+                raise CorpusError(
+                    f"{path} does not belong to the {INDEX} beside it: the utterance {name!r} is "
+                    f"not at byte {offset}. Copy the whole folder again, or pack the corpus again."
+                )
 
 
 @contextmanager
@@ -144,7 +200,7 @@ def _explained(path: str) -> Iterator[None]:
         yield
     except CorpusError:
         raise
-    except (pa.ArrowException, OSError, KeyError, ValueError) as error:
+    except (pa.ArrowException, OSError, KeyError, ValueError, TypeError) as error:
         raise CorpusError(
             f"{path} cannot be read ({error}). Copy it again, or pack the corpus again."
         ) from None

@@ -16,8 +16,11 @@ from lengthwise.data.readers import (
     kaldi,
     lhotse,
     librispeech,
+    nemo_tarred,
     packed,
     parquet,
+    saved_dataset,
+    segments,
     shar,
     webdataset,
 )
@@ -33,8 +36,7 @@ class Format(NamedTuple):
     read: Reader
 
 
-# In the order in which they are tried: the more particular first.
-BUILT_IN = {
+_FORMATS = {
     "packed": Format(packed.detect, packed.read),
     "kaldi": Format(kaldi.detect, kaldi.read),
     "lhotse_shar": Format(shar.detect, shar.read),
@@ -50,6 +52,24 @@ BUILT_IN = {
     "common_voice": Format(common_voice.detect, common_voice.read),
     "csv": Format(lambda manifest: True, delimited.read),
 }
+# Users may have registered readers of their own under these names, and those come first.
+_YIELDING = {
+    "hf_saved": Format(saved_dataset.detect, saved_dataset.read),
+    "nemo_tarred": Format(nemo_tarred.detect, nemo_tarred.read),
+    "transcripts": Format(folder.detect_tables, folder.read_with_tables),
+    **{name: Format(kind.detect, kind.read) for name, kind in segments.KINDS.items()},
+}
+BUILT_IN = _FORMATS | _YIELDING
+# The order in which formats are tried: the more particular first, and text after all else.
+_IN_FOLDERS = (
+    *("packed", "kaldi", "lhotse_shar", "hf_saved", "hf_audiofolder", "librispeech", "parquet"),
+    *("nemo_tarred", "webdataset", *segments.KINDS, "transcripts", "folder"),
+)
+_IN_FILES = (
+    *("packed", "kaldi", "lhotse_shar", "librispeech", "parquet", "webdataset", "folder", "lhotse"),
+    *("nemo_tarred", *segments.KINDS, "json", "fairseq_wav2vec", "fairseq_s2t", "common_voice"),
+    "csv",
+)
 _OTHER_NAMES = {
     "tsv": "csv",
     "speechbrain_csv": "csv",
@@ -59,7 +79,7 @@ _OTHER_NAMES = {
     "hf_parquet": "parquet",
     "lhotse_cuts": "lhotse",
 }
-_registered: dict[str, Format] = {}
+_registered: dict[str, tuple[UserReader, Callable[[str], bool] | None]] = {}
 
 
 def register_reader(
@@ -74,9 +94,9 @@ def register_reader(
         detect: Takes the path and says whether it is in this format. It is asked before the
             built-in formats. Without it the format must be named.
     """
-    if name in BUILT_IN or name in _OTHER_NAMES:
+    if name in _FORMATS or name in _OTHER_NAMES:
         raise ConfigError(f"{name!r} is a built-in format. Give your reader another name.")
-    _registered[name] = Format(lambda m: detect is not None and detect(m.path), _adapted(reader))
+    _registered[name] = reader, detect
 
 
 def _adapted(reader: UserReader) -> Callable[[Manifest], Iterable[Mapping[str, Any]]]:
@@ -95,15 +115,17 @@ def _adapted(reader: UserReader) -> Callable[[Manifest], Iterable[Mapping[str, A
     return read
 
 
-def own_format(manifest: Manifest) -> tuple[str, Format] | None:
-    """The user's reader for this manifest, if there is one."""
-    wanted = manifest.options.format
+def own_reader(wanted: Any, path: str) -> tuple[str, UserReader] | None:
+    """The user's reader for this path and value of `format`, if there is one, and its name."""
     if wanted is None:
-        return next((item for item in _registered.items() if item[1].detect(manifest)), None)
+        known = _registered.items()
+        return next(((name, read) for name, (read, sees) in known if sees and sees(path)), None)
     if callable(wanted):
-        return getattr(wanted, "__name__", "custom"), Format(bool, _adapted(wanted))
+        return getattr(wanted, "__name__", "custom"), wanted
+    if not isinstance(wanted, str):
+        return None
     if wanted in _registered:
-        return wanted, _registered[wanted]
+        return wanted, _registered[wanted][0]
     if "." not in wanted and ":" not in wanted:
         return None
     try:
@@ -113,13 +135,13 @@ def own_format(manifest: Manifest) -> tuple[str, Format] | None:
             f"The reader {wanted!r} does not import ({error}). Name it as package.module.function, "
             "in a package that is installed or on PYTHONPATH."
         ) from error
-    return wanted, Format(bool, _adapted(reader))
+    return wanted, reader
 
 
 def find_format(manifest: Manifest) -> tuple[str, Reader]:
     """The format that the options name, or else the first that recognises the content."""
-    if own := own_format(manifest):
-        return own[0], own[1].read
+    if own := own_reader(manifest.options.format, manifest.path):
+        return own[0], _adapted(own[1])
     manifest.options.refuse_extra()
     if manifest.options.format is not None:
         name = str(manifest.options.format).lower()
@@ -134,4 +156,6 @@ def find_format(manifest: Manifest) -> tuple[str, Reader]:
         return name, BUILT_IN[name].read
     if not is_url(manifest.path) and not manifest.files.exists(manifest.path):
         raise CorpusError(f"The corpus {manifest.path} does not exist. Check the path.")
-    return next((name, each.read) for name, each in BUILT_IN.items() if each.detect(manifest))
+    tried = _IN_FOLDERS if manifest.is_folder else _IN_FILES
+    name = next(name for name in tried if BUILT_IN[name].detect(manifest))
+    return name, BUILT_IN[name].read

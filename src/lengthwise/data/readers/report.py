@@ -1,6 +1,8 @@
 """What went wrong while a corpus was read, and how messages point at it."""
 
 import warnings
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from lengthwise.data.readers.options import Options
@@ -35,8 +37,13 @@ class Report:
     """Raises for a bad utterance or, under `on_error="skip"`, records it."""
 
     options: Options
+    is_quiet: bool = False
     skipped: list[tuple[str, str]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    # What was left out for being no utterance, by the reason.
+    dropped: Counter[str] = field(default_factory=Counter)
+    # For a column whose values are seldom wanted together, what to say unless `where` chooses.
+    mixed: dict[str, str] = field(default_factory=dict)
 
     def reject(self, manifest: str, line: int | None, utterance: str | None, why: str) -> None:
         message = printable(f"{locate(manifest, line, utterance)}: {why}")
@@ -48,7 +55,16 @@ class Report:
         message = printable(message)
         if message not in self.warnings:
             self.warnings.append(message)
-            warnings.warn(message, stacklevel=2)
+            if not self.is_quiet:
+                warnings.warn(message, stacklevel=2)
+
+    def mixes(self, name: str, column: str, values: Iterable[str]) -> None:
+        """Note that the rows are of several splits or languages, if they are."""
+        if len(found := sorted(set(values))) > 1:
+            self.mixed[column] = printable(
+                f"{name} is read whole, though its {column} may be any of {shown(found)}. Choose "
+                f"with the option where: {{{column}: {shown(found[-1])}}}."
+            )
 
     def check_share(self, name: str, kept: int) -> None:
         """Stop if too much was skipped."""

@@ -22,6 +22,7 @@ class Encoded(NamedTuple):
 
 def encode(source: Source, audio_format: str, sample_rate: int | None) -> Encoded:
     """Every source is decoded, so that no bad audio is packed and durations are true."""
+    source = source.loaded()
     is_whole = not source.start and source.stop is None
     content = None
     if not isinstance(source.data, np.ndarray) and (is_whole or source.is_command):

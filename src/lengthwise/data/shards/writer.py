@@ -6,12 +6,12 @@ import json
 import tarfile
 from collections.abc import Sequence
 from typing import Any, BinaryIO, NamedTuple
-from urllib.parse import quote
 
 import numpy as np
 
 from lengthwise.data.audio import Source
 from lengthwise.data.audio.cache_index import key_of, state_of
+from lengthwise.data.readers.packed import escape
 from lengthwise.data.shards.encoding import Encoded
 
 
@@ -35,10 +35,10 @@ def write_tar(file: BinaryIO, name: str, utterances: Sequence[Utterance]) -> lis
     with tarfile.open(fileobj=file, mode="w", format=tarfile.PAX_FORMAT) as tar:
         for utterance in sorted(utterances, key=lambda each: each.seconds):
             values: dict[str, Any] = utterance.values | {"duration": utterance.seconds}
-            key = _escape(values["id"])
+            key = escape(values["id"])
             row = dict(values)
             for field, audio in utterance.audio.items():
-                stem = key if list(utterance.audio) == ["wav"] else f"{key}.{_escape(field)}"
+                stem = key if list(utterance.audio) == ["wav"] else f"{key}.{escape(field)}"
                 row[f"{field}/shard"] = name
                 row[f"{field}/byte_offset"] = _add(tar, f"{stem}.{audio.suffix}", audio.content)
                 row[f"{field}/byte_size"] = len(audio.content)
@@ -47,12 +47,6 @@ def write_tar(file: BinaryIO, name: str, utterances: Sequence[Utterance]) -> lis
             _add(tar, f"{key}.json", _as_json(values))
             rows.append(row)
     return rows
-
-
-def _escape(text: str) -> str:
-    """WebDataset ends a key at its first dot and skips `__names__`; a slash would make a folder."""
-    escaped = quote(text, safe="").replace(".", "%2E")
-    return "%5F" + escaped[1:] if escaped.startswith("__") else escaped
 
 
 def _add(tar: tarfile.TarFile, name: str, content: bytes) -> int:
@@ -73,7 +67,7 @@ def _as_json(value: Any) -> bytes:
 def digest_of(settings: Any, values: Any, sources: Sequence[Source]) -> str:
     """Changes with anything that would change the shard, the audio files included."""
     digest = hashlib.blake2b(_as_json([settings, values]), digest_size=16)
-    for source in sources:
+    for source in map(Source.loaded, sources):
         digest.update(repr((key_of(source), state_of(source), source.rate)).encode())
         if isinstance(source.data, np.ndarray):
             digest.update(source.data.tobytes())

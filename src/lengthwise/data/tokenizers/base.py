@@ -142,6 +142,9 @@ class Tokenizer(ABC):
         """The ids that open the decoder's input for this row of the corpus: at least one."""
         return [self._prefix_id(template, row or {}) for template in self._prefix] or [self.bos_id]
 
+    def _prefix_columns(self) -> list[str]:
+        return list(dict.fromkeys(_COLUMN.findall(" ".join(self._prefix))))
+
     def _prefix_id(self, template: str, row: Mapping[str, Any]) -> int:
         whose = f" of utterance {row['id']!r}" if "id" in row else ""
         for column in _COLUMN.findall(template):

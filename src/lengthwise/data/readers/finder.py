@@ -1,0 +1,129 @@
+"""Finding the audio that a table or an annotation calls by name, with no folder or ending."""
+
+import contextlib
+import os
+import posixpath
+import re
+import unicodedata
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+
+from lengthwise.data.io.remote import is_url
+from lengthwise.data.readers.manifest import Manifest
+from lengthwise.data.readers.names import AUDIO_SUFFIX, names_audio
+from lengthwise.data.readers.patterns import compile_pattern
+from lengthwise.data.readers.report import shown
+from lengthwise.errors import CorpusError
+
+_ENDINGS = re.compile(rf"(?:{AUDIO_SUFFIX})+$", re.IGNORECASE)
+_AUDIO_FOLDER = re.compile(r"(wav|sph|audio|flac|mp3|opus|ogg|clip|recording|sound|media)", re.I)
+_LEVELS_UP = 2
+_MOST_CANDIDATES = 64
+
+
+def without_ending(name: str) -> str:
+    """A name or path with its audio endings taken off, and its accents in one spelling."""
+    if names_audio(name):
+        name = name[:-32] + _ENDINGS.sub("", name[-32:])
+    return name if name.isascii() else unicodedata.normalize("NFC", name)
+
+
+class AudioFiles:
+    """Sorted paths of audio, looked up by how they end."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self.paths = sorted(paths)
+        self._by_depth: dict[int, dict[str, list[str]]] = {}
+
+    def has_any_under(self, folder: str) -> bool:
+        at = bisect_left(self.paths, f"{folder}/")
+        return at < len(self.paths) and self.paths[at].startswith(f"{folder}/")
+
+    def called(self, name: str, folder: str) -> list[str]:
+        """The files under `folder` whose path ends in `name`, whatever their own ending is."""
+        key = without_ending(name.replace("\\", "/").removeprefix("./"))
+        found = self._index(key.count("/") + 1).get(key) or self._index(0).get(key, [])
+        prefix = folder and f"{folder}/"
+        at = bisect_left(found, prefix)
+        return [path for path in found[at : at + _MOST_CANDIDATES] if path.startswith(prefix)]
+
+    def _index(self, depth: int) -> dict[str, list[str]]:
+        """By the last `depth` parts of the path. At 0, by the name up to its first dot."""
+        if depth not in self._by_depth:
+            index = self._by_depth[depth] = {}
+            for path in self.paths:
+                parts = without_ending(path).rsplit("/", max(depth, 1))[1:]
+                key = "/".join(parts) if depth else parts[0].partition(".")[0]
+                index.setdefault(key, []).append(path)
+        return self._by_depth[depth]
+
+
+class Finder:
+    """Finds audio for one manifest, in the nearest folder around it that has any."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._root, self._stem = manifest.root, manifest.name.partition(".")[0]
+        key = "audio near", manifest.root, bool(manifest.options.root)
+        # Rows that a program gives have no folder to search.
+        is_file = os.path.isabs(manifest.path) or is_url(manifest.path)
+        if key not in manifest.files.memo:
+            manifest.files.memo[key] = AudioFiles(_audio_near(manifest) if is_file else ())
+        self._files: AudioFiles = manifest.files.memo[key]
+        self._folder = manifest.folder if is_file else ""
+        while self._folder and not self._files.has_any_under(self._folder):
+            self._folder = self._folder.rpartition("/")[0]
+
+    def candidates(self, name: str) -> list[str]:
+        found = self._files.called(name, self._folder) if name else []
+        if 1 < len(found) < _MOST_CANDIDATES:
+            # dev.tsv means audio/dev/1.wav, and not audio/test/1.wav.
+            found = [p for p in found if f"/{self._stem}/" in p[len(self._folder) :]] or found
+            found = [path for path in found if path.endswith(name)] or found
+            if len(set(map(without_ending, found))) == 1:
+                return [min(found, key=lambda p: (not p.lower().endswith((".wav", ".flac")), p))]
+        return found
+
+    def find(self, name: str) -> str:
+        """The one file that is meant. Raises LookupError, with the remedy, if there is none."""
+        found = self.candidates(name)
+        if len(found) == 1:
+            return found[0]
+        if found:
+            raise LookupError(
+                f"{shown(name)} may be {found[0]} or {found[1]}. Say which with the option `root` "
+                "or `pattern`."
+            )
+        raise LookupError(
+            f"no audio file is called {shown(name)} in or near {self._root}. Correct the name, or "
+            "set `root` to the folder that holds the audio."
+        )
+
+
+def _audio_near(manifest: Manifest) -> list[str]:
+    """The audio under the root or, if that is only the manifest's folder, in those beside it."""
+    found = _audio_under(manifest, manifest.root)
+    folder = manifest.root
+    for _ in range(0 if manifest.options.root or is_url(folder) else _LEVELS_UP):
+        folder = posixpath.dirname(folder)
+        found = found or list(_audio_beside(manifest, folder))
+    if manifest.options.pattern:
+        return list(filter(compile_pattern(manifest.options.pattern).search, found))
+    return found
+
+
+def _audio_under(manifest: Manifest, folder: str) -> list[str]:
+    try:
+        return list(filter(names_audio, manifest.files.walk(folder)))
+    except CorpusError:
+        return []
+
+
+def _audio_beside(manifest: Manifest, folder: str) -> Iterator[str]:
+    """Only folders that are named for audio are entered: the others may be other corpora."""
+    manifest.files.exists(folder)
+    with contextlib.suppress(OSError):
+        for name in os.listdir(folder):
+            if names_audio(name) and not name.startswith("."):
+                yield f"{folder}/{name}"
+            elif _AUDIO_FOLDER.match(name):
+                yield from _audio_under(manifest, f"{folder}/{name}")

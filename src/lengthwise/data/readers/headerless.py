@@ -1,0 +1,132 @@
+"""What the columns of a list without a header are, judged by its first rows."""
+
+import csv
+import posixpath
+import re
+from difflib import SequenceMatcher
+
+from lengthwise.data.readers.finder import Finder
+from lengthwise.data.readers.manifest import Manifest
+from lengthwise.data.readers.names import names_audio
+from lengthwise.data.readers.report import shown
+from lengthwise.errors import CorpusError
+
+Cells = tuple[str, ...]
+
+_SAMPLED_ROWS = 200
+_NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
+# Festival's prompts, as in CMU ARCTIC: ( id "text" )
+_FESTIVAL = re.compile(r'\(\s*(\S+)\s+"(.*)"\s*\)')
+_FLEURS = ["sentence_id", "path", "raw_text", "text", "letters", "num_samples", "gender"]
+
+
+def plain_line(line: str) -> str:
+    """A line of Festival's as a key and its text, and any other as it is."""
+    prompt = _FESTIVAL.fullmatch(line.strip()) if line.lstrip().startswith("(") else None
+    return line if prompt is None else f"{prompt[1]} " + prompt[2].replace('\\"', '"')
+
+
+def is_prose(cells: Cells) -> bool:
+    """Whether most cells hold several words, or are in a script that has no spaces."""
+    wordy = (" " in cell or (len(cell) > 3 and min(cell) >= "\u0e00") for cell in cells)
+    return 2 * sum(wordy) > len(cells)
+
+
+def infer_columns(manifest: Manifest) -> tuple[str, list[str]] | None:
+    """The separator and the names of the columns, or None if no column is of audio."""
+    lines = [plain_line(line).strip("\n") for line in manifest.head_text.split("\n", _SAMPLED_ROWS)]
+    lines = [line for line in lines[:_SAMPLED_ROWS] if line.strip(" \t,;|\x1a")]
+    if not lines:
+        return None
+    separator = _separator(lines)
+    rows = [_split(line, separator) for line in lines]
+    width = max(map(len, rows)) if separator == " " else len(rows[0])
+    # The reader will name the rows that are too long or too short.
+    written = list(zip(*(row for row in rows if len(row) == width), strict=True))
+    columns = [tuple(cell.strip() for cell in column) for column in written]
+    while columns and not any(columns[-1]):
+        columns.pop()
+    names = [f"column_{number}" for number in range(len(columns))]
+    audio = [n for n, cells in enumerate(columns) if 2 * sum(map(names_audio, cells)) > len(cells)]
+    if not audio:
+        finder = Finder(manifest)
+        audio = [n for n, c in enumerate(columns[:2]) if any(map(finder.candidates, c))][:1]
+    if any(name.removeprefix("column_").isdecimal() for name in manifest.options.asked):
+        if len(audio) == 1 and not {"wav", "audio"} & manifest.options.columns.keys():
+            names[audio[0]] = "path"
+        return separator, names
+    if not audio:
+        return None
+    if audio == [1] and len(columns) == len(_FLEURS) and all(c.endswith("|") for c in columns[4]):
+        return separator, _FLEURS
+    names[audio[0]] = "path"
+    rest = [number for number in range(len(columns)) if number != audio[0]]
+    roles = None if len(audio) > 1 else _roles([columns[n] for n in rest], columns[audio[0]])
+    # A space after a comma shows that the comma belongs to a sentence.
+    is_split_text = separator in ",;" and len(rest) > 1 and written[-1][0].startswith(" ")
+    if roles is None or (is_split_text and not written[1][0].startswith(" ")):
+        cells = ", ".join(f"{number}: {shown(column[0])}" for number, column in enumerate(columns))
+        text = max(rest, key=lambda number: len(columns[number][0]))
+        raise CorpusError(
+            f"{manifest.path} has no header, and its columns can be read in several ways "
+            f"({cells[:600]}). Name them by position, from 0, with an option such as columns: "
+            f"{{wav: {audio[0]}, text: {text}}}."
+        )
+    for number, role in zip(rest, roles, strict=True):
+        names[number] = role
+    return separator, names
+
+
+def _separator(lines: list[str]) -> str:
+    """The first mark that nearly all lines have, after a cell that can be a name."""
+    for mark in "\t|;,":
+        firsts = [line.partition(mark)[0].strip(' "') for line in lines if mark in line]
+        is_name = (" " not in first or names_audio(first) for first in firsts)
+        if mark in lines[0] and 2 * (len(firsts) if mark in "\t|" else sum(is_name)) > len(lines):
+            return mark
+    return " "
+
+
+def _split(line: str, separator: str) -> list[str]:
+    if separator == " ":
+        return line.split(maxsplit=1)
+    if separator in ",;" or line.startswith('"'):
+        try:
+            return next(csv.reader([line], delimiter=separator))
+        except csv.Error:
+            pass
+    return line.split(separator)
+
+
+def _roles(columns: list[Cells], audio: Cells) -> list[str] | None:
+    """The names of the columns beside the audio, if only one reading is likely."""
+    if len(columns) < 2:
+        return None if columns and _is_numeric(columns[0]) else ["text"] * len(columns)
+    texts = [number for number, cells in enumerate(columns) if is_prose(cells)]
+    if len(columns) == 2 and not any(map(_is_numeric, columns)) and _are_alike(*columns):
+        return ["original_text", "text"]
+    if len(columns) == 2 and len(texts) == 1 and _is_speaker(columns[1 - texts[0]], audio):
+        return ["text", "speaker"] if texts == [0] else ["speaker", "text"]
+    return None
+
+
+def _is_numeric(cells: Cells) -> bool:
+    return all(_NUMBER.fullmatch(cell) for cell in cells if cell)
+
+
+def _is_speaker(cells: Cells, audio: Cells) -> bool:
+    """Short labels that repeat, or are part of the path. Long numbers may be counts of samples."""
+    if any(not cell or " " in cell or re.fullmatch(r"\d+[.,]\d+", cell) for cell in cells):
+        return False
+    if all(cell in posixpath.splitext(path)[0] for cell, path in zip(cells, audio, strict=True)):
+        return True
+    repeats = 1 - len(set(cells)) / len(cells)
+    is_small = len(cells) < 10 and all(cell.isdecimal() and len(cell) < 3 for cell in cells)
+    return repeats >= 0.25 or is_small
+
+
+def _are_alike(written: Cells, normalised: Cells) -> bool:
+    """Whether the second column is the first with numbers and the like spelt out."""
+    pairs = [(a[:200].lower(), b[:200].lower()) for a, b in zip(written, normalised, strict=True)]
+    ratios = [SequenceMatcher(None, *pair, autojunk=False).ratio() for pair in pairs[:20]]
+    return sum(ratios) > 0.65 * len(ratios)

@@ -1,0 +1,220 @@
+"""Timed annotations as a corpus: an utterance for each segment, of audio that is found by name."""
+
+import posixpath
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lengthwise.data.audio import Source
+from lengthwise.data.readers import annotations, json_segments, names
+from lengthwise.data.readers.annotations import Span
+from lengthwise.data.readers.finder import Finder, without_ending
+from lengthwise.data.readers.manifest import FILE, LINE, STEM, Manifest, Table
+from lengthwise.data.readers.report import shown
+from lengthwise.data.readers.transcripts import audio_of, own_files
+from lengthwise.errors import CorpusError
+
+_LANGUAGE = re.compile(r"(.+)\.([a-z]{2,3}(?:[-_][A-Za-z]{2,4})?)")
+
+
+def _starts(pattern: str) -> Callable[[Manifest], bool]:
+    return lambda manifest: re.match(pattern, manifest.head_text.lstrip()[:200]) is not None
+
+
+@dataclass(frozen=True)
+class Kind:
+    """One format of annotations.
+
+    Attributes:
+        ending: What its files are called.
+        parse: Its parser.
+        is_content: Whether a file is in this format, whatever it is called.
+        is_speech: Whether its segments are utterances with their text. Only then is a folder
+            that holds such files cut up without being asked.
+    """
+
+    ending: str
+    parse: Callable[[Manifest], Iterable[Span]]
+    is_content: Callable[[Manifest], bool] = lambda manifest: False
+    is_speech: bool = False
+
+    def detect(self, manifest: Manifest) -> bool:
+        if manifest.is_folder:
+            return self._detect_folder(manifest)
+        return (self.ending != "json" and self._is_named(manifest.path)) or self.is_content(
+            manifest
+        )
+
+    def _detect_folder(self, manifest: Manifest) -> bool:
+        """Whether such files annotate most of a folder's audio, which has no other text."""
+        if not (self.is_speech and any(map(self._is_named, manifest.listing))):
+            return False
+        count, found = len(manifest.once(audio_of).paths), set()
+        if not count or 2 * len(manifest.once(own_files)) >= count:
+            return False
+        for file in self._files(manifest.quiet()):
+            finder = Finder(file)
+            # A file with a fault counts by its name, so that reading it will report the fault.
+            with suppress(CorpusError):
+                found.update(_candidates(file, finder, None)[0][:1])
+                for span in self.parse(file) if 2 * len(found) < count else ():
+                    found.update(_candidates(file, finder, span.recording)[0][:1])
+                    if 2 * len(found) >= count:
+                        break
+            if 2 * len(found) >= count:
+                return True
+        return False
+
+    def _is_named(self, path: str) -> bool:
+        name = posixpath.basename(path).lower().removesuffix(".gz")
+        return name.rpartition(".")[2] == self.ending
+
+    def _files(self, manifest: Manifest) -> Iterator[Manifest]:
+        for path in filter(self._is_named, manifest.listing):
+            file = manifest.at(path).rooted(manifest.path)
+            # Most JSON files are something else.
+            if self.ending != "json" or json_segments.detect(file):
+                yield file
+
+    def read(self, manifest: Manifest) -> Table:
+        # The rows no longer have the tier or the field of paths that `columns` may name.
+        spent = {"textgrid": "text", "json": "wav"}.get(self.ending)
+        columns = {role: name for role, name in manifest.options.columns.items() if role != spent}
+        told = replace(manifest, options=replace(manifest.options, columns=columns))
+        # A corpus's own list of paths may hold more than was downloaded, for `where` to drop.
+        is_listing = self.ending == "json" and json_segments.container(manifest)
+        return Table(told, self._rows(manifest), measures=not is_listing)
+
+    def _rows(self, manifest: Manifest) -> Iterator[dict[str, Any]]:
+        used, languages, subsets = set(), set(), set[str]()
+        for file in self._files(manifest) if manifest.is_folder else [manifest]:
+            spans = self.parse(file)
+            if self.ending == "textgrid":
+                spans = _chosen_tiers(file, list(spans))
+            for row in _located(file, spans if self.ending == "json" else list(spans), self.ending):
+                used.add(row["wav"].path)
+                languages.add(row.get("language") if self.ending != "json" else None)
+                if isinstance(row.get("subsets"), list):
+                    subsets.update(map(str, row["subsets"]))
+                yield row
+        manifest.report.mixes(manifest.path, "language", languages - {None})  # type: ignore[arg-type]
+        manifest.report.mixes(manifest.path, "subsets", subsets)
+        if manifest.is_folder:
+            _report_rest(manifest, used)
+
+
+def _report_rest(manifest: Manifest, used: set[str]) -> None:
+    stems = {without_ending(manifest.resolve(path)) for path in used}
+    audio = manifest.once(audio_of).paths
+    if rest := [path for path in audio if without_ending(path) not in stems]:
+        manifest.report.dropped["recordings without annotations"] += len(rest)
+        manifest.report.warn(
+            f"{manifest.path}: {len(rest)} audio files have no annotations and are left out, such "
+            f"as {rest[0]}. To read all files whole, set format: folder."
+        )
+
+
+def _candidates(file: Manifest, finder: Finder, name: str | None) -> tuple[list[str], str | None]:
+    """The audio that a recording's name may mean, and the language in a name such as a.en.srt."""
+    if name is not None:
+        return finder.candidates(name), None
+    stem = _stem(file)
+    if not (found := finder.candidates(stem)) and (named := _LANGUAGE.fullmatch(stem)):
+        return finder.candidates(named[1]), named[2]
+    return found, None
+
+
+def _stem(file: Manifest) -> str:
+    return posixpath.splitext(file.name.removesuffix(".gz"))[0]
+
+
+def _audio(file: Manifest, name: str | None, is_path: bool) -> tuple[str, dict[str, str]]:
+    """The path of a recording, and what its name says of it. Raises LookupError."""
+    if name is not None and is_path and names.names_audio(name):
+        return name, {}
+    finder = Finder(file)
+    found, language = _candidates(file, finder, name)
+    # Files of one name in several folders are told apart by the folder that the annotation is in.
+    folder = posixpath.basename(file.folder)
+    if len(found) > 1 and len(alike := [path for path in found if f"/{folder}/" in path]) == 1:
+        found = alike
+    path = found[0] if len(found) == 1 else finder.find(name or _stem(file))
+    return path, {"language": language} if language else {}
+
+
+def _located(file: Manifest, spans: Iterable[Span], ending: str) -> Iterator[dict[str, Any]]:
+    channels = _channels(file, spans, ending) if isinstance(spans, list) else {}
+    recordings: dict[str | None, tuple[str, dict[str, str]]] = {}
+    for span in spans:
+        text, speaker = span.labels.get("text"), span.labels.get("speaker")
+        is_blank = isinstance(text, str) and not text.strip() and ending != "stm"
+        if is_blank or (span.stop == span.start and span.labels.keys() <= {"speaker"}):
+            file.report.dropped["empty segments"] += 1
+            continue
+        try:
+            if span.recording not in recordings:
+                recordings[span.recording] = _audio(file, span.recording, ending == "json")
+            if span.channel not in (None, *channels):
+                raise LookupError(f"{shown(span.channel)} is no channel. Write A, B, or 1, 2.")
+        except LookupError as error:
+            file.reject(span.line, str(error))
+            continue
+        path, labels = recordings[span.recording]
+        channel = channels.get(span.channel)
+        source = Source(path, start=span.start, stop=span.stop, in_seconds=True, channel=channel)
+        row = {**labels, **span.labels, "wav": source, FILE: file.path, LINE: span.line}
+        # Two speakers may start at the same time, and each needs an id.
+        stem = without_ending(posixpath.basename(path))
+        yield row | ({STEM: f"{stem}-{speaker}.wav"} if speaker not in (None, stem) else {})
+
+
+def _channels(file: Manifest, spans: list[Span], ending: str) -> dict[str | None, int | None]:
+    """What each channel's name stands for: a number from 0, or None to leave the choice open."""
+    written = {span.channel for span in spans if span.channel is not None}
+    numbers = {
+        name: int(name) for name in written if name.isascii() and name.isdecimal() and len(name) < 5
+    }
+    first = 0 if 0 in numbers.values() else 1
+    channels: dict[str | None, int | None] = {name: n - first for name, n in numbers.items()}
+    channels |= {name: "AB".index(name.upper()) for name in written if name in ("A", "B", "a", "b")}
+    # RTTM says 1 of any recording, and where no other is named the `channel` option may choose.
+    if set(channels.values()) <= {0} and (ending == "rttm" or file.options.channel is not None):
+        channels = dict.fromkeys(channels)
+    return channels | dict.fromkeys(written & {"NA", "<NA>"})
+
+
+def _chosen_tiers(file: Manifest, spans: list[Span]) -> list[Span]:
+    """One tier's intervals, or those of all if tiers are speakers."""
+    intervals = [span for span in spans if span.stop != span.start]
+    file.report.dropped["points in time"] += len(spans) - len(intervals)
+    tiers = list(dict.fromkeys(span.labels["tier"] for span in intervals))
+    wanted = file.options.columns.get("text")
+    if wanted is None and (len(tiers) <= 1 or "tier" in file.options.columns.values()):
+        return intervals
+    named = [tier for tier in tiers if names.canonical(tier) in names.TEXT]
+    if wanted is None and len(named) == 1:
+        wanted = named[0]
+    if wanted not in tiers:
+        raise CorpusError(
+            f"{file.path} has the labelled tiers {shown(tiers)}. Choose one with the option "
+            "columns: {text: NAME} or, if each is a speaker, all with columns: {speaker: tier}."
+        )
+    chosen = [span for span in intervals if span.labels["tier"] == wanted]
+    file.report.dropped[f"intervals of tiers other than {shown(wanted)}"] += len(intervals) - len(
+        chosen
+    )
+    return chosen
+
+
+# For a folder with several kinds, the preferred first.
+KINDS = {
+    "stm": Kind("stm", annotations.stm, is_speech=True),
+    "json_segments": Kind("json", json_segments.parse, json_segments.detect, is_speech=True),
+    "vtt": Kind("vtt", annotations.subtitles, _starts("WEBVTT"), is_speech=True),
+    "srt": Kind("srt", annotations.subtitles, _starts(r"\d+\s*\n[\d:,.]+ *-->"), is_speech=True),
+    "textgrid": Kind("textgrid", annotations.textgrid, _starts('File type = "ooTextFile')),
+    "rttm": Kind("rttm", annotations.rttm, _starts(r"SPEAKER\s+\S+\s+\S+\s+[\d.]+\s+[\d.]+\s")),
+    "ctm": Kind("ctm", annotations.ctm),
+}

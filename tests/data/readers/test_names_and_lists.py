@@ -1,0 +1,219 @@
+"""Transcripts keyed by file name, lists without a header, and columns from paths."""
+
+import pytest
+
+from lengthwise.data import Corpus, register_reader
+from lengthwise.data.readers import registry
+from lengthwise.errors import ConfigError, CorpusError
+from tests.data.readers import layouts
+from tests.data.readers.samples import encoded, json_lines, samples, write
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+SOUND = encoded(samples(800))
+
+
+def tree(folder, files):
+    """Write these files; a name alone is audio."""
+    for entry in files:
+        name, content = (entry, SOUND) if isinstance(entry, str) else entry
+        write(folder / name, content)
+    return folder
+
+
+def texts(corpus):
+    return {row["id"]: row.get("text") for row in corpus}
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        (["A/wav/1.wav", "B/wav/1.wav", ("A/said/1.txt", "x"), ("B/said/1.txt", "y")], "xy"),
+        (["wav/A/1.wav", "wav/B/2.wav", ("orth/1.txt", "x"), ("orth/2.txt", "y")], "xy"),
+        (["clean/1.wav", "noisy/1.wav", ("txt/1.txt", "x")], "xx"),
+        (["wav/1.wav", ("txt/1.txt", "x"), ("phones/1.txt", "p")], "x"),
+        (["1.wav", "2.wav", ("meta/sentences.tsv", "1\tx\n2\ty\n")], "xy"),
+        (["1.wav", "2.wav", ("text", "2 y\n1.wav x\n"), ("utt2spk", "1 s\n2 s\n")], "xy"),
+        (["a/1.wav", "b/1.wav", ("all.csv", "file,sentence\nb/1.wav,y\na/1.wav,x\n")], "xy"),
+        (["1.wav", ("1.txt", "0 1 2")], ["0 1 2"]),
+    ],
+)
+def test_transcripts_are_found_by_name(files, expected, tmp_path):
+    assert list(Corpus.read(tree(tmp_path, files)).values("text")) == list(expected)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        ["a/1.wav", "b/1.wav", ("a/1.txt", "x")],
+        ["wav/a/1.wav", "wav/b/1.wav", ("txt/a/1.txt", "x")],
+        ["a/wav/1.wav", "b/wav/2.wav", ("a/etc/prompts.txt", "1 x\n2 y\n")],
+    ],
+)
+def test_a_transcript_never_goes_to_another_speakers_file(files, tmp_path):
+    with pytest.warns(UserWarning) as caught:
+        assert list(Corpus.read(tree(tmp_path, files)).values("text")) == ["x", None]
+    assert any("1 of 2 utterances have no transcript" in str(each.message) for each in caught)
+    with pytest.warns(UserWarning):
+        assert len(Corpus.read(tmp_path, where={"text": {"not": None}})) == 1
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ([("1.TextGrid", "")], "1.TextGrid, give such a file's path or set format: textgrid"),
+        ([("turns/all.rttm", "")], "turns/all.rttm.*format: rttm"),
+        ([("notes/1.eaf", "")], "To use notes/1.eaf, give your own reader"),
+        ([("meta/dev.jsonl", "{}")], "If one of meta/dev.jsonl lists utterances"),
+        ([("text_a", "1 x y\n2 z z\n"), ("text_b", "1 w w\n")], "text_a and again in .*text_b"),
+        ([("transcripts.txt", "1|x y|z\n2|w|v u\n")], "read in several ways"),
+        ([("some.csv", "path,text\n1.wav,x\n")], "If one of some.csv"),
+        ([("cuts.csv", "path,start,end,text\n1.wav,0,1,x\n2.wav,0,1,y\n")], "If one of cuts.csv"),
+    ],
+)
+def test_a_folder_read_as_bare_audio_says_what_else_it_holds(files, message, tmp_path):
+    tree(tmp_path, ["1.wav", "2.wav", ("README.txt", "Hello there"), *files])
+    with pytest.warns(UserWarning, match=f"without transcripts.*{message}"):
+        assert not Corpus.read(tmp_path).has_text
+    assert not Corpus.read(tmp_path, format="folder").has_text
+
+
+def test_a_table_that_is_only_likely_and_transcripts_without_audio_are_reported(tmp_path):
+    tree(tmp_path, ["a/1.wav", ("a/list.txt", "1 one word\n2 two words\n")])
+    with pytest.warns(UserWarning) as caught:
+        corpus = Corpus.read(tmp_path / "a")
+    assert "1 transcripts have no audio" in str(caught[0].message)
+    assert "list.txt is taken to hold the transcripts" in str(caught[1].message)
+    assert (texts(corpus), corpus.dropped) == ({"1": "one word"}, {"transcripts without audio": 1})
+    tree(tmp_path, ["b/wav/1.wav", ("b/txt/1.txt", "x"), ("b/txt/2.txt", "y")])
+    with pytest.warns(UserWarning, match="1 transcripts have no audio.*2.txt"):
+        Corpus.read(tmp_path / "b")
+
+
+def test_times_in_a_transcripts_file_are_reported(tmp_path):
+    with pytest.warns(UserWarning, match="times before their words"):
+        Corpus.read(tree(tmp_path, ["1.wav", ("1.lab", "0 500 sil\n500 900 a\n")]))
+
+
+def test_a_folder_of_several_splits_says_so_until_one_is_chosen(tmp_path):
+    layouts.timit(tmp_path / "timit")
+    with pytest.warns(UserWarning, match=r"split may be any of \['TEST', 'TRAIN'\].*where"):
+        assert len(Corpus.read(tmp_path / "timit")) == 8
+    assert len(Corpus.read(tmp_path / "timit", where={"split": "TEST"})) == 4
+
+    folder, _ = layouts.speech_commands(tmp_path / "commands")
+    write(folder / "testing_list.txt", "go/00f0204f_nohash_0.wav\n")
+    train = Corpus.read(folder, where={"split": "train"})
+    assert [row["label"] for row in train] == ["go", "up", "up"]
+    assert train.dropped["files of background noise"] == 1
+    row = Corpus.read(folder / "testing_list.txt")[0]
+    assert (row["label"], row["speaker"]) == ("go", "00f0204f")
+
+
+@pytest.mark.parametrize(
+    ("content", "columns", "expected"),
+    [
+        ("1.wav|7\n2.wav|8\n", {"text": 1}, {"text": "7"}),
+        (
+            "1.wav|yes|no\n2.wav|up|go\n",
+            {"text": 2, "speaker": "1"},
+            {"text": "no", "speaker": "yes"},
+        ),
+        ("1.wav|a b|x y z\n2.wav|c d|u v w\n", {"text": 1}, {"text": "a b", "column_2": "x y z"}),
+        ("1.wav|800|a b\n2.wav|900|c d\n", {"text": 2}, {"text": "a b"}),
+        ("1.wav,well, so it is\n2.wav,well, it is not\n", {"text": 2}, {"text": "so it is"}),
+        ("1.wav\t2.wav\n2.wav\t1.wav\n", {"wav": 1}, {"id": "2"}),
+        ("1.wav 3\n2.wav 4\n", {"label": 1}, {"label": "3"}),
+    ],
+)
+def test_a_list_with_two_readings_asks_and_takes_positions(content, columns, expected, tmp_path):
+    path = tree(tmp_path, ["1.wav", "2.wav", ("list", content)]) / "list"
+    with pytest.raises(CorpusError, match="several ways.*by position"):
+        Corpus.read(path)
+    assert Corpus.read(path, columns=columns)[0].items() >= expected.items()
+
+
+def test_positions_also_name_the_columns_under_a_header(tmp_path):
+    tree(tmp_path, ["1.wav", ("a.csv", "path,x,y\n1.wav,a,b\n"), ("b.csv", ",0,1\n0,1.wav,c\n")])
+    assert texts(Corpus.read(tmp_path / "a.csv", columns={"text": 2})) == {"1": "b"}
+    assert texts(Corpus.read(tmp_path / "b.csv", columns={"wav": "0", "text": "1"})) == {"1": "c"}
+    with pytest.raises(CorpusError, match="no column '5'"):
+        Corpus.read(tmp_path / "a.csv", columns={"text": 5})
+
+
+@pytest.mark.parametrize("words", ["stop|stop", "text|text", '"Go|"Go', "a, b, end|a, b, end"])
+def test_no_row_of_a_list_is_taken_for_its_header(words, tmp_path):
+    tree(tmp_path, ["u1.wav", "u2.wav", ("list", f"u1|{words}\nu2|{words}\n")])
+    word = words.partition("|")[0]
+    assert texts(Corpus.read(tmp_path / "list")) == {"u1": word, "u2": word}
+
+
+def test_a_name_that_is_missing_or_could_be_two_files_is_named(tmp_path):
+    tree(tmp_path, ["x/1.wav", "x/2.wav", "y/2.wav", ("a.csv", "id,text\n1,a\n2,b\n3,c\n")])
+    with pytest.raises(CorpusError, match="line 3.*may be .*x/2.wav or .*y/2.wav.*`root`"):
+        Corpus.read(tmp_path / "a.csv")
+    with pytest.raises(CorpusError, match="line 4.*no audio file is called '3'"):
+        Corpus.read(tmp_path / "a.csv", root=tmp_path / "x")
+
+
+def test_audio_that_is_not_where_a_manifest_says_is_found_with_a_warning(tmp_path):
+    tree(tmp_path, ["clips/1.wav", ("a.jsonl", json_lines([{"path": "1.wav"}]))])
+    with pytest.warns(UserWarning, match="found by name, as .*clips/1.wav"):
+        assert Corpus.read(tmp_path / "a.jsonl").durations.tolist() == [0.1]
+
+
+def test_another_corpus_beside_a_list_is_not_searched(tmp_path):
+    tree(tmp_path, ["other/u1.wav", ("mine/list.txt", "u1|one word\n")])
+    with pytest.raises(CorpusError, match="no column of it names audio.*`root`"):
+        Corpus.read(tmp_path / "mine/list.txt")
+
+
+def test_a_text_column_of_file_names_is_read_and_a_missing_file_is_named(tmp_path):
+    content = "path,text\n1.wav,t/1.txt\n1.wav,t/2.txt\n"
+    tree(tmp_path, ["1.wav", ("t/1.txt", "one\ntwo\n"), ("a.csv", content)])
+    with pytest.raises(CorpusError, match="line 3: its transcript .*2.txt does not exist"):
+        Corpus.read(tmp_path / "a.csv")
+    assert Corpus.read(tmp_path / "a.csv", on_error="skip", max_skipped=1)[0]["text"] == "one two"
+
+
+def test_a_rarer_name_for_the_text_keeps_its_own_column(tmp_path):
+    row = Corpus.read(layouts.wenet(tmp_path)[0])[0]
+    assert (row["id"], row["key"], row["txt"]) == ("k0", "k0", row["text"])
+    assert not Corpus.read(tmp_path / "data.list", columns={"text": None}).has_text
+
+
+def test_a_pattern_makes_columns(tmp_path):
+    tree(tmp_path, ["ann/v1/1.wav", "ann/v2/1.wav", "bo/v3/bo_7.wav"])
+    corpus = Corpus.read(tmp_path, pattern="{speaker}/{video}/{id}.wav")
+    assert [(row["id"], row["speaker"], row["video"], row["label"]) for row in corpus] == [
+        ("ann/v1/1", "ann", "v1", "v1"),
+        ("ann/v2/1", "ann", "v2", "v2"),
+        ("bo/v3/bo_7", "bo", "v3", "v3"),
+    ]
+    with pytest.warns(UserWarning, match="2 utterances do not match.*ann/v1/1.wav"):
+        corpus = Corpus.read(tmp_path / "**/*.wav", pattern="{who}/*/{who}_{text}.wav")
+    assert (texts(corpus), corpus.dropped) == ({"bo_7": "7"}, {"not matching the pattern": 2})
+    with pytest.raises(CorpusError, match="matches the end of no audio"):
+        Corpus.read(tmp_path, pattern="{speaker}.flac")
+    for pattern in ("*.wav", "{a b}.wav", "{a}}.wav", "{duration}.wav"):
+        with pytest.raises(ConfigError, match="pattern"):
+            Corpus.read(tmp_path, pattern=pattern)
+
+
+def test_new_names_yield_to_a_users_own(tmp_path, monkeypatch):
+    monkeypatch.setattr(registry, "_registered", {})
+    tree(tmp_path, ["1.wav"])
+
+    def named(path, pattern, hours):
+        yield {"wav": "1.wav", "text": f"{pattern} {hours}", "room": 1}
+
+    def unnamed(path, **options):
+        for room in (1, 2):
+            yield {"id": room, "wav": "1.wav", "text": options["set"], "room": room}
+
+    register_reader("stm", named)
+    corpus = Corpus.read(tmp_path, format="stm", pattern="*.x", hours=1e-9, where={"room": 1})
+    assert texts(corpus) == {"1": "*.x 1e-09"}
+    assert texts(Corpus.read(tmp_path, format=unnamed, set="dev", where={"room": 2})) == {
+        "2": "dev"
+    }
