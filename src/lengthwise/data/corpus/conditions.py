@@ -2,6 +2,7 @@
 
 import math
 import unicodedata
+import warnings
 from collections.abc import Mapping
 from numbers import Real
 from typing import Any, NamedTuple
@@ -13,7 +14,8 @@ import pyarrow.compute as pc
 from lengthwise.data.corpus.arrays import JSON, TEXT, as_list, as_numpy, plain, true_at
 from lengthwise.data.corpus.numbers import as_numbers
 from lengthwise.data.corpus.part import Part
-from lengthwise.data.readers.report import shown
+from lengthwise.data.corpus.view import View
+from lengthwise.data.readers.report import printable, shown
 from lengthwise.errors import ConfigError, CorpusError
 
 # What can be asked of any corpus that has no column of the name.
@@ -137,6 +139,17 @@ class Condition(NamedTuple):
                         f"`where` asks for {self.column} to be {flag}, and the column holds "
                         f"{word!r}. In YAML, put that word in quotes."
                     )
+
+
+def rows_where(view: View, condition: Condition, name: str) -> np.ndarray:
+    """A mask of the rows that meet a condition. A value that no row has may be mistyped."""
+    seen: set[int] = set()
+    keep = view.per_row(lambda part: condition.holds(part, seen))
+    absent = [value for place, value in enumerate(condition.wanted or ()) if place not in seen]
+    if absent and keep.any():
+        message = f"{name} has no utterance whose {condition.column} is one of {shown(absent)}."
+        warnings.warn(printable(f"{message} Check the spelling in `where`."), stacklevel=4)
+    return keep
 
 
 def _values(column: str, given: Any) -> list[Any]:

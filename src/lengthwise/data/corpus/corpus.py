@@ -11,14 +11,12 @@ from itertools import islice
 from typing import Any, overload
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from lengthwise.data.audio import Source
 from lengthwise.data.corpus import selection, summaries
-from lengthwise.data.corpus.arrays import KEY, as_list, as_numpy, checksums
+from lengthwise.data.corpus.arrays import as_list, checksums
 from lengthwise.data.corpus.building import part_from_rows, read_part
-from lengthwise.data.corpus.conditions import DERIVED, Condition
+from lengthwise.data.corpus.conditions import DERIVED, Condition, rows_where
 from lengthwise.data.corpus.datasets import MapDataset
 from lengthwise.data.corpus.part import Part
 from lengthwise.data.corpus.rows import Rows
@@ -290,7 +288,9 @@ class Corpus:
         total = corpus.durations.sum() / 3600
         if total < hours:
             log.warning("%s has %.3g hours, fewer than the %g asked for.", self.name, total, hours)
-        kept = selection.within_seconds(corpus._keys(), corpus.durations, hours * 3600, seed)
+        kept = selection.within_seconds(
+            corpus._view.checksums(), corpus.durations, hours * 3600, seed
+        )
         return corpus._without({f"beyond {hours:g} hours": ~kept}, "raise `hours`.")
 
     def _where(self, name: str, given: Any) -> "Corpus":
@@ -298,12 +298,7 @@ class Corpus:
         if is_derived and name != "duration":
             self.column_named("text")
         condition = Condition.parse(name if is_derived else self.column_named(name), given)
-        seen: set[int] = set()
-        keep = self._view.per_row(lambda part: condition.holds(part, seen))
-        if absent := [v for place, v in enumerate(condition.wanted or ()) if place not in seen]:
-            warning = f"{self.name} has no utterance whose {name} is one of {shown(absent)}."
-            if keep.any():
-                warnings.warn(printable(f"{warning} Check the spelling in `where`."), stacklevel=3)
+        keep = rows_where(self._view, condition, self.name)
         remedy = "widen `where`."
         if not keep.any() and not is_derived:
             values = dict.fromkeys(map(shown, islice(self.values(name), 100_000)))
@@ -322,10 +317,6 @@ class Corpus:
         log.warning("%s: of %d utterances, dropped %s.", self.name, len(self), told)
         return type(self)(self._view.select(keep), self.name, Counter(self.dropped) + counts)
 
-    def _keys(self) -> np.ndarray:
-        """A checksum of each id."""
-        return self._view.per_row(lambda part: as_numpy(part.batch.column(KEY)))
-
     def split(
         self, size: float, *, seed: int = 0, by: str | None = None
     ) -> tuple["Corpus", "Corpus"]:
@@ -336,7 +327,7 @@ class Corpus:
         """
         count = selection.wanted_count(size, len(self))
         if by is None:
-            mask = selection.held_out(self._keys(), count, seed)
+            mask = selection.held_out(self._view.checksums(), count, seed)
         else:
             labels, groups = summaries.groups(self._view.pieces(self.column_named(by)))
             if "" in labels:
@@ -371,12 +362,4 @@ def _chosen(part: Part, options: Options, limits: Mapping[str, Any], seed: int) 
 
 def shared_ids(corpora: Sequence[Corpus]) -> list[str]:
     """The ids that more than one of these corpora have, sorted."""
-    keys = [corpus._keys() for corpus in corpora]
-    ordered = np.sort(np.concatenate(keys))
-    # Only the few rows whose checksums repeat are looked at.
-    repeated = pa.array(ordered[1:][ordered[1:] == ordered[:-1]])
-    uses = Counter[str]()
-    for corpus, own in zip(corpora, keys, strict=True):
-        if (rows := as_numpy(pc.is_in(pa.array(own), value_set=repeated))).any():
-            uses.update(set(corpus.select(rows).values("id")))
-    return sorted(name for name, count in uses.items() if count > 1)
+    return summaries.shared_ids([corpus._view for corpus in corpora])

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lengthwise.data.audio import AudioError, AudioInfo, probe
-from lengthwise.data.corpus.arrays import TEXT
+from lengthwise.data.corpus.arrays import TEXT, as_list, as_numpy
 from lengthwise.data.corpus.draft import Draft
 from lengthwise.data.corpus.numbers import parse_numbers
 from lengthwise.data.corpus.part import sources_of
@@ -13,6 +13,7 @@ from lengthwise.data.corpus.roles import TIMES
 from lengthwise.data.readers import names
 from lengthwise.data.readers.manifest import Table
 from lengthwise.data.readers.options import Options
+from lengthwise.data.readers.report import shown
 from lengthwise.errors import CorpusError
 
 DURATION = TIMES["duration"]
@@ -22,7 +23,10 @@ _SURELY_SECONDS = 120
 
 def place_segments(draft: Draft, roles: dict[str, str], table: Table) -> None:
     """Leave `/duration` in seconds, NaN where it must be measured, and the fields' segments."""
-    _sides_of_a_call(draft, roles, table.manifest.options)
+    if table.channels:
+        _nist_channels(draft, roles, table)
+    else:
+        _sides_of_a_call(draft, roles, table.manifest.options)
     labels = {column: roles[role] for role, column in TIMES.items() if column in draft}
     parse_numbers(draft, labels, table.decimal_comma)
     durations = _stated_durations(draft, roles)
@@ -37,6 +41,24 @@ def place_segments(draft: Draft, roles: dict[str, str], table: Table) -> None:
     for name in [*labels, *(f"{field}/duration" for field in fields)]:
         draft.columns.pop(name, None)
     draft.columns[DURATION] = pa.array(durations)
+
+
+def _nist_channels(draft: Draft, roles: dict[str, str], table: Table) -> None:
+    if "channel" not in draft:
+        return
+    written = draft.columns.pop("channel").dictionary_encode()
+    spelt, places = as_list(pc.utf8_upper(written.dictionary)), as_numpy(written.indices)
+    first = 0 if "0" in spelt else 1
+    known = {"A": 0, "B": 1, "NA": np.nan, "<NA>": np.nan} | {str(n + first): n for n in range(256)}
+    numbers = np.array([known.get(name, np.inf) for name in spelt], float)[places]
+    draft.reject(
+        np.isinf(numbers),
+        lambda row: f"{shown(written[row].as_py())} is no channel. Write A, B, or 1, 2.",
+    )
+    # Where no other channel is named, the `channel` option may choose.
+    is_open = table.channels == "loose" or table.manifest.options.channel is not None
+    if (numbers[np.isfinite(numbers)] > 0).any() or not is_open:
+        draft.columns[TIMES["channel"]], roles["channel"] = pa.array(numbers), "channel"
 
 
 def _sides_of_a_call(draft: Draft, roles: dict[str, str], options: Options) -> None:

@@ -1,13 +1,16 @@
 """What a whole column holds, found a piece at a time."""
 
 import sys
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from lengthwise.data.corpus.arrays import as_list, as_numpy, plain
+from lengthwise.data.corpus.view import View
 from lengthwise.errors import CorpusError
 
 # Arrays, each with the name that it is stored under.
@@ -46,3 +49,15 @@ def characters(pieces: Pieces) -> dict[str, int]:
             found = np.bincount(np.frombuffer(text.encode("utf-32-le"), np.uint32))
             counts[: len(found)] += found
     return {chr(code): int(counts[code]) for code in np.flatnonzero(counts)}
+
+
+def shared_ids(views: Sequence[View]) -> list[str]:
+    keys = [view.checksums() for view in views]
+    ordered = np.sort(np.concatenate(keys))
+    # Only the few rows whose checksums repeat are looked at.
+    repeated = pa.array(ordered[1:][ordered[1:] == ordered[:-1]])
+    uses = Counter[str]()
+    for view, own in zip(views, keys, strict=True):
+        rows = view.select(as_numpy(pc.is_in(pa.array(own), value_set=repeated)))
+        uses.update(distinct(rows.pieces("id"), "id"))
+    return sorted(name for name, count in uses.items() if count > 1)

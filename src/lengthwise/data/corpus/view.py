@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from lengthwise.data.corpus import store
-from lengthwise.data.corpus.arrays import as_numpy
+from lengthwise.data.corpus.arrays import KEY, as_numpy
 from lengthwise.data.corpus.part import Part
 
 # A longer choice of rows goes to spawned workers through the cache, where they share it.
@@ -69,6 +69,10 @@ class View:
         arrays = [of_part(part) for part in self.parts]
         array = arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
         return array if self.chosen is None else array[self.chosen]
+
+    def checksums(self) -> np.ndarray:
+        """A checksum of each row's id."""
+        return self.per_row(lambda part: as_numpy(part.batch.column(KEY)))
 
     def pieces(self, name: str) -> Iterator[tuple[pa.Array, str]]:
         """A column in order, a bounded piece at a time, with the name it is stored under."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import IO, Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -53,6 +53,7 @@ class Block(NamedTuple):
     columns: Mapping[str, Any]
 
 
+Channels = Literal["exact", "loose"] | None
 Items = Iterable[Mapping[str, Any] | Block]
 
 
@@ -65,6 +66,8 @@ class Table(NamedTuple):
         is_bare: Whether the rows are little more than file names, so that more is worth learning
             from those.
         measures: Whether segments are held against their recordings at once, not when decoded.
+        channels: Set if the column `channel` is NIST's: A and B, or numbers from 1 unless there is
+            a 0. Where it is "loose", a 1 in every row stands for the whole recording.
     """
 
     manifest: "Manifest"
@@ -72,6 +75,7 @@ class Table(NamedTuple):
     decimal_comma: bool = False
     is_bare: bool = False
     measures: bool = False
+    channels: Channels = None
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from lengthwise.data.audio import Source
 from lengthwise.data.readers import annotations, json_segments, names
 from lengthwise.data.readers.annotations import Span
 from lengthwise.data.readers.finder import Finder, without_ending
-from lengthwise.data.readers.manifest import FILE, LINE, STEM, Manifest, Table
+from lengthwise.data.readers.manifest import FILE, LINE, STEM, Channels, Manifest, Table
 from lengthwise.data.readers.report import shown
 from lengthwise.data.readers.transcripts import audio_of, own_files
 from lengthwise.errors import CorpusError
@@ -33,12 +33,14 @@ class Kind:
         is_content: Whether a file is in this format, whatever it is called.
         is_speech: Whether its segments are utterances with their text. Only then is a folder
             that holds such files cut up without being asked.
+        channels: What its channel numbers mean, as for `Table`.
     """
 
     ending: str
     parse: Callable[[Manifest], Iterable[Span]]
     is_content: Callable[[Manifest], bool] = lambda manifest: False
     is_speech: bool = False
+    channels: Channels = None
 
     def detect(self, manifest: Manifest) -> bool:
         if manifest.is_folder:
@@ -85,7 +87,8 @@ class Kind:
         told = replace(manifest, options=replace(manifest.options, columns=columns))
         # A corpus's own list of paths may hold more than was downloaded, for `where` to drop.
         is_listing = self.ending == "json" and json_segments.container(manifest)
-        return Table(told, self._rows(manifest), measures=not is_listing)
+        rows = self._rows(manifest)
+        return Table(told, rows, measures=not is_listing, channels=self.channels)
 
     def _rows(self, manifest: Manifest) -> Iterator[dict[str, Any]]:
         used, languages, subsets = set(), set(), set[str]()
@@ -93,7 +96,7 @@ class Kind:
             spans = self.parse(file)
             if self.ending == "textgrid":
                 spans = _chosen_tiers(file, list(spans))
-            for row in _located(file, spans if self.ending == "json" else list(spans), self.ending):
+            for row in _located(file, spans, self.ending):
                 used.add(row["wav"].path)
                 languages.add(row.get("language") if self.ending != "json" else None)
                 if isinstance(row.get("subsets"), list):
@@ -145,44 +148,29 @@ def _audio(file: Manifest, name: str | None, is_path: bool) -> tuple[str, dict[s
 
 
 def _located(file: Manifest, spans: Iterable[Span], ending: str) -> Iterator[dict[str, Any]]:
-    channels = _channels(file, spans, ending) if isinstance(spans, list) else {}
-    recordings: dict[str | None, tuple[str, dict[str, str]]] = {}
-    for span in spans:
-        text, speaker = span.labels.get("text"), span.labels.get("speaker")
+    recordings: dict[str | None, tuple[str, str, dict[str, str]]] = {}
+    for line, start, stop, labels, recording, channel in spans:
+        text, speaker = labels.get("text"), labels.get("speaker")
         is_blank = isinstance(text, str) and not text.strip() and ending != "stm"
-        if is_blank or (span.stop == span.start and span.labels.keys() <= {"speaker"}):
+        if is_blank or (stop == start and labels.keys() <= {"speaker"}):
             file.report.dropped["empty segments"] += 1
             continue
-        try:
-            if span.recording not in recordings:
-                recordings[span.recording] = _audio(file, span.recording, ending == "json")
-            if span.channel not in (None, *channels):
-                raise LookupError(f"{shown(span.channel)} is no channel. Write A, B, or 1, 2.")
-        except LookupError as error:
-            file.reject(span.line, str(error))
-            continue
-        path, labels = recordings[span.recording]
-        channel = channels.get(span.channel)
-        source = Source(path, start=span.start, stop=span.stop, in_seconds=True, channel=channel)
-        row = {**labels, **span.labels, "wav": source, FILE: file.path, LINE: span.line}
+        if recording not in recordings:
+            try:
+                path, named = _audio(file, recording, ending == "json")
+            except LookupError as error:
+                file.reject(line, str(error))
+                continue
+            recordings[recording] = path, without_ending(posixpath.basename(path)), named
+        path, stem, named = recordings[recording]
+        source = Source(path, start=start, stop=stop, in_seconds=True)
+        row = {**named, **labels, "wav": source, FILE: file.path, LINE: line}
+        if channel is not None:
+            row["channel"] = channel
         # Two speakers may start at the same time, and each needs an id.
-        stem = without_ending(posixpath.basename(path))
-        yield row | ({STEM: f"{stem}-{speaker}.wav"} if speaker not in (None, stem) else {})
-
-
-def _channels(file: Manifest, spans: list[Span], ending: str) -> dict[str | None, int | None]:
-    """What each channel's name stands for: a number from 0, or None to leave the choice open."""
-    written = {span.channel for span in spans if span.channel is not None}
-    numbers = {
-        name: int(name) for name in written if name.isascii() and name.isdecimal() and len(name) < 5
-    }
-    first = 0 if 0 in numbers.values() else 1
-    channels: dict[str | None, int | None] = {name: n - first for name, n in numbers.items()}
-    channels |= {name: "AB".index(name.upper()) for name in written if name in ("A", "B", "a", "b")}
-    # RTTM says 1 of any recording, and where no other is named the `channel` option may choose.
-    if set(channels.values()) <= {0} and (ending == "rttm" or file.options.channel is not None):
-        channels = dict.fromkeys(channels)
-    return channels | dict.fromkeys(written & {"NA", "<NA>"})
+        if speaker not in (None, stem):
+            row[STEM] = f"{stem}-{speaker}.wav"
+        yield row
 
 
 def _chosen_tiers(file: Manifest, spans: list[Span]) -> list[Span]:
@@ -210,11 +198,16 @@ def _chosen_tiers(file: Manifest, spans: list[Span]) -> list[Span]:
 
 # For a folder with several kinds, the preferred first.
 KINDS = {
-    "stm": Kind("stm", annotations.stm, is_speech=True),
+    "stm": Kind("stm", annotations.stm, is_speech=True, channels="exact"),
     "json_segments": Kind("json", json_segments.parse, json_segments.detect, is_speech=True),
     "vtt": Kind("vtt", annotations.subtitles, _starts("WEBVTT"), is_speech=True),
     "srt": Kind("srt", annotations.subtitles, _starts(r"\d+\s*\n[\d:,.]+ *-->"), is_speech=True),
     "textgrid": Kind("textgrid", annotations.textgrid, _starts('File type = "ooTextFile')),
-    "rttm": Kind("rttm", annotations.rttm, _starts(r"SPEAKER\s+\S+\s+\S+\s+[\d.]+\s+[\d.]+\s")),
-    "ctm": Kind("ctm", annotations.ctm),
+    "rttm": Kind(
+        "rttm",
+        annotations.rttm,
+        _starts(r"SPEAKER\s+\S+\s+\S+\s+[\d.]+\s+[\d.]+\s"),
+        channels="loose",
+    ),
+    "ctm": Kind("ctm", annotations.ctm, channels="exact"),
 }
