@@ -320,5 +320,5 @@ class SpeechDataModule(LightningDataModule):
         is_resuming = isinstance(driver, TrainerDriver) and driver.is_fitting
         if is_resuming and self._driver and state["progress"] and state["fingerprint"]:
             planner = pipeline.planner("train", "train", reports=driver.ranks()[0] == 0)
-            now = pipeline.fingerprint() or {}
-            self._driver.resume(state["progress"], state["fingerprint"], now, planner)
+            changed = pipeline.changes_since(state["fingerprint"])
+            self._driver.resume(state["progress"], changed, planner)

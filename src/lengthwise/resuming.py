@@ -57,21 +57,15 @@ class TrainerDriver(Driver):
             return None
         return asdict(self._progress) | {"steps": int(steps)}
 
-    def resume(
-        self,
-        stored: Mapping[str, Any],
-        before: Mapping[str, Any],
-        now: Mapping[str, Any],
-        planner: Planner,
-    ) -> None:
+    def resume(self, stored: Mapping[str, Any], changed: list[str], planner: Planner) -> None:
         """Go on from a checkpoint that the trainer has loaded, but whose loops it has not.
 
         Lightning ends an epoch when its count of batches reaches the loader's length. Where the
         batches left are not those that the count implies, the count is moved to fit them.
+        `changed` names what differs in the training data since then.
         """
         progress = Progress(**{key: value for key, value in stored.items() if key != "steps"})
         world_size = self.ranks()[1]
-        changed = [name for name in now if now[name] != before.get(name)]
         self._progress = progress
         counter = self._stored_counter()
         if counter is None or (not changed and world_size == progress.world_size):

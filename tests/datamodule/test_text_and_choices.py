@@ -97,3 +97,15 @@ def test_a_prefix_value_with_no_token_is_found_at_set_up(transforms):
         SpeechDataModule(test=corpus(text="ab"), **options).setup("test")
     with pytest.warns(UserWarning, match="'<fr>'.*will be skipped"):
         SpeechDataModule(rows, on_error="skip", **options).setup("fit")
+
+
+def test_text_that_a_corpus_gained_does_not_restart_the_epoch():
+    def pipeline(train):
+        data = SpeechDataModule(train, tokenizer="none")
+        data.train_dataloader()
+        return data._pipeline
+
+    without, first = pipeline(corpus()).fingerprint(), pipeline(corpus(text="xy"))
+    assert first.changes_since(without) == []
+    assert pipeline(corpus("ac", text="xy")).changes_since(without) == ["corpus"]
+    assert pipeline(corpus(text="xz")).changes_since(first.fingerprint()) == ["corpus"]

@@ -167,3 +167,20 @@ def test_the_reference_layouts(shared_data):
         )
         found = sorted((len(reader.read(row["wav"])), row.get("text")) for row in corpus)
         assert found == sorted((u["samples"], u["text"]) for u in layout["utterances"]), name
+
+
+@strict
+def test_a_part_of_a_layout_leads_to_the_rest_or_says_where_that_is(tmp_path):
+    path, speakers = layouts.tedlium(tmp_path / "ted")
+    assert_is_right(Corpus.read(path / "stm"), "tedlium", speakers)
+    path, speakers = layouts.hf_saved(tmp_path / "saved")
+    assert_is_right(Corpus.read(path / "state.json"), "hf_saved", speakers)
+    path, _ = layouts.espnet(tmp_path / "espnet")
+    assert_is_right(Corpus.read(layouts.write(path / "utt2dur", "")), "espnet", None)
+    with pytest.raises(CorpusError, match="Kaldi archive. Give the data directory"):
+        Corpus.read(path / "data.ark")
+    with pytest.raises(CorpusError, match="which wav.scp names, does not exist. Set `root`"):
+        Corpus.read(path, root=tmp_path)
+    layouts.ami(tmp_path / "ami")
+    with pytest.raises(CorpusError, match="several ways"):
+        Corpus.read(layouts.write(tmp_path / "ami/dev.uem", "M0.Mix-Headset 1 0.0 2.0\n"))

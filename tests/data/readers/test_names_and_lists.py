@@ -35,6 +35,8 @@ def texts(corpus):
         (["1.wav", "2.wav", ("meta/sentences.tsv", "1\tx\n2\ty\n")], "xy"),
         (["1.wav", "2.wav", ("text", "2 y\n1.wav x\n"), ("utt2spk", "1 s\n2 s\n")], "xy"),
         (["a/1.wav", "b/1.wav", ("all.csv", "file,sentence\nb/1.wav,y\na/1.wav,x\n")], "xy"),
+        (["1.wav", ("1.json", '{"text": "x", "snr": 3}')], "x"),
+        (["wav/1.wav", ("lists/text.psv", "../wav/1.wav|x\n")], "x"),
         (["1.wav", ("1.txt", "0 1 2")], ["0 1 2"]),
     ],
 )
@@ -123,6 +125,7 @@ def test_a_folder_of_several_splits_says_so_until_one_is_chosen(tmp_path):
         ("1.wav|800|a b\n2.wav|900|c d\n", {"text": 2}, {"text": "a b"}),
         ("1.wav,well, so it is\n2.wav,well, it is not\n", {"text": 2}, {"text": "so it is"}),
         ("1.wav\t2.wav\n2.wav\t1.wav\n", {"wav": 1}, {"id": "2"}),
+        ("a b c|a b c.|1.wav\n", {"text": 0}, {"text": "a b c"}),
         ("1.wav 3\n2.wav 4\n", {"label": 1}, {"label": "3"}),
     ],
 )
@@ -217,3 +220,34 @@ def test_new_names_yield_to_a_users_own(tmp_path, monkeypatch):
     assert texts(Corpus.read(tmp_path, format=unnamed, set="dev", where={"room": 2})) == {
         "2": "dev"
     }
+
+
+@pytest.mark.parametrize("name", ["ljspeech", "path|speaker|text", "fleurs"])
+@pytest.mark.parametrize("title", ["My recordings\n\n", "sep=|\n", "```txt\n"])
+def test_a_title_above_a_list_is_skipped_and_a_broken_first_row_is_not(name, title, tmp_path):
+    path, _ = layouts.LAYOUTS[name](tmp_path)
+    file = path / "metadata.csv" if path.is_dir() else path
+    content = file.read_text(encoding="utf-8")
+    write(file, title + content)
+    assert list(Corpus.read(path).values("text")) == layouts.TEXTS
+    first, rest = content.split("\n", 1)
+    write(file, first.replace("|", " ").replace("\t", " ") + "\n" + rest)
+    with pytest.raises(CorpusError):
+        Corpus.read(path)
+
+
+def test_words_after_the_text_are_speakers_with_a_warning(tmp_path):
+    tree(tmp_path, ["1.wav", "2.wav", ("list", "1.wav|so it is|ann\n2.wav|it is not|ann\n")])
+    with pytest.warns(UserWarning, match="column 2, as in 'ann', is read as the speaker"):
+        assert Corpus.read(tmp_path / "list").distinct("speaker") == ["ann"]
+
+
+def test_a_pattern_chooses_between_microphones_and_loses_no_table(tmp_path):
+    path, _ = layouts.ami(tmp_path / "ami")
+    write(path.parent / "amicorpus/M0/audio/M0.Headset-0.wav", layouts.recording(0))
+    with pytest.raises(CorpusError, match="'M0' may be .*`pattern`"):
+        Corpus.read(path)
+    assert Corpus.read(path, pattern="{meeting}.Mix-*").distinct("meeting") == ["M0", "M1"]
+    with pytest.warns(UserWarning, match="3 utterances do not match"):
+        corpus = Corpus.read(layouts.mls(tmp_path)[0], pattern="{name}_000003.flac")
+    assert list(corpus.values("text")) == layouts.TEXTS[3:]

@@ -15,7 +15,7 @@ from lengthwise.data.corpus.gathering import Columns, gather, stack
 from lengthwise.data.corpus.ids import check_blank_ids, settle_ids
 from lengthwise.data.corpus.index import Index
 from lengthwise.data.corpus.oddities import warn_of_oddities
-from lengthwise.data.corpus.part import Part, checksum
+from lengthwise.data.corpus.part import Part, fingerprint
 from lengthwise.data.corpus.paths import resolve_paths
 from lengthwise.data.corpus.roles import assign_roles, tidy_text
 from lengthwise.data.corpus.scan import scan_durations
@@ -172,7 +172,7 @@ class _Builder:
         facts = {
             "name": self.name,
             "format": "+".join(dict.fromkeys(self.formats)),
-            "fingerprint": _fingerprint(draft),
+            "fingerprint": fingerprint(draft.columns, draft.audio_fields()),
             "audio_fields": self.fields,
             "skipped": self.report.skipped,
             "dropped": +self.report.dropped,
@@ -233,10 +233,3 @@ def _check_durations(draft: Draft) -> None:
             "for one utterance. Check that times are in seconds, or list segments of it."
         ),
     )
-
-
-def _fingerprint(draft: Draft) -> str:
-    """Folders are left out, so that a corpus may move."""
-    names = ["id", "text", DURATION]
-    names += [f"{field}/{part}" for field in draft.audio_fields() for part in ("path", "start")]
-    return checksum({name: draft.columns[name] for name in names if name in draft})

@@ -175,7 +175,7 @@ class Corpus:
     @property
     def fingerprint(self) -> str:
         """Changes with the ids, texts, durations, file names or their order, not with a move."""
-        return self._view.fingerprint
+        return self._view.fingerprint()
 
     @property
     def format(self) -> str:
@@ -358,8 +358,3 @@ def _chosen(part: Part, options: Options, limits: Mapping[str, Any], seed: int) 
             warnings.warn(message, stacklevel=4)
     seed = seed if options.seed is None else options.seed
     return corpus.filter(**limits, where=options.where, hours=options.hours, seed=int(seed))
-
-
-def shared_ids(corpora: Sequence[Corpus]) -> list[str]:
-    """The ids that more than one of these corpora have, sorted."""
-    return summaries.shared_ids([corpus._view for corpus in corpora])

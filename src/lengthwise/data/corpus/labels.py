@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from lengthwise.data.corpus.arrays import JSON, TEXT, as_list, each
 from lengthwise.data.corpus.draft import Draft
+from lengthwise.data.corpus.roles import EMBEDDED
 from lengthwise.data.io.remote import is_url
 from lengthwise.data.readers import names
 from lengthwise.data.readers.manifest import STEM, Manifest, Table
@@ -61,7 +62,8 @@ def apply_pattern(draft: Draft, table: Table) -> None:
     folders, files = (draft.columns[f"{fields[0]}/{part}"] for part in ("folder", "path"))
     paths = list(map(add, each(folders), each(files)))
     # Embedded audio goes by the name that it had as a file.
-    if given and STEM in draft and not table.measures:
+    is_embedded = any(f"{fields[0]}/{part}" in draft for part in EMBEDDED)
+    if given and is_embedded and STEM in draft:
         paths = [
             f"/{stem}" if stem else p
             for stem, p in zip(each(draft.columns[STEM]), paths, strict=True)

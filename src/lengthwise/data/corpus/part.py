@@ -67,6 +67,10 @@ class Part:
     def take(self, rows: np.ndarray) -> dict[str, pa.Array]:
         return dict(zip(self.names, self.batch.take(pa.array(rows)).columns, strict=True))
 
+    def fingerprint_without_text(self) -> str:
+        columns = {name: self.batch.column(name) for name in self.names if name != "text"}
+        return fingerprint(columns, self.audio_fields)
+
     def forget_scan(self) -> None:
         """Make the next start measure the audio again."""
         for path in self.facts["stale_with_audio"]:
@@ -138,6 +142,13 @@ def sources_of(
         values("item"),
     )
     return list(map(Source._make, zip(*parts, strict=False)))
+
+
+def fingerprint(columns: Mapping[str, pa.Array], fields: Sequence[str]) -> str:
+    """Folders are left out, so that a corpus may move."""
+    names = ["id", "text", "/duration"]
+    names += [f"{field}/{part}" for field in fields for part in ("path", "start")]
+    return checksum({name: columns[name] for name in names if name in columns})
 
 
 def checksum(columns: Mapping[str, pa.Array]) -> str:

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from lengthwise.data.corpus.arrays import TEXT, as_list, as_numpy, text, true_at
 from lengthwise.data.corpus.draft import Draft
+from lengthwise.data.corpus.roles import EMBEDDED
 from lengthwise.data.io.remote import is_url
 from lengthwise.data.readers.finder import Finder
 from lengthwise.data.readers.kaldi import command_source
@@ -16,7 +17,7 @@ from lengthwise.data.readers.names import names_audio
 
 _STEP = 2**18
 _SAMPLED_ROWS = 16
-_NOT_FILES = ("is_command", "data", "byte_size", "cell_row")
+_NOT_FILES = ("is_command", "data", *EMBEDDED)
 
 
 def resolve_paths(draft: Draft, roles: dict[str, str], table: Table) -> None:

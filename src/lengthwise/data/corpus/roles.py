@@ -17,6 +17,8 @@ from lengthwise.errors import CorpusError
 
 # Where the columns that place a segment wait to be turned into numbers.
 TIMES = {role: f"/{role}" for role in ("duration", "start", "stop", "channel")}
+# The parts of an audio field that place it inside a larger whole.
+EMBEDDED = ("byte_size", "cell_row", "item")
 _SAMPLED_ROWS = 64
 
 
@@ -33,8 +35,7 @@ def assign_roles(draft: Draft, manifest: Manifest) -> dict[str, str]:
     free = [name for name in present if name not in chosen.values()]
     fields = _choose_audio(draft, manifest, chosen, free)
     # Embedded audio is already cut, so times beside it describe the recording that it came from.
-    embedded = ("byte_size", "cell_row", "item")
-    is_cut = any(f"{chosen[field]}/{part}" in draft for field in fields for part in embedded)
+    is_cut = any(f"{chosen[field]}/{part}" in draft for field in fields for part in EMBEDDED)
     for role, aliases in names.ROLES.items():
         if role not in ("wav", *chosen, *(("start", "stop") if is_cut else ())):
             chosen[role] = _take(free, aliases)

@@ -73,7 +73,9 @@ def _sides_of_a_call(draft: Draft, roles: dict[str, str], options: Options) -> N
     is_lettered = column.type == TEXT and not sides.null_count
     if name == "channel":
         is_chosen = options.channel is not None or "channel" in options.columns
-        if is_chosen or f"{draft.audio_fields()[0]}/channel" in draft:
+        # The column may also name a broadcaster.
+        is_side = is_lettered or str(draft.value(name, 0)).isdecimal()
+        if is_chosen or not is_side or f"{draft.audio_fields()[0]}/channel" in draft:
             return
         # The files may have been split by channel already.
         info = _recording(draft, 0)

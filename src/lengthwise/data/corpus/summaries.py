@@ -52,6 +52,7 @@ def characters(pieces: Pieces) -> dict[str, int]:
 
 
 def shared_ids(views: Sequence[View]) -> list[str]:
+    """The ids that more than one of the views have, sorted."""
     keys = [view.checksums() for view in views]
     ordered = np.sort(np.concatenate(keys))
     # Only the few rows whose checksums repeat are looked at.

@@ -51,9 +51,12 @@ class View:
         chosen = b"" if self.chosen is None else np.ascontiguousarray(self.chosen, np.int64).data
         return hashlib.sha256(chosen).hexdigest()[:32]
 
-    @property
-    def fingerprint(self) -> str:
-        return store.digest([part.facts["fingerprint"] for part in self.parts], self._choice_digest)
+    def fingerprint(self, *, with_text: bool = True) -> str:
+        parts = [
+            p.facts["fingerprint"] if with_text else p.fingerprint_without_text()
+            for p in self.parts
+        ]
+        return store.digest(parts, self._choice_digest)
 
     def select(self, indices: Any) -> "View":
         return View(self.parts, self._numbers(indices))

@@ -158,6 +158,14 @@ class Pipeline:
             "batching": self._planners["train", "train"].fingerprint,
         }
 
+    def changes_since(self, before: Mapping[str, Any]) -> list[str]:
+        """The parts of the fingerprint that differ. Text that a corpus gained changes no batch."""
+        changed = [key for key, now in (self.fingerprint() or {}).items() if now != before.get(key)]
+        view = self.corpora("train")["train"]._view
+        if "corpus" in changed and view.fingerprint(with_text=False) == before.get("corpus"):
+            changed.remove("corpus")
+        return changed
+
     def restore(self, state: Mapping[str, Any]) -> None:
         """Take the vocabulary from a checkpoint's state."""
         _check_rate(state, self.options)

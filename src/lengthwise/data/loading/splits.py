@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lengthwise.data.corpus import Corpus
-from lengthwise.data.corpus.corpus import read_corpus, shared_ids
+from lengthwise.data.corpus.corpus import read_corpus
 from lengthwise.data.corpus.datasets import is_dataset
+from lengthwise.data.corpus.summaries import shared_ids
 from lengthwise.data.loading.options import Options
 from lengthwise.data.readers import without_companions
 from lengthwise.data.readers.options import CHOOSING
@@ -137,7 +138,7 @@ class Splits:
 
 def _warn_of_shared_ids(parts: list[Corpus]) -> None:
     """Such utterances get the same crops and augmentation, and fall on one side of a split."""
-    if len(parts) > 1 and (shared := shared_ids(parts)):
+    if len(parts) > 1 and (shared := shared_ids([part._view for part in parts])):
         warnings.warn(
             f"{len(shared)} ids are in more than one training corpus, such as {shown(shared[0])}. "
             "All are trained on. If they are the same utterances, list those once; if not, give "

@@ -33,7 +33,9 @@ def read(manifest: Manifest, rows: Items | None = None) -> Table:
     header = _require_header(manifest)
     rows = rows or (_by_position(manifest, header, block) for block in blocks(manifest))
     # Spreadsheets that separate cells by semicolons do so because the comma is their decimal.
-    return Table(manifest, rows, decimal_comma=header.separator == ";", is_bare=not header.line)
+    return Table(
+        manifest, rows, decimal_comma=header.separator == ";", is_bare=not header.is_written
+    )
 
 
 def _by_position(manifest: Manifest, header: Header, block: Block) -> Block:
@@ -253,7 +255,7 @@ def _repair(manifest: Manifest, header: Header, row: list[str], line: int) -> bo
         if len(row) > width
         else "Complete or delete the row; if it is the last, the file may be cut short."
     )
-    model = "the header" if header.line else "the first row"
+    model = "the header" if header.is_written else "the first row"
     cells = shown(header.separator.join(row))
     manifest.reject(line, f"{len(row)} cells where {model} has {width}: {cells}. {remedy}")
     return False

@@ -8,6 +8,7 @@ import unicodedata
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 
+from lengthwise.data.io.files import absolute
 from lengthwise.data.io.remote import is_url
 from lengthwise.data.readers.manifest import Manifest
 from lengthwise.data.readers.names import AUDIO_SUFFIX, names_audio
@@ -16,7 +17,8 @@ from lengthwise.data.readers.report import shown
 from lengthwise.errors import CorpusError
 
 _ENDINGS = re.compile(rf"(?:{AUDIO_SUFFIX})+$", re.IGNORECASE)
-_AUDIO_FOLDER = re.compile(r"(wav|sph|audio|flac|mp3|opus|ogg|clip|recording|sound|media)", re.I)
+_AUDIO_FOLDER = re.compile(r"(wav|sph|audio|flac|mp3|opus|ogg|clip|recording|sound)", re.I)
+_ROOT = re.compile(r"^[./]*/")
 _LEVELS_UP = 2
 _MOST_CANDIDATES = 64
 
@@ -39,10 +41,12 @@ class AudioFiles:
         at = bisect_left(self.paths, f"{folder}/")
         return at < len(self.paths) and self.paths[at].startswith(f"{folder}/")
 
-    def called(self, name: str, folder: str) -> list[str]:
+    def called(self, name: str, folder: str, *, loosely: bool = False) -> list[str]:
         """The files under `folder` whose path ends in `name`, whatever their own ending is."""
-        key = without_ending(name.replace("\\", "/").removeprefix("./"))
-        found = self._index(key.count("/") + 1).get(key) or self._index(0).get(key, [])
+        key = without_ending(_ROOT.sub("", name.replace("\\", "/")))
+        found = self._index(key.count("/") + 1).get(key, [])
+        if loosely and not found:
+            found = self._index(0).get(key, [])
         prefix = folder and f"{folder}/"
         at = bisect_left(found, prefix)
         return [path for path in found[at : at + _MOST_CANDIDATES] if path.startswith(prefix)]
@@ -59,9 +63,13 @@ class AudioFiles:
 
 
 class Finder:
-    """Finds audio for one manifest, in the nearest folder around it that has any."""
+    """Finds a manifest's audio: under the user's `root`, or in the nearest folder that has any.
 
-    def __init__(self, manifest: Manifest) -> None:
+    `loosely`, the name M1 also finds M1.Mix-Headset.wav.
+    """
+
+    def __init__(self, manifest: Manifest, *, loosely: bool = False) -> None:
+        self._loosely, self._pattern = loosely, manifest.options.pattern
         self._root, self._stem = manifest.root, manifest.name.partition(".")[0]
         key = "audio near", manifest.root, bool(manifest.options.root)
         # Rows that a program gives have no folder to search.
@@ -69,13 +77,15 @@ class Finder:
         if key not in manifest.files.memo:
             manifest.files.memo[key] = AudioFiles(_audio_near(manifest) if is_file else ())
         self._files: AudioFiles = manifest.files.memo[key]
-        self._folder = manifest.folder if is_file else ""
+        self._folder = manifest.folder if is_file and not manifest.report.options.root else ""
         while self._folder and not self._files.has_any_under(self._folder):
             self._folder = self._folder.rpartition("/")[0]
 
     def candidates(self, name: str) -> list[str]:
-        found = self._files.called(name, self._folder) if name else []
+        found = self._files.called(name, self._folder, loosely=self._loosely) if name else []
         if 1 < len(found) < _MOST_CANDIDATES:
+            if self._pattern:
+                found = list(filter(compile_pattern(self._pattern).search, found)) or found
             # dev.tsv means audio/dev/1.wav, and not audio/test/1.wav.
             found = [p for p in found if f"/{self._stem}/" in p[len(self._folder) :]] or found
             found = [path for path in found if path.endswith(name)] or found
@@ -106,12 +116,13 @@ def _audio_near(manifest: Manifest) -> list[str]:
     for _ in range(0 if manifest.options.root or is_url(folder) else _LEVELS_UP):
         folder = posixpath.dirname(folder)
         found = found or list(_audio_beside(manifest, folder))
-    if manifest.options.pattern:
-        return list(filter(compile_pattern(manifest.options.pattern).search, found))
     return found
 
 
 def _audio_under(manifest: Manifest, folder: str) -> list[str]:
+    # A manifest that happens to lie there must not set off a walk of the whole disk.
+    if folder in ("/", absolute("~")) and not manifest.options.root:
+        return list(_audio_beside(manifest, folder))
     try:
         return list(filter(names_audio, manifest.files.walk(folder)))
     except CorpusError:
@@ -124,6 +135,6 @@ def _audio_beside(manifest: Manifest, folder: str) -> Iterator[str]:
     with contextlib.suppress(OSError):
         for name in os.listdir(folder):
             if names_audio(name) and not name.startswith("."):
-                yield f"{folder}/{name}"
+                yield posixpath.join(folder, name)
             elif _AUDIO_FOLDER.match(name):
-                yield from _audio_under(manifest, f"{folder}/{name}")
+                yield from _audio_under(manifest, posixpath.join(folder, name))

@@ -55,12 +55,13 @@ def read(manifest: Manifest, tables: Tables | None = None) -> Table:
         manifest.report.warn(remark)
     manifest.report.dropped["transcripts without audio"] += tables.without_audio
     splits, lists = _splits(manifest, audio, tables)
+    listed = tables.rows or transcripts.own_records(manifest, [] if own else audio)
     if manifest.options.format is None:
         manifest.report.mixes(manifest.path, "split", splits.values())
-        used = {*own.values(), *lists, *(row["table"] for row in tables.rows.values())}
-        _warn_of_unused(manifest, used, 2 * len(own.keys() | tables.rows.keys()) >= len(audio))
-        _warn_of_lost_texts(manifest, set(own.values()))
-    return Table(manifest, _rows(manifest, audio, own, tables.rows, splits), is_bare=True)
+        used = {*own.values(), *lists, *(row["table"] for row in listed.values())}
+        _warn_of_unused(manifest, used, 2 * len(own.keys() | listed.keys()) >= len(audio))
+        _warn_of_lost_texts(manifest, set(own.values()), used)
+    return Table(manifest, _rows(manifest, audio, own, listed, splits), is_bare=True)
 
 
 def read_files(manifest: Manifest, audio: list[str]) -> Table:
@@ -127,7 +128,11 @@ def _splits(
     for path in manifest.listing if not splits else ():
         stem, ending = posixpath.splitext(path.removeprefix(f"{manifest.path}/"))
         if "/" not in stem and ending in (".txt", ".lst", ".list") and split_word(stem):
-            listed = {f"{manifest.path}/{line.strip()}" for line in manifest.lines(path)} & present
+            try:
+                lines = list(manifest.lines(path))
+            except CorpusError:
+                continue
+            listed = {f"{manifest.path}/{line.strip()}" for line in lines} & present
             # Lists that overlap are no splits, and are left to the warning of unused files.
             if listed and listed.isdisjoint(splits):
                 splits |= dict.fromkeys(listed, stem.removesuffix("_list"))
@@ -173,7 +178,7 @@ def _advice(manifest: Manifest, others: Mapping[str, list[str]]) -> str:
         advice.append(f"If one of {lists} lists utterances, give that file's path.")
     if archives := some(_ARCHIVES):
         advice.append(f"Unpack {archives} to read what is inside.")
-    if rest := some(others.keys() - {*_TIMED, *_LISTS, *_ARCHIVES}):
+    if not advice and (rest := some(others)):
         advice.append(f"To use {rest}, give your own reader as `format`.")
     return " ".join(advice)
 
@@ -197,14 +202,14 @@ def _warn_of_unused(manifest: Manifest, used: set[str], has_text: bool) -> None:
         )
 
 
-def _warn_of_lost_texts(manifest: Manifest, used: set[str]) -> None:
+def _warn_of_lost_texts(manifest: Manifest, texts: set[str], used: set[str]) -> None:
     """Files like the transcripts, and in their folders, whose audio is missing."""
 
     def place(path: str) -> tuple[str, str]:
         folder, name = posixpath.split(path)
         return folder, name.partition(".")[2]
 
-    places = set(map(place, used))
+    places = set(map(place, texts))
     lost = [path for path in manifest.listing if path not in used and place(path) in places]
     if lost := [
         path for path in lost if not transcripts.PAPERWORK.search(posixpath.basename(path))

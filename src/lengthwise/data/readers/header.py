@@ -14,13 +14,14 @@ _SEARCHED_LINES = 50
 
 
 class Header(NamedTuple):
-    """`line` is 0 for a list that has none, whose `names` were inferred."""
+    """The rows start after `line`. A list that has no header may have a title there."""
 
     line: int
     separator: str
     names: list[str]
     quoted: bool
     last_cell: str
+    is_written: bool = True
 
 
 def find_header(manifest: Manifest) -> Header | None:
@@ -28,8 +29,7 @@ def find_header(manifest: Manifest) -> Header | None:
     if header := _written_header(manifest):
         return header
     inferred = infer_columns(manifest)
-    quoted = manifest.head_text.lstrip().startswith('"')
-    return inferred and Header(0, *inferred, quoted, "\n")
+    return inferred and Header(*inferred, last_cell="\n", is_written=False)
 
 
 def _written_header(manifest: Manifest) -> Header | None:
@@ -43,11 +43,17 @@ def _written_header(manifest: Manifest) -> Header | None:
     for number, line in enumerate(
         manifest.head_text.split("\n", _SEARCHED_LINES)[:_SEARCHED_LINES], 1
     ):
+        if line.startswith("```"):
+            continue
         splits = {separator: _split(line, separator) for separator in _SEPARATORS}
         if any(names.names_audio(cell) for cells in splits.values() for cell in cells):
             if above is None and all(len(cells) == 1 for cells in splits.values()):
                 # A bare list of files needs no header.
-                return Header(0, "\t", ["path"], '"' in line, "path")
+                return Header(0, "\t", ["path"], '"' in line, "path", is_written=False)
+            is_list = any(sum(map(bool, cells)) > 1 for cells in splits.values())
+            if is_list and above and len(above.names) == 1 and best_score <= 1:
+                # A single cell above rows of several is a title.
+                return best if best and len(best.names) > 1 else None
             if best_score > 1 or above is None:
                 return best
             # One known word is as likely a title as a header.

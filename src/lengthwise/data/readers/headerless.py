@@ -4,10 +4,12 @@ import csv
 import posixpath
 import re
 from difflib import SequenceMatcher
+from itertools import takewhile
 
+from lengthwise.data.io.limits import MAX_COLUMNS
 from lengthwise.data.readers.finder import Finder
 from lengthwise.data.readers.manifest import Manifest
-from lengthwise.data.readers.names import names_audio
+from lengthwise.data.readers.names import AUDIO_SUFFIX, names_audio
 from lengthwise.data.readers.report import shown
 from lengthwise.errors import CorpusError
 
@@ -15,6 +17,7 @@ Cells = tuple[str, ...]
 
 _SAMPLED_ROWS = 200
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?")
+_TIME = re.compile(r"\d\s+\d+\.\d+$")
 # Festival's prompts, as in CMU ARCTIC: ( id "text" )
 _FESTIVAL = re.compile(r'\(\s*(\S+)\s+"(.*)"\s*\)')
 _FLEURS = ["sentence_id", "path", "raw_text", "text", "letters", "num_samples", "gender"]
@@ -32,17 +35,34 @@ def is_prose(cells: Cells) -> bool:
     return 2 * sum(wordy) > len(cells)
 
 
-def infer_columns(manifest: Manifest) -> tuple[str, list[str]] | None:
-    """The separator and the names of the columns, or None if no column is of audio."""
-    lines = [plain_line(line).strip("\n") for line in manifest.head_text.split("\n", _SAMPLED_ROWS)]
-    lines = [line for line in lines[:_SAMPLED_ROWS] if line.strip(" \t,;|\x1a")]
-    if not lines:
+def infer_columns(manifest: Manifest) -> tuple[int, str, list[str], bool] | None:
+    """The lines of any title, the separator, the columns' names and whether cells are quoted."""
+    head = list(map(plain_line, manifest.head_text.split("\n", _SAMPLED_ROWS)[:_SAMPLED_ROWS]))
+    filled = [number for number, line in enumerate(head) if line.strip(" \t,;|\x1a")]
+    separator = _separator([head[number] for number in filled])
+    titles = list(takewhile(lambda number: _is_title(manifest, head[number], separator), filled))
+    lines = [head[number] for number in filled[len(titles) :]]
+    if not lines or (names := _names(manifest, lines, separator)) is None:
         return None
-    separator = _separator(lines)
+    return titles[-1] + 1 if titles else 0, separator, names, lines[0].lstrip().startswith('"')
+
+
+def _is_title(manifest: Manifest, line: str, separator: str) -> bool:
+    """One cell where rows have several, unless it starts with the name of some audio."""
+    cells = [cell.strip() for cell in _split(line, separator) if cell.strip()]
+    if separator == " " or len(cells) != 1 or re.search(AUDIO_SUFFIX, line, re.IGNORECASE):
+        return False
+    return not any(map(Finder(manifest).candidates, (cells[0], *re.split(r"[\s,;|]", line)[:1])))
+
+
+def _names(manifest: Manifest, lines: list[str], separator: str) -> list[str] | None:
+    """None if no column is of audio."""
     rows = [_split(line, separator) for line in lines]
     width = max(map(len, rows)) if separator == " " else len(rows[0])
     # The reader will name the rows that are too long or too short.
     written = list(zip(*(row for row in rows if len(row) == width), strict=True))
+    if width > MAX_COLUMNS:
+        return None
     columns = [tuple(cell.strip() for cell in column) for column in written]
     while columns and not any(columns[-1]):
         columns.pop()
@@ -50,21 +70,23 @@ def infer_columns(manifest: Manifest) -> tuple[str, list[str]] | None:
     audio = [n for n, cells in enumerate(columns) if 2 * sum(map(names_audio, cells)) > len(cells)]
     if not audio:
         finder = Finder(manifest)
-        audio = [n for n, c in enumerate(columns[:2]) if any(map(finder.candidates, c))][:1]
+        found = [sum(map(bool, map(finder.candidates, cells))) for cells in columns]
+        audio = [found.index(max(found))] if any(found) else []
     if any(name.removeprefix("column_").isdecimal() for name in manifest.options.asked):
         if len(audio) == 1 and not {"wav", "audio"} & manifest.options.columns.keys():
             names[audio[0]] = "path"
-        return separator, names
+        return names
     if not audio:
         return None
     if audio == [1] and len(columns) == len(_FLEURS) and all(c.endswith("|") for c in columns[4]):
-        return separator, _FLEURS
+        return _FLEURS
     names[audio[0]] = "path"
     rest = [number for number in range(len(columns)) if number != audio[0]]
     roles = None if len(audio) > 1 else _roles([columns[n] for n in rest], columns[audio[0]])
     # A space after a comma shows that the comma belongs to a sentence.
     is_split_text = separator in ",;" and len(rest) > 1 and written[-1][0].startswith(" ")
-    if roles is None or (is_split_text and not written[1][0].startswith(" ")):
+    is_reversed = roles == ["original_text", "text"] and audio != [0]
+    if roles is None or is_reversed or (is_split_text and not written[1][0].startswith(" ")):
         cells = ", ".join(f"{number}: {shown(column[0])}" for number, column in enumerate(columns))
         text = max(rest, key=lambda number: len(columns[number][0]))
         raise CorpusError(
@@ -74,15 +96,27 @@ def infer_columns(manifest: Manifest) -> tuple[str, list[str]] | None:
         )
     for number, role in zip(rest, roles, strict=True):
         names[number] = role
-    return separator, names
+    if roles == ["text", "speaker"] and all(map(str.isalpha, last := columns[rest[1]])):
+        manifest.report.warn(
+            f"{manifest.path} has no header, and its column {rest[1]}, as in {shown(last[0])}, is "
+            f"read as the speaker. Say what it is with the option columns: {{text: {rest[0]}, "
+            f"speaker: {rest[1]}}}."
+        )
+    return names
 
 
 def _separator(lines: list[str]) -> str:
-    """The first mark that nearly all lines have, after a cell that can be a name."""
+    """The mark that follows an audio file's name in most lines, or else what can be an id."""
+    for mark in "\t|;,":
+        cells = (line.split(mark) for line in lines if mark in line)
+        if 2 * sum(any(names_audio(cell.strip('"')) for cell in row[:-1]) for row in cells) > len(
+            lines
+        ):
+            return mark
     for mark in "\t|;,":
         firsts = [line.partition(mark)[0].strip(' "') for line in lines if mark in line]
         is_name = (" " not in first or names_audio(first) for first in firsts)
-        if mark in lines[0] and 2 * (len(firsts) if mark in "\t|" else sum(is_name)) > len(lines):
+        if 2 * (len(firsts) if mark in "\t|" else sum(is_name)) > len(lines):
             return mark
     return " "
 
@@ -111,7 +145,8 @@ def _roles(columns: list[Cells], audio: Cells) -> list[str] | None:
 
 
 def _is_numeric(cells: Cells) -> bool:
-    return all(_NUMBER.fullmatch(cell) for cell in cells if cell)
+    """Numbers, or fields that end in a time, as those of a UEM file do."""
+    return all(_NUMBER.fullmatch(cell) or _TIME.search(cell[-20:]) for cell in cells if cell)
 
 
 def _is_speaker(cells: Cells, audio: Cells) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from lengthwise.data.readers import json_rows, json_values, names
@@ -36,13 +36,22 @@ def detect(manifest: Manifest) -> bool:
     if container(manifest) or not _has_audio(manifest, record):
         return True
     has_text = any(names.first_of(segment, _TEXTS) for segment in segments[:1])
-    return has_text and not names.first_of(record, _TEXTS)
+    is_path = isinstance(record.get(_audio_key(manifest, record) or ""), str)
+    return has_text and is_path and not names.first_of(record, _TEXTS)
+
+
+def _audio_key(manifest: Manifest, keys: Iterable[str]) -> str | None:
+    options = manifest.options
+    asked = filter(
+        None, [options.columns.get("wav"), options.columns.get("audio"), *(options.audio or ())]
+    )
+    return names.first_of(keys, (*map(names.canonical, asked), *names.AUDIO))
 
 
 def _has_audio(manifest: Manifest, record: Record | None = None) -> bool:
     keys = record or json_values.outer_keys(manifest)
     listed = any(isinstance(v, str) and names.names_audio(v) for v in (record or {}).values())
-    return listed or bool(names.first_of(keys, (*names.AUDIO, *manifest.options.asked)))
+    return listed or bool(_audio_key(manifest, keys))
 
 
 def container(manifest: Manifest) -> str | None:
@@ -64,7 +73,7 @@ def parse(manifest: Manifest) -> Iterator[Span]:
             continue
         if not segments:
             manifest.report.dropped["recordings without segments"] += 1
-        audio = manifest.options.columns.get("wav") or names.first_of(record, names.AUDIO)
+        audio = _audio_key(manifest, record)
         named = audio or names.first_of(record, (*names.ID, "aid", "key", "recording_id"))
         recording = record.pop(named, None) if named else key
         shared = {

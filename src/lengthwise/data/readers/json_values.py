@@ -83,7 +83,7 @@ def listed(manifest: Manifest, key: str) -> Iterator[tuple[int, None, dict[str, 
         else:
             manifest.reject(line, f"{shown(value)} stands where an object of fields should.")
     try:
-        parse('{"": [' + text[start:] + "".join(pieces))
+        parse('{"": [' + (text[start:] + "".join(pieces)).rstrip().removesuffix("```"))
     except ValueError as error:
         raise CorpusError(f"{manifest.path}, after {key!r}: {_explain(error)}") from None
 

@@ -13,11 +13,12 @@ from lengthwise.errors import CorpusError
 _ARCHIVE_ENTRY = re.compile(r"(.+):(\d{1,18})")
 # What Kaldi's extract-segments allows.
 _OVERSHOOT_SECONDS = 0.5
+_OWN_FILE = re.compile(r"(wav|feats)\.scp|segments|text|(utt|spk|reco)2\w+")
 _LABELS = {"text": "text", "utt2spk": "speaker", "utt2lang": "language"}
 
 
 def detect(manifest: Manifest) -> bool:
-    if not manifest.is_folder and manifest.name not in ("wav.scp", "feats.scp", "segments", "text"):
+    if not manifest.is_folder and not _OWN_FILE.fullmatch(manifest.name):
         return False
     return manifest.beside("wav.scp", "feats.scp") is not None
 
@@ -122,7 +123,11 @@ def _recordings(manifest: Manifest) -> Iterator[tuple[int, str, Source]]:
 
 def _archived(manifest: Manifest, archive: str, offset: int) -> Source | None:
     """A recording in an archive, as `wav-copy` or ESPnet wrote it. Its header gives its size."""
-    with manifest.open(manifest.resolve(archive)) as stream:
+    if not manifest.files.exists(path := manifest.resolve(archive)):
+        raise CorpusError(
+            f"{path}, which wav.scp names, does not exist. Set `root` to the recipe's folder."
+        )
+    with manifest.open(path) as stream:
         stream.seek(offset)
         header = stream.read(14)
     if header.startswith(b"RIFF"):

@@ -125,6 +125,10 @@ class Manifest:
         for magic, what in _NOT_TEXT.items():
             if self.head.startswith(magic):
                 raise CorpusError(f"{self.path} is {what}.")
+        if re.match(rb"\S+ (\0B|RIFF....WAVE|AUDIO[\1-\7])", self.head, re.DOTALL):
+            raise CorpusError(
+                f"{self.path} is a Kaldi archive. Give the data directory that lists it."
+            )
         pieces = self.decoder.pieces(partial(self.open, self.path), self.path)
         return "" if self.is_folder else next(pieces, "")
 

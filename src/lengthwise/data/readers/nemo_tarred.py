@@ -34,7 +34,10 @@ def read(manifest: Manifest) -> Iterator[dict[str, Any]]:
     for path in _manifests(manifest) if manifest.is_folder else [manifest.path]:
         file, shards = manifest.at(path), dict[str, dict[str, Source]]()
         for row in json_rows.read(file):
-            name, shard = str(row.get("audio_filepath")), str(row.get("shard_id"))
+            name, shard = (
+                str(row.get("audio_filepath")),
+                str(row.get("shard_id")).removesuffix(".0"),
+            )
             try:
                 if shard not in shards:
                     members = tars.members(file, _tar(file, shard))
@@ -43,8 +46,9 @@ def read(manifest: Manifest) -> Iterator[dict[str, Any]]:
                 if source is None:
                     raise ValueError(f"audio_{shard}.tar has no member {shown(name)}")
                 if (offset := row.pop("offset", None)) is not None:
-                    stop = None if row.get("duration") is None else offset + row["duration"]
-                    source = source._replace(start=float(offset), stop=stop, in_seconds=True)
+                    start, duration = float(offset), row.get("duration")
+                    stop = None if duration is None else start + float(duration)
+                    source = source._replace(start=start, stop=stop, in_seconds=True)
             except CorpusError:
                 raise
             except (ValueError, TypeError, OverflowError) as error:

@@ -66,9 +66,9 @@ _IN_FOLDERS = (
     *("nemo_tarred", "webdataset", *segments.KINDS, "transcripts", "folder"),
 )
 _IN_FILES = (
-    *("packed", "kaldi", "lhotse_shar", "librispeech", "parquet", "webdataset", "folder", "lhotse"),
-    *("nemo_tarred", *segments.KINDS, "json", "fairseq_wav2vec", "fairseq_s2t", "common_voice"),
-    "csv",
+    *("packed", "kaldi", "lhotse_shar", "hf_saved", "librispeech", "parquet", "webdataset"),
+    *("folder", "lhotse", "nemo_tarred", *segments.KINDS, "json"),
+    *("fairseq_wav2vec", "fairseq_s2t", "common_voice", "csv"),
 )
 _OTHER_NAMES = {
     "tsv": "csv",

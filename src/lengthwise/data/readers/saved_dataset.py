@@ -14,8 +14,12 @@ from lengthwise.data.readers import json_values, parquet
 from lengthwise.data.readers.manifest import Block, Manifest
 from lengthwise.errors import CorpusError
 
+_OWN_FILES = ("state.json", "dataset_info.json", "dataset_dict.json")
+
 
 def detect(manifest: Manifest) -> bool:
+    if manifest.name in _OWN_FILES and manifest.beside("state.json", "dataset_dict.json"):
+        manifest = manifest.at(manifest.folder)
     is_arrow = any(path.endswith(".arrow") for path in manifest.listing)
     return manifest.is_folder and is_arrow and bool(_states(manifest))
 
@@ -25,6 +29,7 @@ def _states(manifest: Manifest) -> list[str]:
 
 
 def read(manifest: Manifest) -> Iterator[Block]:
+    manifest = manifest.at(manifest.folder)
     if is_url(manifest.path):
         raise CorpusError(
             f"A saved data set is read from local files. Copy or mount {manifest.path}."

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain, groupby
 from typing import Any
 
 from lengthwise.data.audio import Source
@@ -50,23 +51,22 @@ class Kind:
         )
 
     def _detect_folder(self, manifest: Manifest) -> bool:
-        """Whether such files annotate most of a folder's audio, which has no other text."""
-        if not (self.is_speech and any(map(self._is_named, manifest.listing))):
+        """Whether a folder has no audio, or such files annotate most of it and nothing else does."""
+        if not any(map(self._is_named, manifest.listing)):
             return False
         count, found = len(manifest.once(audio_of).paths), set()
-        if not count or 2 * len(manifest.once(own_files)) >= count:
+        if not count:
+            return any(self._files(manifest))
+        if not self.is_speech or 2 * len(manifest.once(own_files)) >= count:
             return False
         for file in self._files(manifest.quiet()):
-            finder = Finder(file)
             # A file with a fault counts by its name, so that reading it will report the fault.
+            recordings = chain([None], (span.recording for span in self.parse(file)))
             with suppress(CorpusError):
-                found.update(_candidates(file, finder, None)[0][:1])
-                for span in self.parse(file) if 2 * len(found) < count else ():
-                    found.update(_candidates(file, finder, span.recording)[0][:1])
+                for name, _ in groupby(recordings):
+                    found.update(_candidates(file, name)[0][:1])
                     if 2 * len(found) >= count:
-                        break
-            if 2 * len(found) >= count:
-                return True
+                        return True
         return False
 
     def _is_named(self, path: str) -> bool:
@@ -75,7 +75,8 @@ class Kind:
 
     def _files(self, manifest: Manifest) -> Iterator[Manifest]:
         for path in filter(self._is_named, manifest.listing):
-            file = manifest.at(path).rooted(manifest.path)
+            file = manifest.at(path)
+            file = file.rooted(manifest.path) if manifest.once(audio_of).paths else file
             # Most JSON files are something else.
             if self.ending != "json" or json_segments.detect(file):
                 yield file
@@ -119,12 +120,10 @@ def _report_rest(manifest: Manifest, used: set[str]) -> None:
         )
 
 
-def _candidates(file: Manifest, finder: Finder, name: str | None) -> tuple[list[str], str | None]:
+def _candidates(file: Manifest, name: str | None) -> tuple[list[str], str | None]:
     """The audio that a recording's name may mean, and the language in a name such as a.en.srt."""
-    if name is not None:
-        return finder.candidates(name), None
-    stem = _stem(file)
-    if not (found := finder.candidates(stem)) and (named := _LANGUAGE.fullmatch(stem)):
+    finder, stem = Finder(file, loosely=name is not None), name or _stem(file)
+    if not (found := finder.candidates(stem)) and not name and (named := _LANGUAGE.fullmatch(stem)):
         return finder.candidates(named[1]), named[2]
     return found, None
 
@@ -137,13 +136,14 @@ def _audio(file: Manifest, name: str | None, is_path: bool) -> tuple[str, dict[s
     """The path of a recording, and what its name says of it. Raises LookupError."""
     if name is not None and is_path and names.names_audio(name):
         return name, {}
-    finder = Finder(file)
-    found, language = _candidates(file, finder, name)
+    found, language = _candidates(file, name)
     # Files of one name in several folders are told apart by the folder that the annotation is in.
     folder = posixpath.basename(file.folder)
     if len(found) > 1 and len(alike := [path for path in found if f"/{folder}/" in path]) == 1:
         found = alike
-    path = found[0] if len(found) == 1 else finder.find(name or _stem(file))
+    path = (
+        found[0] if len(found) == 1 else Finder(file, loosely=bool(name)).find(name or _stem(file))
+    )
     return path, {"language": language} if language else {}
 
 

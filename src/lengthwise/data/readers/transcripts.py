@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from lengthwise.data.readers import delimited, names
+from lengthwise.data.readers import delimited, json_values, names
 from lengthwise.data.readers.finder import AudioFiles, Finder, without_ending
 from lengthwise.data.readers.header import find_header
 from lengthwise.data.readers.headerless import is_prose
@@ -53,6 +53,24 @@ def own_files(manifest: Manifest) -> dict[str, str]:
             found[path] = beside
     if len(found) < len(audio.paths):
         return _parallel_files(manifest, audio) | found
+    return found
+
+
+def own_records(manifest: Manifest, audio: list[str]) -> dict[str, dict[str, Any]]:
+    """The text and speaker in a JSON file beside each audio file, if the first has text."""
+    listed, found = set(manifest.listing), {}
+    for path in audio:
+        if (file := f"{posixpath.splitext(path)[0]}.json") in listed:
+            try:
+                record = dict(json_values.parse(manifest.text(file)))
+            except (ValueError, TypeError):
+                record = {}
+            text = names.first_of(record, (*names.TEXT, *names.OTHER_TEXT))
+            if text and isinstance(record[text], str):
+                speaker = {name: record[name] for name in names.SPEAKER if name in record}
+                found[path] = {"text": record[text], **speaker, "table": file}
+            elif not found:
+                break
     return found
 
 
@@ -117,15 +135,15 @@ def tables_of(manifest: Manifest) -> Tables:
         ):
             continue
         table, is_named = (
-            manifest.at(path).rooted(manifest.path).quiet(),
+            manifest.at(path).quiet().rooted(manifest.path),
             NAMED_FOR_TEXT.search(stem),
         )
         try:
             header = table.once(find_header)
             if header and (text := names.first_of(header.names, (*names.TEXT, *names.OTHER_TEXT))):
-                is_sure = bool(is_named or header.line)
+                is_sure = bool(is_named or header.is_written)
                 has_header |= (
-                    _add(table, text, named if is_sure else unnamed, is_sure) and header.line > 0
+                    _add(table, text, named if is_sure else unnamed, is_sure) and header.is_written
                 )
         except CorpusError as error:
             named.refused += [str(error)] if is_named else []

@@ -2,6 +2,7 @@
 
 import io
 import posixpath
+import re
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
@@ -29,7 +30,7 @@ def detect(manifest: Manifest) -> bool:
 
 def _is_list(manifest: Manifest) -> bool:
     """Whether the file names a tar on each line, as WeNet's list of shards does."""
-    if names_audio(manifest.name) or b".t" not in manifest.head.replace(b"\0", b""):
+    if not re.search(rb"\.t(ar|gz)", manifest.head.replace(b"\0", b""), re.IGNORECASE):
         return False
     try:
         first = manifest.head_text.lstrip().partition("\n")[0].strip()
