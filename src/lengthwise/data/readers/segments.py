@@ -51,7 +51,7 @@ class Kind:
         )
 
     def _detect_folder(self, manifest: Manifest) -> bool:
-        """Whether a folder has no audio, or such files annotate most of it and nothing else does."""
+        """Whether a folder has no audio, or only such files annotate most of it."""
         if not any(map(self._is_named, manifest.listing)):
             return False
         count, found = len(manifest.once(audio_of).paths), set()
