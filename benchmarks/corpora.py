@@ -3,7 +3,8 @@
     python benchmarks/corpora.py [growth] [where] [dataset]
 
 Growth is the CPU time of a first reading of ten times the files or lines, over that of the smaller
-corpus. `where` needs about 2 GB in the temporary folder, and so does `dataset`.
+corpus: the least of three turns each. `where` and `dataset` need about 2 GB in the temporary
+folder.
 """
 
 import argparse
@@ -20,7 +21,8 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-FILES, LINES = 3_000, 30_000
+# Both sizes are large enough to have their index written.
+FILES, LINES = 10_000, 20_000
 LINES_A_RECORDING = 100
 ROWS = 10_000_000
 TEXT = "seven wizards quietly vex their judge"
@@ -152,7 +154,7 @@ def growth():
         with tempfile.TemporaryDirectory() as folder:
             paths = {n: layout(Path(folder, str(n), "corpus"), n) for n in (count, 10 * count)}
             turns = [[first_reading(path, n) for n, path in paths.items()] for _ in range(3)]
-        small, large = np.median(turns, axis=0)
+        small, large = np.min(turns, axis=0)
         print(f"{name:28}{count:8,}{small:8.2f}{large:8.2f}{large / small:7.1f}")
 
 

@@ -144,7 +144,9 @@ def test_positions_also_name_the_columns_under_a_header(tmp_path):
         Corpus.read(tmp_path / "a.csv", columns={"text": 5})
 
 
-@pytest.mark.parametrize("words", ["stop|stop", "text|text", '"Go|"Go', "a, b, end|a, b, end"])
+@pytest.mark.parametrize(
+    "words", ["stop|stop", "text|text", '"Go|"Go', "a, path, end, b|a, path, end, b"]
+)
 def test_no_row_of_a_list_is_taken_for_its_header(words, tmp_path):
     tree(tmp_path, ["u1.wav", "u2.wav", ("list", f"u1|{words}\nu2|{words}\n")])
     word = words.partition("|")[0]

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from lengthwise.data.io.limits import MAX_COLUMNS
 from lengthwise.data.readers import names
-from lengthwise.data.readers.headerless import infer_columns
+from lengthwise.data.readers.finder import Finder
+from lengthwise.data.readers.headerless import infer_columns, plain_line
 from lengthwise.data.readers.manifest import Manifest
 
 _SEPARATORS = ",\t;|"
@@ -40,9 +41,8 @@ def _written_header(manifest: Manifest) -> Header | None:
         asked = {name for name in asked if not name.isdecimal()}
     known = names.KNOWN | asked | {*names.OTHER_TEXT, *names.TEXT_FILE}
     best, best_score, above = None, 0, None
-    for number, line in enumerate(
-        manifest.head_text.split("\n", _SEARCHED_LINES)[:_SEARCHED_LINES], 1
-    ):
+    lines = manifest.head_text.split("\n", _SEARCHED_LINES)[:_SEARCHED_LINES]
+    for number, line in enumerate(lines, 1):
         if line.startswith("```"):
             continue
         splits = {separator: _split(line, separator) for separator in _SEPARATORS}
@@ -66,9 +66,11 @@ def _written_header(manifest: Manifest) -> Header | None:
             score = len(known.intersection(header.names))
             if score > best_score:
                 best, best_score = header, score
-    # In a list of ids and their text, a short transcript may well be a known word.
-    if best and best_score == 1 and asked.union(names.AUDIO, names.ID).isdisjoint(best.names):
-        return best if best.line == 1 and not any(map(str.isdecimal, best.names[0])) else None
+    # In a list of ids and their text, known words may well stand between commas.
+    if best and (best.line > 1 or best.names[0] not in known):
+        first = re.split(r"[\s,;|]", plain_line(next(filter(str.strip, lines))).strip())[0]
+        if Finder(manifest).candidates(first.strip('"')):
+            return None
     return best
 
 

@@ -108,10 +108,9 @@ def _names(manifest: Manifest, lines: list[str], separator: str) -> list[str] | 
 def _separator(lines: list[str]) -> str:
     """The mark that follows an audio file's name in most lines, or else what can be an id."""
     for mark in "\t|;,":
-        cells = (line.split(mark) for line in lines if mark in line)
-        if 2 * sum(any(names_audio(cell.strip('"')) for cell in row[:-1]) for row in cells) > len(
-            lines
-        ):
+        cells = (line.split(mark)[:-1] for line in lines)
+        count = sum(any(names_audio(cell.strip('"')) for cell in row) for row in cells)
+        if 2 * count > len(lines):
             return mark
     for mark in "\t|;,":
         firsts = [line.partition(mark)[0].strip(' "') for line in lines if mark in line]
@@ -153,11 +152,10 @@ def _is_speaker(cells: Cells, audio: Cells) -> bool:
     """Short labels that repeat, or are part of the path. Long numbers may be counts of samples."""
     if any(not cell or " " in cell or re.fullmatch(r"\d+[.,]\d+", cell) for cell in cells):
         return False
+    repeats, is_short = 1 - len(set(cells)) / len(cells), len(cells) < 10
     if all(cell in posixpath.splitext(path)[0] for cell, path in zip(cells, audio, strict=True)):
-        return True
-    repeats = 1 - len(set(cells)) / len(cells)
-    is_small = len(cells) < 10 and all(cell.isdecimal() and len(cell) < 3 for cell in cells)
-    return repeats >= 0.25 or is_small
+        return repeats > 0 or is_short
+    return repeats >= 0.25 or (is_short and all(c.isdecimal() and len(c) < 3 for c in cells))
 
 
 def _are_alike(written: Cells, normalised: Cells) -> bool:

@@ -46,9 +46,8 @@ class Kind:
     def detect(self, manifest: Manifest) -> bool:
         if manifest.is_folder:
             return self._detect_folder(manifest)
-        return (self.ending != "json" and self._is_named(manifest.path)) or self.is_content(
-            manifest
-        )
+        is_named = self.ending != "json" and self._is_named(manifest.path)
+        return is_named or self.is_content(manifest)
 
     def _detect_folder(self, manifest: Manifest) -> bool:
         """Whether a folder has no audio, or only such files annotate most of it."""
@@ -92,18 +91,19 @@ class Kind:
         return Table(told, rows, measures=not is_listing, channels=self.channels)
 
     def _rows(self, manifest: Manifest) -> Iterator[dict[str, Any]]:
-        used, languages, subsets = set(), set(), set[str]()
+        used, languages, subsets = set[str](), set[str](), set[str]()
         for file in self._files(manifest) if manifest.is_folder else [manifest]:
             spans = self.parse(file)
             if self.ending == "textgrid":
                 spans = _chosen_tiers(file, list(spans))
             for row in _located(file, spans, self.ending):
                 used.add(row["wav"].path)
-                languages.add(row.get("language") if self.ending != "json" else None)
+                if "language" in row and self.ending != "json":
+                    languages.add(row["language"])
                 if isinstance(row.get("subsets"), list):
                     subsets.update(map(str, row["subsets"]))
                 yield row
-        manifest.report.mixes(manifest.path, "language", languages - {None})  # type: ignore[arg-type]
+        manifest.report.mixes(manifest.path, "language", languages)
         manifest.report.mixes(manifest.path, "subsets", subsets)
         if manifest.is_folder:
             _report_rest(manifest, used)
@@ -141,10 +141,9 @@ def _audio(file: Manifest, name: str | None, is_path: bool) -> tuple[str, dict[s
     folder = posixpath.basename(file.folder)
     if len(found) > 1 and len(alike := [path for path in found if f"/{folder}/" in path]) == 1:
         found = alike
-    path = (
-        found[0] if len(found) == 1 else Finder(file, loosely=bool(name)).find(name or _stem(file))
-    )
-    return path, {"language": language} if language else {}
+    if len(found) != 1:
+        found = [Finder(file, loosely=bool(name)).find(name or _stem(file))]
+    return found[0], {"language": language} if language else {}
 
 
 def _located(file: Manifest, spans: Iterable[Span], ending: str) -> Iterator[dict[str, Any]]:
@@ -190,9 +189,8 @@ def _chosen_tiers(file: Manifest, spans: list[Span]) -> list[Span]:
             "columns: {text: NAME} or, if each is a speaker, all with columns: {speaker: tier}."
         )
     chosen = [span for span in intervals if span.labels["tier"] == wanted]
-    file.report.dropped[f"intervals of tiers other than {shown(wanted)}"] += len(intervals) - len(
-        chosen
-    )
+    others = len(intervals) - len(chosen)
+    file.report.dropped[f"intervals of tiers other than {shown(wanted)}"] += others
     return chosen
 
 
