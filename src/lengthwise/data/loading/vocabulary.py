@@ -76,7 +76,8 @@ class Vocabulary:
 
     def remedy(self) -> str:
         """What to do about having no transcripts to learn from."""
-        if self._is_off or (training := self._training) is None or training.has_text:
+        training = None if self._is_off or self._state is not None else self._training
+        if training is None or training.has_text:
             return (
                 "Give a training split with text, a fitted tokenizer, or a checkpoint as ckpt_path "
                 "or vocabulary_from."
