@@ -13,10 +13,11 @@ from typing import Any
 import yaml
 
 from lengthwise.data.corpus import Corpus
-from lengthwise.data.inspection.description import describe, is_training, listed
+from lengthwise.data.inspection.description import describe, listed
 from lengthwise.data.io.files import absolute, is_url, stamp
 from lengthwise.data.io.globs import expand
 from lengthwise.data.readers import without_companions
+from lengthwise.data.readers.names import is_training
 from lengthwise.data.readers.options import UNITS
 from lengthwise.data.readers.report import printable
 from lengthwise.errors import ConfigError, CorpusError, import_extra

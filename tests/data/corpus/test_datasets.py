@@ -116,3 +116,12 @@ def test_datasets_are_splits_and_reach_the_workers(saved):
         "Items": 1,
         "Dataset": 3,
     }
+
+
+def test_repeated_ids_beside_audio_that_only_has_paths(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    paths = [str(write(tmp_path / f"{n}.wav", encoded(samples.samples(800)))) for n in "ab"]
+    dataset = datasets.Dataset.from_dict({"id": [7, 7], "audio": paths})
+    with pytest.warns(UserWarning, match="its ids repeat"):
+        corpus = Corpus.read(dataset.cast_column("audio", datasets.Audio()))
+    assert list(corpus.values("id")) == ["a", "b"]

@@ -3,10 +3,11 @@
 import pytest
 
 from lengthwise.data import Corpus, register_reader
+from lengthwise.data.augment.pool import Pool
 from lengthwise.data.readers import registry
 from lengthwise.errors import ConfigError, CorpusError
 from tests.data.readers import layouts
-from tests.data.readers.samples import encoded, json_lines, samples, write
+from tests.data.readers.samples import encoded, json_lines, samples, tar, write
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -28,8 +29,8 @@ def texts(corpus):
 @pytest.mark.parametrize(
     ("files", "expected"),
     [
-        (["A/wav/1.wav", "B/wav/1.wav", ("A/said/1.txt", "x"), ("B/said/1.txt", "y")], "xy"),
-        (["wav/A/1.wav", "wav/B/2.wav", ("orth/1.txt", "x"), ("orth/2.txt", "y")], "xy"),
+        (["A/wav/1.wav", "B/wav/1.wav", ("A/text/1.txt", "x"), ("B/text/1.txt", "y")], "xy"),
+        (["wav/A/1.wav", "wav/B/2.wav", ("prompts/1.txt", "x"), ("prompts/2.txt", "y")], "xy"),
         (["clean/1.wav", "noisy/1.wav", ("txt/1.txt", "x")], "xx"),
         (["wav/1.wav", ("txt/1.txt", "x"), ("phones/1.txt", "p")], "x"),
         (["1.wav", "2.wav", ("meta/sentences.tsv", "1\tx\n2\ty\n")], "xy"),
@@ -38,6 +39,8 @@ def texts(corpus):
         (["1.wav", ("1.json", '{"text": "x", "snr": 3}')], "x"),
         (["wav/1.wav", ("lists/text.psv", "../wav/1.wav|x\n")], "x"),
         (["1.wav", ("1.txt", "0 1 2")], ["0 1 2"]),
+        (["exchange_1.wav", ("exchange_transcripts.txt", "exchange_1 x\n")], "x"),
+        (["1.wav", "2.wav", ("all.csv", "id,clip,text\n1,2.wav,y\n2,1.wav,x\n")], "xy"),
     ],
 )
 def test_transcripts_are_found_by_name(files, expected, tmp_path):
@@ -66,6 +69,10 @@ def test_a_transcript_never_goes_to_another_speakers_file(files, tmp_path):
         ([("1.TextGrid", "")], "1.TextGrid, give such a file's path or set format: textgrid"),
         ([("turns/all.rttm", "")], "turns/all.rttm.*format: rttm"),
         ([("notes/1.eaf", "")], "To use notes/1.eaf, give your own reader"),
+        ([("txt/dev.yaml", "- {wav: 1.wav}"), ("all.csv", "")], "To use txt/dev.yaml"),
+        ([("align/1.align", "0 9 sil".encode("utf-16"))], "To use align/1.align"),
+        ([("ANNOTATIONS", "1 pop N someone\n")], "If one of ANNOTATIONS"),
+        ([("f0/1.txt", "120.5")], "If one of f0/1.txt"),
         ([("meta/dev.jsonl", "{}")], "If one of meta/dev.jsonl lists utterances"),
         ([("text_a", "1 x y\n2 z z\n"), ("text_b", "1 w w\n")], "text_a and again in .*text_b"),
         ([("transcripts.txt", "1|x y|z\n2|w|v u\n")], "read in several ways"),
@@ -92,9 +99,88 @@ def test_a_table_that_is_only_likely_and_transcripts_without_audio_are_reported(
         Corpus.read(tmp_path / "b")
 
 
-def test_times_in_a_transcripts_file_are_reported(tmp_path):
-    with pytest.warns(UserWarning, match="times before their words"):
-        Corpus.read(tree(tmp_path, ["1.wav", ("1.lab", "0 500 sil\n500 900 a\n")]))
+def test_files_that_hold_no_text_are_not_mentioned(tmp_path):
+    others = [("1.npy", b"\x93NUMPY\1\0"), ("notes.md", "Hello"), ("LICENSE", "MIT")]
+    assert not Corpus.read(tree(tmp_path, ["1.wav", *others])).has_text
+
+
+def test_a_tree_that_is_not_named_for_text_is_a_guess_that_can_be_refused(tmp_path):
+    tree(tmp_path, ["wav/1.wav", ("german/1.txt", "x")])
+    with pytest.warns(UserWarning, match="german is taken to hold the transcripts.*text: null"):
+        assert texts(Corpus.read(tmp_path)) == {"1": "x"}
+    assert not Corpus.read(tmp_path, columns={"text": None}).has_text
+
+
+def test_a_folder_of_noise_is_not_asked_for_transcripts(tmp_path):
+    tree(tmp_path, ["a/1.wav", ("a/ANNOTATIONS", "1 pop N someone\n")])
+    assert len(Pool(tmp_path, "AddNoise").load()) == 1
+    assert len(Pool(tree(tmp_path, ["b/2.wav"]), "AddNoise").load()) == 2
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "0 500 sil\n500 900 a\n",
+        "# call.sph\n\n0.5 1.2 A: so it is\n",
+        "[0.000,0.990]\tG01 so it is\n",
+        "00:01.5 - 00:02.5 so it is",
+        "Line\tWho\tSaid\n1\tAnn\tso\n",
+        "Text:  SO IT IS\nConf:  4\n",
+        "u1\tso it is\n",
+        '{"words": "so it is"}',
+    ],
+)
+def test_a_transcript_that_holds_more_than_words_is_reported(content, tmp_path):
+    tree(tmp_path, ["u1.wav", ("u1.txt", content), ("a.csv", "wav,text_path\nu1.wav,u1.txt\n")])
+    for path in (tmp_path / "u1.wav", tmp_path / "a.csv"):
+        with pytest.warns(UserWarning, match="hold more than words"):
+            Corpus.read(path)
+    # One in many is a sentence like any other.
+    tree(tmp_path, ["2.wav", "3.wav", ("2.txt", "so it is"), ("3.txt", "it is 3.5 not")])
+    assert len(Corpus.read(tmp_path / "*.wav")) == 3
+
+
+def test_a_column_of_files_in_another_format_is_no_text(tmp_path):
+    tree(tmp_path, ["1.wav", ("a.csv", "wav,transcript_path\n1.wav,1.json\n")])
+    assert not Corpus.read(tmp_path / "a.csv").has_text
+
+
+def test_a_kaldi_folder_whose_transcripts_have_another_name_says_so(tmp_path):
+    tree(tmp_path, ["1.wav", ("wav.scp", "1 1.wav\n"), ("spk_info.txt", "a f\n")])
+    assert not Corpus.read(tmp_path).has_text
+    with pytest.warns(UserWarning, match="no file `text`.*in trans.txt, give that file's path"):
+        Corpus.read(tree(tmp_path, [("trans.txt", "1\tx\n")]))
+    assert texts(Corpus.read(tmp_path / "trans.txt")) == {"1": "x"}
+    with pytest.warns(UserWarning, match="1 transcripts have no audio"):
+        corpus = Corpus.read(tree(tmp_path, [("text", "1 x\n2 y\n")]))
+    assert corpus.dropped == {"transcripts without audio": 1}
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        lambda part: [f"{part}/sph/{part}1.wav", (f"{part}/stm/a.stm", f"{part}1 1 s 0 .1 x\n")],
+        lambda part: [f"{part}/{part}-2-3.wav", (f"{part}/1-2.trans.txt", f"{part}-2-3 x\n")],
+        lambda part: [(f"{part}-{n}-of-2.tar", tar([(f"{part}{n}.wav", SOUND)])) for n in (0, 1)],
+        lambda part: [f"clips/{part}.wav", (f"{part}.tsv", f"path\ttext\n{part}.wav\tx\n")],
+        lambda part: [f"a{part}.wav", (f"a{part}.csv", f"id,text,split\na{part},x,{part}\n")],
+    ],
+    ids=["stm", "librispeech", "webdataset", "tables", "column"],
+)
+def test_training_and_test_in_one_folder_are_told_apart_in_any_format(files, tmp_path):
+    training = Corpus.read(tree(tmp_path, files("train")))
+    with pytest.warns(UserWarning, match=r"split may be any of \['test', 'train'\]"):
+        Corpus.read(tree(tmp_path, files("test")))
+    assert texts(Corpus.read(tmp_path, where={"split": "train"})) == texts(training)
+
+
+def test_parts_of_training_are_no_mixture_but_a_table_beside_a_split_is(tmp_path):
+    tree(tmp_path, ["a/train-100/1.wav", "a/train-360/2.wav", "b/1.wav", "b/2.wav"])
+    assert Corpus.read(tmp_path / "a").distinct("split") == ["train-100", "train-360"]
+    for number, name in enumerate(("train", "invalidated"), 1):
+        write(tmp_path / f"b/{name}.tsv", f"path\tsentence\n{number}.wav\tx\n")
+    with pytest.warns(UserWarning, match=r"any of \['invalidated', 'train'\]"):
+        Corpus.read(tmp_path / "b")
 
 
 def test_a_folder_of_several_splits_says_so_until_one_is_chosen(tmp_path):
@@ -127,6 +213,14 @@ def test_a_folder_of_several_splits_says_so_until_one_is_chosen(tmp_path):
         ("1.wav\t2.wav\n2.wav\t1.wav\n", {"wav": 1}, {"id": "2"}),
         ("a b c|a b c.|1.wav\n", {"text": 0}, {"text": "a b c"}),
         ("1.wav 3\n2.wav 4\n", {"label": 1}, {"label": "3"}),
+        ("1.wav|4000|a b\n2.wav|4000|c d\n", {"text": 2}, {"text": "a b"}),
+        ("1.wav|the cat|thə cat\n2.wav|a dog|ə dog\n", {"text": 1}, {"text": "the cat"}),
+        ("1.wav\ts1\n2.wav\ts2\n", {"speaker": 1}, {"speaker": "s1"}),
+        ("s1 1.wav\ns1 2.wav\n", {"speaker": 0}, {"id": "1", "speaker": "s1"}),
+        ("1.wav 0.10 a b\n2.wav 0.10 c\n", {"text": 2}, {"text": "a b"}),
+        ("u 1.wav 100 a  b\nv 2.wav 100 c d\n", {"id": 0, "text": 3}, {"id": "u", "text": "a  b"}),
+        ("s7 1 - spoof\ns7 2 - real\n", {"wav": 1, "label": 3}, {"id": "1", "label": "spoof"}),
+        ("1 s1 a b\n2 s1 c d\n", {"speaker": 1}, {"speaker": "s1", "column_2": "a b"}),
     ],
 )
 def test_a_list_with_two_readings_asks_and_takes_positions(content, columns, expected, tmp_path):
@@ -134,6 +228,24 @@ def test_a_list_with_two_readings_asks_and_takes_positions(content, columns, exp
     with pytest.raises(CorpusError, match="several ways.*by position"):
         Corpus.read(path)
     assert Corpus.read(path, columns=columns)[0].items() >= expected.items()
+
+
+def test_a_word_from_the_path_may_be_a_speaker_and_so_is_asked_about(tmp_path):
+    tree(tmp_path, ["ann/1.wav", "bo/2.wav"])
+    for content in ("ann/1.wav|ann\nbo/2.wav|bo\n", "ann/1 ann so it\nbo/2 bo is not\n"):
+        with pytest.raises(CorpusError, match="several ways"):
+            Corpus.read(write(tmp_path / "list", content))
+
+
+def test_a_speakers_number_is_not_taken_for_a_files_name(tmp_path):
+    content = "".join(f"{n % 2}|{n}|word number {n}\n" for n in range(4))
+    corpus = Corpus.read(tree(tmp_path, [*map("{}.wav".format, range(4)), ("l", content)]) / "l")
+    assert texts(corpus) == {str(n): f"word number {n}" for n in range(4)}
+
+
+def test_a_bare_list_may_have_spaces_in_its_paths(tmp_path):
+    tree(tmp_path, ["take 1.wav", "1.wav", ("list", "take 1.wav\n")])
+    assert texts(Corpus.read(tmp_path / "list")) == {"take 1": None}
 
 
 def test_positions_also_name_the_columns_under_a_header(tmp_path):
@@ -168,7 +280,7 @@ def test_audio_that_is_not_where_a_manifest_says_is_found_with_a_warning(tmp_pat
 
 
 def test_another_corpus_beside_a_list_is_not_searched(tmp_path):
-    tree(tmp_path, ["other/u1.wav", ("mine/list.txt", "u1|one word\n")])
+    tree(tmp_path, ["other/u1.wav", "audioset/u1.wav", ("mine/list.txt", "u1|one word\n")])
     with pytest.raises(CorpusError, match="no column of it names audio.*`root`"):
         Corpus.read(tmp_path / "mine/list.txt")
 

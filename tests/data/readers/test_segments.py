@@ -42,6 +42,9 @@ def test_the_sides_of_a_call_in_a_table(read, tmp_path):
     corpus = read("a.csv", rows("A", "b"))
     np.testing.assert_array_equal(decoded(corpus), STEREO.T)
     assert corpus[0]["channel"] == "A"
+    assert [row["wav"].channel for row in read("a.csv", rows("", "B"))] == [None, 1]
+    write(tmp_path / "mono.wav", encoded(STEREO[:, 0]))
+    assert read("a.csv", rows("A", "B").replace("a.wav", "mono.wav", 1))[1]["wav"].channel == 1
     with pytest.warns(UserWarning, match="all channels of its audio are mixed"):
         assert read("a.csv", rows(1, 2))[0]["wav"].channel is None
     assert read("a.csv", rows("A", "B"), columns={"channel": None})[1]["wav"].channel is None

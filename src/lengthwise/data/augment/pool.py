@@ -1,6 +1,7 @@
 """A corpus of noises or impulse responses to draw from."""
 
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +28,13 @@ class Pool:
     def load(self) -> Corpus:
         if self._corpus is None:
             spec = self._spec
-            if isinstance(spec, dict):
-                spec = Corpus.read(**spec)
-            elif isinstance(spec, (str, os.PathLike, list)):
-                spec = Corpus.read(spec)
+            with warnings.catch_warnings():
+                # Noise needs no transcripts, and MUSAN has files that look like some.
+                warnings.filterwarnings("ignore", ".*(without|hold the) transcripts")
+                if isinstance(spec, dict):
+                    spec = Corpus.read(**spec)
+                elif isinstance(spec, (str, os.PathLike, list)):
+                    spec = Corpus.read(spec)
             if not isinstance(spec, Corpus) or not spec.audio_fields:
                 raise ConfigError(f"{self._owner} needs a corpus of audio, or its path: {spec!r}.")
             self._corpus = spec

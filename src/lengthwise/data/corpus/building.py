@@ -14,7 +14,7 @@ from lengthwise.data.corpus.draft import Draft
 from lengthwise.data.corpus.gathering import Columns, gather, stack
 from lengthwise.data.corpus.ids import check_blank_ids, settle_ids
 from lengthwise.data.corpus.index import Index
-from lengthwise.data.corpus.oddities import warn_of_oddities
+from lengthwise.data.corpus.oddities import warn_of_markup, warn_of_oddities
 from lengthwise.data.corpus.part import Part, fingerprint
 from lengthwise.data.corpus.paths import resolve_paths
 from lengthwise.data.corpus.roles import assign_roles, tidy_text
@@ -139,10 +139,13 @@ class _Builder:
         del columns
         roles = assign_roles(draft, manifest)
         resolve_paths(draft, roles, table)
-        labels.read_text_files(draft, manifest)
+        has_text_files = labels.read_text_files(draft, manifest)
         labels.apply_pattern(draft, table)
+        labels.mark_splits(draft, table)
         labels.set_constants(draft, manifest)
         tidy_text(draft)
+        if table.is_bare or has_text_files:
+            warn_of_markup(draft)
         check_blank_ids(draft)
         _attach_rates(draft)
         place_segments(draft, roles, table)

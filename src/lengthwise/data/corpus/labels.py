@@ -6,8 +6,9 @@ from operator import add
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from lengthwise.data.corpus.arrays import JSON, TEXT, as_list, each
+from lengthwise.data.corpus.arrays import JSON, TEXT, as_list, each, plain, text
 from lengthwise.data.corpus.draft import Draft
 from lengthwise.data.corpus.roles import EMBEDDED
 from lengthwise.data.io.remote import is_url
@@ -15,23 +16,21 @@ from lengthwise.data.readers import names
 from lengthwise.data.readers.manifest import STEM, Manifest, Table
 from lengthwise.data.readers.patterns import compile_pattern, known_pattern
 from lengthwise.data.readers.report import shown
-from lengthwise.data.readers.transcripts import SIDECARS, read_transcript
+from lengthwise.data.readers.transcripts import read_transcript
 from lengthwise.errors import ConfigError, CorpusError
 
 _SAMPLED_ROWS = 16
+_SHARD_NUMBER = re.compile(r"[\d_.-]*(of[\d_.-]*)?\.(tar|tgz|tar\.gz)$")
+_NOT_PLAIN = r"\.(json|xml|eaf|stm|ctm|rttm|srt|vtt|textgrid|csv|tsv|npy|pt)\s*$"
 
 
-def read_text_files(draft: Draft, manifest: Manifest) -> None:
-    """Fill in the text from the files that a column names, as NeMo's `text_filepath` does."""
-    texts = [name for name, column in draft.columns.items() if column.type == TEXT]
-    source = names.first_of(texts, names.TEXT_FILE)
-    if "text" in draft and _names_files(draft.columns["text"], manifest):
-        source = "text"
-    elif source is None or "text" in manifest.options.columns:
-        return
+def read_text_files(draft: Draft, manifest: Manifest) -> bool:
+    """Fill in the text from the files that a column names, if one does, as in NeMo's manifests."""
+    if (source := _column_of_files(draft, manifest)) is None:
+        return False
     is_given = source != "text" and "text" in draft
     if is_given and not draft.columns["text"].null_count:
-        return
+        return False
     found = as_list(draft.columns["text"]) if is_given else [None] * len(draft)
     faults = {}
     for row, name in enumerate(each(draft.columns[source])):
@@ -39,14 +38,26 @@ def read_text_files(draft: Draft, manifest: Manifest) -> None:
             try:
                 found[row] = read_transcript(manifest, manifest.resolve(name.strip()))
             except CorpusError as error:
-                faults[row] = f"its transcript {error}"
+                faults[row] = f"its transcript {error} To do without, set columns: {{text: null}}."
     draft.columns["text"] = pa.array(found, TEXT)
     draft.reject(np.isin(np.arange(len(draft)), list(faults)), faults.__getitem__)
+    return True
+
+
+def _column_of_files(draft: Draft, manifest: Manifest) -> str | None:
+    if "text" in draft and _names_files(draft.columns["text"], manifest):
+        return "text"
+    texts = [name for name, column in draft.columns.items() if column.type == TEXT]
+    name = names.first_of(texts, names.TEXT_FILE)
+    if name is None or "text" in manifest.options.columns:
+        return None
+    is_structured = pc.match_substring_regex(draft.columns[name], _NOT_PLAIN, ignore_case=True)
+    return None if pc.any(is_structured).as_py() else name
 
 
 def _names_files(column: pa.Array, manifest: Manifest) -> bool:
     sample = [cell.strip() for cell in as_list(column.slice(0, _SAMPLED_ROWS)) if cell]
-    if not sample or not all(cell.endswith(SIDECARS) for cell in sample):
+    if not sample or not all(cell.endswith(names.SIDECARS) for cell in sample):
         return False
     paths = list(map(manifest.resolve, sample))
     return all("/" in cell for cell in sample) or any(is_url(p) or os.path.isfile(p) for p in paths)
@@ -114,6 +125,32 @@ def _drop_unmatched(draft: Draft, pattern: str, unmatched: np.ndarray, example: 
         f"left out, such as {example}."
     )
     draft.bad |= unmatched
+
+
+def mark_splits(draft: Draft, table: Table) -> None:
+    """Give the rows of a folder the split that their place in it names, and tell of a mixture."""
+    manifest, fields = table.manifest, draft.audio_fields()
+    # A column that the corpus itself calls `split` is the user's to know of.
+    is_own = "split" + JSON in draft or ("split" in draft and not table.is_bare)
+    if is_own or not (fields and len(draft) and manifest.is_folder):
+        return
+    if "split" not in draft:
+        places = plain(draft.columns[f"{fields[0]}/folder"])
+        # An archive is named as a folder would be.
+        if f"{fields[0]}/byte_size" in draft:
+            places = pc.binary_join_element_wise(
+                places, draft.columns[f"{fields[0]}/path"], text("")
+            )
+        encoded, prefix = places.dictionary_encode(), f"{manifest.path}/"
+        inner = (p[len(prefix) :] * p.startswith(prefix) for p in as_list(encoded.dictionary))
+        splits = [name and _SHARD_NUMBER.sub("", name) for name in map(names.split_in, inner)]
+        if len(set(splits) - {None}) < 2:
+            return
+        draft.columns["split"] = pa.array(splits, TEXT).take(encoded.indices)
+    if manifest.options.format is None:
+        found = as_list(draft.columns["split"].unique().drop_null())
+        if not all(map(names.is_training, found)):
+            manifest.report.mixes(manifest.path, "split", found)
 
 
 def set_constants(draft: Draft, manifest: Manifest) -> None:

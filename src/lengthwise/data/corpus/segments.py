@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lengthwise.data.audio import AudioError, AudioInfo, probe
-from lengthwise.data.corpus.arrays import TEXT, as_list, as_numpy
+from lengthwise.data.corpus.arrays import TEXT, as_list, as_numpy, true_at
 from lengthwise.data.corpus.draft import Draft
 from lengthwise.data.corpus.numbers import parse_numbers
 from lengthwise.data.corpus.part import sources_of
@@ -19,6 +19,7 @@ from lengthwise.errors import CorpusError
 DURATION = TIMES["duration"]
 # So few samples are under 15 ms, which is no utterance: whole numbers up to this are seconds.
 _SURELY_SECONDS = 120
+_PROBED_ROWS = 8
 
 
 def place_segments(draft: Draft, roles: dict[str, str], table: Table) -> None:
@@ -66,11 +67,12 @@ def _sides_of_a_call(draft: Draft, roles: dict[str, str], options: Options) -> N
     name = TIMES["channel"] if TIMES["channel"] in draft else "channel"
     if name not in draft or not draft.audio_fields() or not len(draft):
         return
-    column = draft.columns[name]
+    column, is_lettered = draft.columns[name], False
     if column.type == TEXT:
         sides = pc.index_in(pc.utf8_upper(column), value_set=pa.array(["A", "B"], TEXT))
+        blanks = true_at(pc.equal(column.fill_null(""), "")).sum()
+        is_lettered = sides.null_count == blanks < len(column)
         column = pc.coalesce(sides.cast(TEXT), column)
-    is_lettered = column.type == TEXT and not sides.null_count
     if name == "channel":
         is_chosen = options.channel is not None or "channel" in options.columns
         # The column may also name a broadcaster.
@@ -78,8 +80,8 @@ def _sides_of_a_call(draft: Draft, roles: dict[str, str], options: Options) -> N
         if is_chosen or not is_side or f"{draft.audio_fields()[0]}/channel" in draft:
             return
         # The files may have been split by channel already.
-        info = _recording(draft, 0)
-        if info is None or info.channels == 1:
+        rows = np.unique(np.linspace(0, len(draft) - 1, _PROBED_ROWS, dtype=int)).tolist()
+        if not any((info := _recording(draft, row)) and info.channels > 1 for row in rows):
             return
         if not is_lettered:
             draft.report.warn(

@@ -11,7 +11,7 @@ from lengthwise.data.inspection import suspects
 from lengthwise.data.inspection.checking import Findings, examine
 from lengthwise.data.inspection.suspects import Suspect
 from lengthwise.data.planning import Budget, Planner
-from lengthwise.data.readers.names import split_word
+from lengthwise.data.readers.names import is_training
 from lengthwise.errors import CorpusError
 
 SAMPLED_HEADERS = 1000
@@ -58,12 +58,6 @@ def describe(
         "problems": listed(problems),
         "suspects": [each._asdict() for each in _suspects(corpus, audio, splits)] if check else [],
     }
-
-
-def is_training(name: str) -> bool | None:
-    """What a split's name says, if anything."""
-    word = split_word(name)
-    return None if word is None else word.startswith("train")
 
 
 def _suspects(

@@ -139,7 +139,8 @@ def shared(
 def _recordings(corpus: Corpus) -> Iterator[tuple[object, ...]]:
     for row in corpus if corpus.audio_fields else ():
         source = row[corpus.audio_fields[0]]
-        yield source.path, source.byte_offset, source.cell
+        # Audio in memory has no path to tell it by.
+        yield source.path, source.byte_offset, source.cell, id(source.data), source.item
 
 
 def _about(corpus: Corpus, row: int, kind: str, score: float, why: str) -> Suspect:

@@ -4,7 +4,6 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterator
-from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -16,11 +15,10 @@ import pyarrow.csv as arrow_csv
 from lengthwise.data.io.limits import MAX_COLUMNS, MAX_LINE_BYTES
 from lengthwise.data.readers import names
 from lengthwise.data.readers.header import Header, find_header
-from lengthwise.data.readers.headerless import plain_line
+from lengthwise.data.readers.headerless import words_of
 from lengthwise.data.readers.manifest import Block, Items, Manifest, Table
 from lengthwise.data.readers.report import shown
 from lengthwise.errors import CorpusError
-from lengthwise.kaldi.keyed import keyed_lines
 
 _BLOCK_LINES = 8192
 _QUOTED_CELL = re.compile(r'"[^"]*(?:""[^"]*)*"')
@@ -55,7 +53,7 @@ def blocks(
     """
     header = _require_header(manifest)
     if header.separator == " ":
-        yield from _keyed_blocks(manifest, header)
+        yield from _spaced_blocks(manifest, header)
         return
     quoting = manifest.options.quoting
     if quoting is None:
@@ -88,13 +86,17 @@ def blocks(
             yield block
 
 
-def _keyed_blocks(manifest: Manifest, header: Header) -> Iterator[Block]:
-    reject = partial(manifest.report.reject, manifest.path)
-    rows = keyed_lines(map(plain_line, manifest.lines()), reject)
-    while chunk := list(islice(rows, _BLOCK_LINES)):
-        lines, keys, values = zip(*chunk, strict=True)
-        names = header.names if len(header.names) > 1 or not any(values) else ["path", "text"]
-        yield Block(lines, dict(zip(names, (keys, values), strict=False)))
+def _spaced_blocks(manifest: Manifest, header: Header) -> Iterator[Block]:
+    """Rows with only spaces between their cells, the last of which is the rest of the line."""
+    width, numbered = max(2, len(header.names)), enumerate(manifest.lines(), 1)
+    while chunk := list(islice(numbered, _BLOCK_LINES)):
+        split = ((words_of(line, width - 1), n) for n, line in chunk if not line.startswith("```"))
+        rows = [[*row, *[""] * (width - len(row)), n] for row, n in split if row]
+        if rows:
+            *cells, lines = zip(*rows, strict=True)
+            has_text = len(header.names) == 1 and any(cells[1])
+            columns = ["path", "text"] if has_text else header.names
+            yield Block(lines, dict(zip(columns, cells, strict=False)))
 
 
 def _plain_block(header: Header, chunk: list[str], done: int) -> Block | None:

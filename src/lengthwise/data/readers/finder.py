@@ -17,7 +17,9 @@ from lengthwise.data.readers.report import shown
 from lengthwise.errors import CorpusError
 
 _ENDINGS = re.compile(rf"(?:{AUDIO_SUFFIX})+$", re.IGNORECASE)
-_AUDIO_FOLDER = re.compile(r"(wav|sph|audio|flac|mp3|opus|ogg|clip|recording|sound)", re.I)
+_AUDIO_FOLDER = re.compile(
+    r"(wave?|sph|audio|flac|mp3|opus|ogg|clip|recording|sound)(s|files)?(?![a-z])", re.I
+)
 _ROOT = re.compile(r"^[./]*/")
 _LEVELS_UP = 2
 _MOST_CANDIDATES = 64

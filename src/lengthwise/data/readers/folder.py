@@ -2,24 +2,18 @@
 
 import posixpath
 import re
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lengthwise.data.readers import transcripts
+from lengthwise.data.readers import transcripts, unused
 from lengthwise.data.readers.manifest import LINE, Manifest, Table
-from lengthwise.data.readers.names import names_audio, split_word
+from lengthwise.data.readers.names import SIDECARS, names_audio, split_in, split_word
 from lengthwise.data.readers.patterns import KNOWN
 from lengthwise.data.readers.transcripts import Tables, audio_of, own_files, tables_of
 from lengthwise.errors import CorpusError
 
 _AUDIO_MAGIC = (b"RIFF", b"RF64", b"fLaC", b"OggS", b"NIST_1A", b"FORM", b"ID3\x03", b"ID3\x04")
-_MANIFESTS = (".csv", ".tsv", ".json", ".jsonl")
-_TIMED = (".stm", ".rttm", ".ctm", ".textgrid", ".srt", ".vtt")
-_LISTS = (*_MANIFESTS, ".txt", ".psv", ".lst", ".list", ".scp", ".parquet", ".data")
-_OTHER_TEXTS = (".lab", ".trn", ".wrd", ".phn", ".xml", ".eaf", ".cha", ".trs", ".xlsx", ".mlf")
-_ARCHIVES = (".zip", ".7z", ".rar", ".bz2", ".xz")
-_SHOWN_FILES = 5
+_MOST_REMARKS = 5
 
 
 def detect(manifest: Manifest) -> bool:
@@ -49,18 +43,20 @@ def read(manifest: Manifest, tables: Tables | None = None) -> Table:
     if not audio:
         raise CorpusError(
             f"{manifest.path} holds no audio files and no corpus in a known layout. "
-            + (_advice(manifest, _others(manifest, ())) or "Check the path.")
+            + (unused.advice(manifest) or "Check the path.")
         )
-    for remark in tables.remarks[:_SHOWN_FILES]:
+    remarks = list(tables.remarks)
+    if manifest.options.format is None and (tree := transcripts.doubtful_tree(own)):
+        remarks.append(transcripts.TAKEN.format(tree))
+    for remark in remarks[:_MOST_REMARKS] if "text" not in manifest.options.columns else ():
         manifest.report.warn(remark)
     manifest.report.dropped["transcripts without audio"] += tables.without_audio
     splits, lists = _splits(manifest, audio, tables)
     listed = tables.rows or transcripts.own_records(manifest, [] if own else audio)
     if manifest.options.format is None:
-        manifest.report.mixes(manifest.path, "split", splits.values())
         used = {*own.values(), *lists, *(row["table"] for row in listed.values())}
-        _warn_of_unused(manifest, used, 2 * len(own.keys() | listed.keys()) >= len(audio))
-        _warn_of_lost_texts(manifest, set(own.values()), used)
+        unused.warn_of_unused(manifest, used, 2 * len(own.keys() | listed.keys()) >= len(audio))
+        unused.warn_of_lost_texts(manifest, set(own.values()), used)
     return Table(manifest, _rows(manifest, audio, own, listed, splits), is_bare=True)
 
 
@@ -68,7 +64,7 @@ def read_files(manifest: Manifest, audio: list[str]) -> Table:
     """Files that were named one by one, or by a glob. Only transcripts beside them count."""
     own = {}
     for path in audio:
-        beside = (posixpath.splitext(path)[0] + ending for ending in transcripts.SIDECARS)
+        beside = (posixpath.splitext(path)[0] + ending for ending in SIDECARS)
         if found := next(filter(manifest.files.exists, beside), None):
             own[path] = found
     return Table(manifest, _rows(manifest, audio, own, {}, {}), is_bare=True)
@@ -112,17 +108,21 @@ def _splits(
     manifest: Manifest, audio: list[str], tables: Tables
 ) -> tuple[dict[str, str], set[str]]:
     """Each file's split, if there are several, and the lists that said so."""
-    named: dict[str, str | None] = {}
-
-    def split_of(path: str) -> str | None:
-        if path not in named:
-            named[path] = next(filter(split_word, path[len(manifest.path) :].split("/")), None)
-        return named[path]
-
+    folders = {posixpath.dirname(path) for path in audio}
+    of_folder = {folder: split_in(folder.removeprefix(manifest.path)) for folder in folders}
+    stems = {
+        table: posixpath.splitext(table.removeprefix(f"{manifest.path}/"))[0]
+        for table in {row["table"] for row in tables.rows.values()}
+    }
+    of_table = {table: split_in(stem) for table, stem in stems.items()}
+    # Beside train.tsv, other.tsv is a split too.
+    if any(of_table.values()):
+        of_table = {table: name or stems[table] for table, name in of_table.items()}
     splits = {}
     for path in audio:
-        table = tables.rows.get(path, {}).get("table", "")
-        if name := split_of(posixpath.dirname(path)) or split_of(posixpath.splitext(table)[0]):
+        row = tables.rows.get(path, {})
+        by_name = of_folder[posixpath.dirname(path)] or of_table.get(row.get("table", ""))
+        if name := row.get("split") or by_name:
             splits[path] = name
     lists, present = set(), set(audio)
     for path in manifest.listing if not splits else ():
@@ -140,82 +140,3 @@ def _splits(
     if lists and not any(re.search("train", name, re.I) for name in set(splits.values())):
         splits = dict.fromkeys(audio, "train") | splits
     return (splits, lists) if len(set(splits.values())) > 1 else ({}, set())
-
-
-def _others(manifest: Manifest, used: Collection[str]) -> dict[str, list[str]]:
-    """The files that may say something about the audio, by their ending."""
-    found = defaultdict(list)
-    for path in manifest.listing:
-        name = path.removeprefix(f"{manifest.path}/")
-        stem, ending = posixpath.splitext(name.lower().removesuffix(".gz"))
-        if (
-            path in used
-            or names_audio(name)
-            or transcripts.PAPERWORK.search(posixpath.basename(stem))
-        ):
-            continue
-        is_named = transcripts.NAMED_FOR_TEXT.search(posixpath.basename(name.lower()))
-        if ending in (*_LISTS, *_TIMED, *_OTHER_TEXTS, *_ARCHIVES) or is_named:
-            found[ending].append(name)
-    return found
-
-
-def _advice(manifest: Manifest, others: Mapping[str, list[str]]) -> str:
-    """What each kind of file is good for."""
-
-    def some(endings: Collection[str]) -> str:
-        found = sorted(name for ending in endings for name in others.get(ending, ()))
-        more = f" and {len(found) - _SHOWN_FILES} more" if len(found) > _SHOWN_FILES else ""
-        return ", ".join(found[:_SHOWN_FILES]) + more
-
-    advice = []
-    if timed := [ending for ending in _TIMED if ending in others]:
-        advice.append(
-            f"For the segments in {some(timed)}, give such a file's path or set format: "
-            f"{timed[0][1:]}."
-        )
-    if lists := some(_LISTS):
-        advice.append(f"If one of {lists} lists utterances, give that file's path.")
-    if archives := some(_ARCHIVES):
-        advice.append(f"Unpack {archives} to read what is inside.")
-    if not advice and (rest := some(others)):
-        advice.append(f"To use {rest}, give your own reader as `format`.")
-    return " ".join(advice)
-
-
-def _warn_of_unused(manifest: Manifest, used: set[str], has_text: bool) -> None:
-    others = _others(manifest, used)
-    if has_text:
-        # Then only a manifest or a list of a split can have more to say.
-        manifests = () if manifest.once(tables_of).rows else _MANIFESTS
-        others = {
-            ending: [n for n in found if "/" not in n and (ending in manifests or split_word(n))]
-            for ending, found in others.items()
-            if ending in _LISTS
-        }
-    if advice := _advice(manifest, others):
-        refused = [] if has_text else manifest.once(tables_of).refused[:1]
-        how = "a plain folder of audio" + ("" if has_text else ", without transcripts")
-        manifest.report.warn(
-            " ".join([f"{manifest.path} is read as {how}.", *refused, advice])
-            + " To read it so without this warning, set format: folder."
-        )
-
-
-def _warn_of_lost_texts(manifest: Manifest, texts: set[str], used: set[str]) -> None:
-    """Files like the transcripts, and in their folders, whose audio is missing."""
-
-    def place(path: str) -> tuple[str, str]:
-        folder, name = posixpath.split(path)
-        return folder, name.partition(".")[2]
-
-    places = set(map(place, texts))
-    lost = [path for path in manifest.listing if path not in used and place(path) in places]
-    if lost := [
-        path for path in lost if not transcripts.PAPERWORK.search(posixpath.basename(path))
-    ]:
-        manifest.report.dropped["transcripts without audio"] += len(lost)
-        manifest.report.warn(
-            f"{manifest.path}: {len(lost)} transcripts have no audio and are left out, such as "
-            f"{lost[0]}."
-        )

@@ -49,7 +49,8 @@ def _written_header(manifest: Manifest) -> Header | None:
         if any(names.names_audio(cell) for cells in splits.values() for cell in cells):
             if above is None and all(len(cells) == 1 for cells in splits.values()):
                 # A bare list of files needs no header.
-                return Header(0, "\t", ["path"], '"' in line, "path", is_written=False)
+                bare = Header(0, "\t", ["path"], '"' in line, "path", is_written=False)
+                return None if _has_key(manifest, line.strip()) else bare
             is_list = any(sum(map(bool, cells)) > 1 for cells in splits.values())
             if is_list and above and len(above.names) == 1 and best_score <= 1:
                 # A single cell above rows of several is a title.
@@ -72,6 +73,15 @@ def _written_header(manifest: Manifest) -> Header | None:
         if Finder(manifest).candidates(first.strip('"')):
             return None
     return best
+
+
+def _has_key(manifest: Manifest, line: str) -> bool:
+    """Whether a line is `key path`, and not one path with a space in it."""
+
+    def exists(name: str) -> bool:
+        return manifest.files.exists(manifest.resolve(name))
+
+    return " " in line and not exists(line) and exists(line.split()[-1])
 
 
 def _split(line: str, separator: str) -> list[str]:

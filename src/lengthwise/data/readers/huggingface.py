@@ -20,7 +20,7 @@ def read(manifest: Manifest) -> Table:
         names = [path.removeprefix(f"{manifest.path}/") for path in found[:5]]
         raise CorpusError(
             f"{manifest.path} has {len(found)} metadata files {names}. Give the one of the split "
-            "that you want, or a pattern such as */metadata.csv for several."
+            "that you want, or a pattern such as **/metadata.csv for several."
         )
     table = manifest.at(found[0])
     if parquet.detect(table):

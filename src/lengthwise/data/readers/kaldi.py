@@ -1,12 +1,15 @@
 """A Kaldi data directory: wav.scp with segments, text, utt2spk, utt2dur and the like."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from lengthwise.data.audio import Source
 from lengthwise.data.features import feature_rows
+from lengthwise.data.io.remote import is_url
 from lengthwise.data.readers.manifest import FEATURES, FILE, LINE, Manifest
+from lengthwise.data.readers.names import NAMED_FOR_TEXT
 from lengthwise.data.readers.report import locate, shown
 from lengthwise.errors import CorpusError
 
@@ -37,9 +40,18 @@ def read(manifest: Manifest) -> Iterator[dict[str, Any]]:
             row["gender"] = genders.get(row.get("speaker", ""))
         yield row
     if unused := unused.difference(key for key, _ in manifest.report.skipped):
+        manifest.report.leave_out(str(paths["text"]), "transcripts", "audio", unused)
+    if not paths["text"]:
+        _warn_of_other_texts(manifest)
+
+
+def _warn_of_other_texts(manifest: Manifest) -> None:
+    """AISHELL-2 has a wav.scp too, and calls its transcripts trans.txt."""
+    names = [] if is_url(manifest.folder) else os.listdir(manifest.folder)
+    if found := sorted(name for name in names if NAMED_FOR_TEXT.search(name.removesuffix(".txt"))):
         manifest.report.warn(
-            f"{paths['text']}: {len(unused)} transcripts have no audio and are left out, such as "
-            f"{shown(min(unused))}."
+            f"{manifest.folder} has no file `text`, so it is read without transcripts. If they are "
+            f"in {found[0]}, give that file's path or copy it to `text`."
         )
 
 

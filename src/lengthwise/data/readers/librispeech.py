@@ -22,6 +22,7 @@ def read(manifest: Manifest) -> Iterator[dict[str, Any]]:
             wav, speaker = unclaimed.pop(stem, f"{stem}.flac"), key.partition("-")[0]
             yield {"id": key, "wav": wav, "text": text, "speaker": speaker, FILE: path, LINE: line}
     if unclaimed:
+        manifest.report.dropped["audio files without transcripts"] += len(unclaimed)
         manifest.report.warn(
             f"{manifest.path}: {len(unclaimed)} audio files are in no .trans.txt and are left out, "
             f"such as {min(unclaimed.values())}."

@@ -26,7 +26,7 @@ TEXT_FILE = _listed(
     " transcript_file transcript_filepath"
 )
 _SPEAKER = _listed("speaker spk_id speaker_id spk client_id")
-SPEAKER = (*_SPEAKER, "speaker_name")
+SPEAKER = (*_SPEAKER, "speaker_name", "speakerid")
 
 
 def _with_units(*stems: str) -> dict[str, str | None]:
@@ -45,6 +45,11 @@ KNOWN = frozenset(name for names in (*ROLES.values(), _SPEAKER) for name in name
 
 AUDIO_SUFFIX = "|".join(sorted(re.escape(suffix) for suffix in AUDIO_SUFFIXES))
 _AUDIO_NAME = re.compile(rf"[^\s*(](?:{AUDIO_SUFFIX})\s*$", re.IGNORECASE)
+# The endings of one utterance's transcript.
+SIDECARS = (".txt", ".lab", ".normalized.txt", ".TXT", ".LAB", ".wav.txt")
+NAMED_FOR_TEXT = re.compile(
+    r"(?<![a-z])(trans(?!lat)|te?xt|prompt|script|sentence|content|metadata|line_index)", re.I
+)
 _SPLIT = re.compile(
     r"(?<![a-z])(train(ing)?|dev(el(opment)?)?|val(id(ation)?)?|eval(uation)?|test(ing)?)(?![a-z])",
     re.IGNORECASE,
@@ -71,3 +76,14 @@ def split_word(name: str) -> str | None:
     """The word by which a file or folder is called a split, such as `dev` in `dev-clean`."""
     word = _SPLIT.search(name)
     return word[1].lower() if word else None
+
+
+def split_in(path: str) -> str | None:
+    """The first part of a relative path that is called as a split is, such as `dev-clean`."""
+    return next(filter(split_word, path.split("/")), None)
+
+
+def is_training(name: str) -> bool | None:
+    """What a split's name says, if anything."""
+    word = split_word(name)
+    return None if word is None else word.startswith("train")

@@ -83,7 +83,7 @@ def block(
     stem = posixpath.splitext(posixpath.basename(path))[0]
     for name, sources in embedded.items():
         given = columns.pop(name.replace("/", "_"), [None] * len(rows))
-        if STEM not in columns and any(sources):
+        if STEM not in columns:
             columns[STEM] = [file or f"{stem}-{row}" for file, row in zip(given, rows, strict=True)]
         columns[name.replace("/", "_")] = [a or b for a, b in zip(sources, given, strict=True)]
     return Block([-1 - row for row in rows], columns)

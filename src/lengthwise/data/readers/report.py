@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from lengthwise.data.readers.options import Options
@@ -57,6 +57,14 @@ class Report:
             self.warnings.append(message)
             if not self.is_quiet:
                 warnings.warn(message, stacklevel=2)
+
+    def leave_out(self, name: str, kind: str, lack: str, what: Collection[str]) -> None:
+        """Count and tell of transcripts or audio that the user may well expect to be read."""
+        self.dropped[f"{kind} without {lack}"] += len(what)
+        self.warn(
+            f"{name}: {len(what)} {kind} have no {lack} and are left out, such as "
+            f"{shown(min(what)[-110:])}."
+        )
 
     def mixes(self, name: str, column: str, values: Iterable[str]) -> None:
         """Note that the rows are of several splits or languages, if they are."""

@@ -113,11 +113,7 @@ def _report_rest(manifest: Manifest, used: set[str]) -> None:
     stems = {without_ending(manifest.resolve(path)) for path in used}
     audio = manifest.once(audio_of).paths
     if rest := [path for path in audio if without_ending(path) not in stems]:
-        manifest.report.dropped["recordings without annotations"] += len(rest)
-        manifest.report.warn(
-            f"{manifest.path}: {len(rest)} audio files have no annotations and are left out, such "
-            f"as {rest[0]}. To read all files whole, set format: folder."
-        )
+        manifest.report.leave_out(manifest.path, "recordings", "annotations", rest)
 
 
 def _candidates(file: Manifest, name: str | None) -> tuple[list[str], str | None]:

@@ -3,6 +3,7 @@
 import posixpath
 import re
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,20 +11,17 @@ from lengthwise.data.readers import delimited, json_values, names
 from lengthwise.data.readers.finder import AudioFiles, Finder, without_ending
 from lengthwise.data.readers.header import find_header
 from lengthwise.data.readers.headerless import is_prose
-from lengthwise.data.readers.manifest import Manifest
+from lengthwise.data.readers.manifest import Block, Manifest
 from lengthwise.data.readers.patterns import KNOWN
 from lengthwise.data.readers.report import shown
 from lengthwise.errors import CorpusError
 
-# The preferred first.
-SIDECARS = (".txt", ".lab", ".normalized.txt", ".TXT", ".LAB", ".wav.txt")
-NAMED_FOR_TEXT = re.compile(
-    r"(?<![a-z])(trans(?!lat)|te?xt|prompt|script|sentence|content|metadata|line_index)", re.I
+PAPERWORK = re.compile(
+    r"(?<![a-z])(readme|licen[cs]e|copying|notice|change(s|log)|authors|citation|md5|sha\d)", re.I
 )
-PAPERWORK = re.compile(r"readme|licen[cs]e|copying|notice|change|authors|citation|md5|sha\d", re.I)
+TAKEN = "{} is taken to hold the transcripts. If it does not, set columns: {{text: null}}."
 _TABLES = ("", ".txt", ".tsv", ".csv", ".psv", ".lst", ".list", ".data", ".text", ".trans")
 _MICROPHONE = re.compile(r"_mic\d$")
-_TIMED = re.compile(r"(\d+(?:\.\d+)?)\s+(\d+(?:\.\d+)?)\s+(?=[^\s\d])")
 
 
 def audio_of(manifest: Manifest) -> AudioFiles:
@@ -35,11 +33,6 @@ def read_transcript(manifest: Manifest, path: str, audio: str = "") -> str:
     lines = manifest.text(path).strip().split("\n")
     if KNOWN["TIMIT"].search(audio) and (span := re.match(r"\d+ \d+ ", lines[0])):
         lines[0] = lines[0][span.end() :]
-    elif all((m := _TIMED.match(line)) and float(m[1]) < float(m[2]) for line in lines):
-        manifest.report.warn(
-            f"{manifest.path}: some {posixpath.splitext(path)[1]} files have times before their "
-            "words, which are read as part of the text. Take them out with a transform."
-        )
     return " ".join(lines)
 
 
@@ -49,11 +42,23 @@ def own_files(manifest: Manifest) -> dict[str, str]:
     found = {}
     for path in audio.paths:
         stem = posixpath.splitext(path)[0]
-        if beside := next((stem + end for end in SIDECARS if stem + end in listed), None):
+        if beside := next((stem + end for end in names.SIDECARS if stem + end in listed), None):
             found[path] = beside
-    if len(found) < len(audio.paths):
-        return _parallel_files(manifest, audio) | found
-    return found
+    if len(found) == len(audio.paths):
+        return found
+    parallel = _parallel_files(manifest, audio) | found
+    # A guess that left some audio without text would stop a run that needs none.
+    return found if len(parallel) < len(audio.paths) and doubtful_tree(parallel) else parallel
+
+
+def doubtful_tree(own: Mapping[str, str]) -> str | None:
+    """A folder of these texts whose name does not say that they are transcripts, such as f0/."""
+    for audio, text in own.items():
+        shared = posixpath.commonprefix([audio, text]).rfind("/") + 1
+        tree, slash, _ = text[shared:].partition("/")
+        if slash and not (names.NAMED_FOR_TEXT.search(tree) or text.lower().endswith(".lab")):
+            return text[:shared] + tree
+    return None
 
 
 def own_records(manifest: Manifest, audio: list[str]) -> dict[str, dict[str, Any]]:
@@ -78,7 +83,7 @@ def _parallel_files(manifest: Manifest, audio: AudioFiles) -> dict[str, str]:
     """Texts whose path is the audio's, but for one folder that holds no audio: txt/ for wav/."""
     # By the folder that both trees are in, and the path below the one that differs.
     texts: dict[tuple[str, str], dict[str, str]] = {}
-    for ending in reversed(SIDECARS):
+    for ending in reversed(names.SIDECARS):
         for path in (path for path in manifest.listing if path.endswith(ending)):
             tree = path
             while not audio.has_any_under(parent := tree.rpartition("/")[0]) and parent:
@@ -97,7 +102,9 @@ def _parallel_files(manifest: Manifest, audio: AudioFiles) -> dict[str, str]:
             spellings = below, _MICROPHONE.sub("", below), f"/{name}" * (uses[name] == 1)
             trees = next((texts[parent, s] for s in spellings if (parent, s) in texts), {})
             if len(trees) > 1:
-                trees = {t: p for t, p in trees.items() if NAMED_FOR_TEXT.search(t[len(parent) :])}
+                trees = {
+                    t: p for t, p in trees.items() if names.NAMED_FOR_TEXT.search(t[len(parent) :])
+                }
             if len(trees) == 1:
                 found[path] = next(iter(trees.values()))
             tree = parent
@@ -136,7 +143,7 @@ def tables_of(manifest: Manifest) -> Tables:
             continue
         table, is_named = (
             manifest.at(path).quiet().rooted(manifest.path),
-            NAMED_FOR_TEXT.search(stem),
+            names.NAMED_FOR_TEXT.search(stem),
         )
         try:
             header = table.once(find_header)
@@ -148,8 +155,8 @@ def tables_of(manifest: Manifest) -> Tables:
         except CorpusError as error:
             named.refused += [str(error)] if is_named else []
     found = named if named.rows or named.refused else unnamed
-    # A manifest with a header may be meant to choose some of the files.
-    if found.refused or len(found.rows) < (count if has_header else count / 2):
+    # A manifest with a header may be meant to choose some of the files, and a guess may be wrong.
+    if found.refused or len(found.rows) < (count if has_header or found is unnamed else count / 2):
         return Tables(refused=found.refused)
     return found
 
@@ -158,14 +165,14 @@ def _add(table: Manifest, text: str, tables: Tables, is_sure: bool) -> bool:
     """Enter a table's rows, and return whether it is a table of this folder's transcripts."""
     header, finder = table.once(find_header), Finder(table)
     assert header is not None
-    key = names.first_of(header.names, (*names.AUDIO, *names.ID)) or header.names[0]
-    speaker = names.first_of(header.names, names.SPEAKER)
-    kept = {text: "text"} | ({speaker: speaker} if speaker else {})
-    if names.first_of(header.names, (*names.START, *names.STOP)) or not key:
+    kept = {text: "text"}
+    for name in (names.first_of(header.names, each) for each in (names.SPEAKER, ["split"])):
+        kept |= {name: name} if name else {}
+    if names.first_of(header.names, (*names.START, *names.STOP)):
         return False
     rows, lost = [], []
     for block in delimited.blocks(table):
-        cells = (block.columns[name] for name in (key, *kept))
+        cells = (block.columns[name] for name in (_key(block), *kept))
         for name, *values in zip(*(map(str, column) for column in cells), strict=True):
             found = finder.candidates(name.strip())
             row = dict(zip(kept.values(), values, strict=True), table=table.path)
@@ -187,7 +194,13 @@ def _add(table: Manifest, text: str, tables: Tables, is_sure: bool) -> bool:
             f"out, such as {shown(lost[0])}."
         )
     if not is_sure:
-        tables.remarks.append(
-            f"{table.path} is taken to hold the transcripts. If it does not, set format: folder."
-        )
+        tables.remarks.append(TAKEN.format(table.path))
     return True
+
+
+def _key(block: Block) -> str:
+    """The column that names the audio. Beside one of file names, `id` may just count the rows."""
+    columns = block.columns
+    listed = (name for name, cells in columns.items() if names.names_audio(str(cells[0])))
+    named = names.first_of(columns, names.AUDIO) or next(listed, None)
+    return named or names.first_of(columns, names.ID) or next(iter(columns))
