@@ -99,6 +99,24 @@ def test_a_table_that_is_only_likely_and_transcripts_without_audio_are_reported(
         Corpus.read(tmp_path / "b")
 
 
+@pytest.mark.parametrize(
+    ("header", "cell", "text"),
+    [
+        ("id\taudio\tn_frames\ttgt_text", r"say \"x\"", 'say "x"'),
+        ("client_id\tpath\tup_votes\tsentence", '"so, x"', '"so, x"'),
+        ("id\tpath\tvotes\tsentence", '"say ""x"""', 'say "x"'),
+    ],
+)
+def test_a_table_in_a_folder_keeps_its_own_way_of_quoting(header, cell, text, tmp_path):
+    tree(tmp_path, ["1.wav", ("all.tsv", f"{header}\n1\t1.wav\t9\t{cell}\n")])
+    assert texts(Corpus.read(tmp_path)) == texts(Corpus.read(tmp_path / "all.tsv")) == {"1": text}
+
+
+def test_a_title_that_names_a_tar_makes_no_list_of_shards(tmp_path):
+    tree(tmp_path, ["1.wav", ("a.csv", "From all.tar\npath,text\n1.wav,x\n")])
+    assert texts(Corpus.read(tmp_path / "a.csv")) == {"1": "x"}
+
+
 def test_files_that_hold_no_text_are_not_mentioned(tmp_path):
     others = [("1.npy", b"\x93NUMPY\1\0"), ("notes.md", "Hello"), ("LICENSE", "MIT")]
     assert not Corpus.read(tree(tmp_path, ["1.wav", *others])).has_text

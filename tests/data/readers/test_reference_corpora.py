@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -44,6 +45,8 @@ def test_no_reference_corpus_is_left_out(expected):
 def test_the_path_alone_gives_the_right_utterances(
     layout, expected, shared_data, tmp_path, monkeypatch
 ):
+    if layout == "kaldi_pipe" and not shutil.which("sox"):
+        pytest.skip("Its wav.scp runs sox, which is not installed.")
     monkeypatch.chdir(tmp_path)
     entry = expected["corpora"][layout]
     paths = [shared_data / "corpora" / path for path in np.atleast_1d(entry["path"])]

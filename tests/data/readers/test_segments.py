@@ -137,6 +137,10 @@ def test_a_row_with_text_of_its_own_keeps_its_segments_as_a_column(read):
     corpus = read("rows.jsonl", json_lines([row]))
     assert spans(corpus) == SPANS and corpus.distinct("room") == ["hall"]
     assert read("rows.jsonl", json_lines([row | {"text": "all"}]))[0]["segments"] == segments
+    said = read("rows.jsonl", json_lines([row | {"said": "all"}]), columns={"text": "said"})
+    assert spans(said) == [(0, None, "all")]
+    nested = {"noisy": {"file": "a.wav", "start": 0, "stop": 400}, "segments": segments}
+    assert read("rows.jsonl", json_lines([nested])).durations.tolist() == [0.05]
 
 
 @pytest.mark.parametrize("indent", [None, 1])

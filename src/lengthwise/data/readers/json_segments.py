@@ -37,7 +37,8 @@ def detect(manifest: Manifest) -> bool:
         return True
     has_text = any(names.first_of(segment, _TEXTS) for segment in segments[:1])
     is_path = isinstance(record.get(_audio_key(manifest, record) or ""), str)
-    return has_text and is_path and not names.first_of(record, _TEXTS)
+    asked = names.canonical(manifest.options.columns.get("text") or "")
+    return has_text and is_path and not names.first_of(record, (*_TEXTS, asked))
 
 
 def _audio_key(manifest: Manifest, keys: Iterable[str]) -> str | None:
@@ -50,7 +51,11 @@ def _audio_key(manifest: Manifest, keys: Iterable[str]) -> str | None:
 
 def _has_audio(manifest: Manifest, record: Record | None = None) -> bool:
     keys = record or json_values.outer_keys(manifest)
-    listed = any(isinstance(v, str) and names.names_audio(v) for v in (record or {}).values())
+    # SpeechBrain nests a path as {"file": ...}.
+    values = (
+        v.get("file", v.get("path")) if isinstance(v, dict) else v for v in (record or {}).values()
+    )
+    listed = any(isinstance(value, str) and names.names_audio(value) for value in values)
     return listed or bool(_audio_key(manifest, keys))
 
 

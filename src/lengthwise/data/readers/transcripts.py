@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from lengthwise.data.readers import delimited, json_values, names
+from lengthwise.data.readers import common_voice, delimited, fairseq, json_values, names
 from lengthwise.data.readers.finder import AudioFiles, Finder, without_ending
 from lengthwise.data.readers.header import find_header
 from lengthwise.data.readers.headerless import is_prose
@@ -171,7 +171,9 @@ def _add(table: Manifest, text: str, tables: Tables, is_sure: bool) -> bool:
     if names.first_of(header.names, (*names.START, *names.STOP)):
         return False
     rows, lost = [], []
-    for block in delimited.blocks(table):
+    is_escaped = fairseq.detect_s2t(table)
+    is_unquoted = is_escaped or common_voice.detect(table)
+    for block in delimited.blocks(table, escaped=is_escaped, quotes_are_text=is_unquoted):
         cells = (block.columns[name] for name in (_key(block), *kept))
         for name, *values in zip(*(map(str, column) for column in cells), strict=True):
             found = finder.candidates(name.strip())

@@ -33,10 +33,11 @@ def _is_list(manifest: Manifest) -> bool:
     if not re.search(rb"\.t(ar|gz)", manifest.head.replace(b"\0", b""), re.IGNORECASE):
         return False
     try:
-        first = manifest.head_text.lstrip().partition("\n")[0].strip()
+        first = [line.strip() for line in manifest.head_text.strip().split("\n", 2)[:2]]
     except CorpusError:
         return False
-    return first.lower().endswith(_SUFFIXES) and manifest.head[257:262] != b"ustar"
+    is_listed = all(line.lower().endswith(_SUFFIXES) for line in first if line)
+    return is_listed and manifest.head[257:262] != b"ustar"
 
 
 def read(manifest: Manifest) -> Iterator[dict[str, Any]]:
