@@ -127,7 +127,9 @@ def test_hours_is_a_seeded_subset_that_only_grows():
     corpus = Corpus.from_rows(rows, hours=1)
     assert 3600 - 30 < corpus.durations.sum() <= 3600
     assert corpus.dropped == {"beyond 1 hours": 2000 - len(corpus)}
-    assert subset(rows[::-1], hours=1) == set(corpus.values("id")) < subset(rows, hours=2)
+    assert (
+        subset(rows[::-1], hours=1) == set(corpus.values("id")) < subset(rows, hours=np.float32(2))
+    )
     assert len(subset(rows, hours=1, seed=1) & subset(rows, hours=1)) < len(corpus) / 4
     assert len(subset(rows, hours=100)) == 2000
 

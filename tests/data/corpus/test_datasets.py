@@ -29,6 +29,8 @@ class Items(torch.utils.data.Dataset):
             "nested": {"id": name, "audio": {"array": wave, "sampling_rate": RATE}, "text": text},
             "bytes": {"id": name, "audio": encoded(samples.samples(count)), "text": text},
             "torchaudio": (wave[None], RATE, text, name),
+            "with path": {"id": name, "path": "a.wav", "waveform": wave, "sr": RATE, "text": text},
+            "speakers": (wave, (5000, 16000, 16001)[index], text, name),
             "random": (wave + torch.rand(1), RATE),
             "no rate": {"id": name, "wav": wave, "text": text},
         }[self.form]
@@ -41,6 +43,8 @@ class Items(torch.utils.data.Dataset):
         ("nested", {}),
         ("bytes", {}),
         ("torchaudio", {"columns": {"text": 2, "id": 3}}),
+        ("with path", {}),
+        ("speakers", {"set": {"sample_rate": RATE}, "columns": {"text": 2, "id": 3}}),
         ("no rate", {"set": {"sample_rate": RATE}}),
     ],
 )
@@ -54,7 +58,12 @@ def test_a_torch_dataset_keeps_its_audio(form, options, tmp_path):
 
 @pytest.mark.parametrize(
     ("form", "message"),
-    [("random", "other audio each time"), ("no rate", "no sample rate"), ("x", "item 0.*KeyError")],
+    [
+        ("random", "other audio each time"),
+        ("no rate", "no sample rate"),
+        ("speakers", "no sample rate"),
+        ("x", "item 0.*KeyError"),
+    ],
 )
 def test_a_dataset_that_cannot_be_planned_is_refused(form, message):
     with pytest.raises(CorpusError, match=message):

@@ -7,7 +7,7 @@ from lengthwise.data.augment.pool import Pool
 from lengthwise.data.readers import registry
 from lengthwise.errors import ConfigError, CorpusError
 from tests.data.readers import layouts
-from tests.data.readers.samples import encoded, json_lines, samples, tar, write
+from tests.data.readers.samples import encoded, json_lines, samples, table, tar, write
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -264,6 +264,14 @@ def test_a_speakers_number_is_not_taken_for_a_files_name(tmp_path):
 def test_a_bare_list_may_have_spaces_in_its_paths(tmp_path):
     tree(tmp_path, ["take 1.wav", "1.wav", ("list", "take 1.wav\n")])
     assert texts(Corpus.read(tmp_path / "list")) == {"take 1": None}
+
+
+def test_fleurs_with_a_quote_in_a_sentence(tmp_path):
+    rows = [
+        [n, f"{n}.wav", t, t, " ".join(t) + " |", 800, "MALE"] for n, t in enumerate(["a", 'b"'])
+    ]
+    tree(tmp_path, ["0.wav", "1.wav", ("dev.tsv", table(rows, delimiter="\t"))])
+    assert texts(Corpus.read(tmp_path / "dev.tsv")) == {"0": "a", "1": 'b"'}
 
 
 def test_positions_also_name_the_columns_under_a_header(tmp_path):

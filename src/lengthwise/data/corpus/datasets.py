@@ -91,16 +91,16 @@ def _arrow_blocks(manifest: Manifest, view: Any) -> Iterator[Block]:
 class _ItemAudio:
     """Loads one audio field of a data set's items."""
 
-    def __init__(self, dataset: Any, field: str) -> None:
-        self._dataset, self._field = dataset, field
+    def __init__(self, dataset: Any, field: str, seeks_rate: bool) -> None:
+        self._dataset, self._field, self._seeks_rate = dataset, field, seeks_rate
 
     def load(self, index: int) -> tuple[Any, int | None]:
         with _lock:
-            source = _source(_fields(self._dataset[index]), self._field)
+            source = _source(_fields(self._dataset[index], self._seeks_rate), self._field)
         return source.data, source.rate
 
 
-def _fields(item: Any) -> dict[str, Any]:
+def _fields(item: Any, seeks_rate: bool) -> dict[str, Any]:
     """An item by column. A tuple is (samples, rate, ...), as torchaudio's data sets give."""
     if isinstance(item, Mapping):
         return dict(item)
@@ -108,8 +108,9 @@ def _fields(item: Any) -> dict[str, Any]:
         return item._asdict()
     values = list(item) if isinstance(item, tuple | list) else [item]
     named = {0: "wav"}
-    # A small number after the samples is a label.
-    if len(values) > 1 and isinstance(values[1], int | np.integer) and values[1] >= 4000:
+    # Any other number after the samples is a label, such as one of thousands of speakers.
+    is_number = len(values) > 1 and isinstance(values[1], int | np.integer)
+    if seeks_rate and is_number and values[1] >= 8000 and values[1] % 25 == 0:
         named[1] = "sample_rate"
         if [place for place, value in enumerate(values[2:], 2) if isinstance(value, str)] == [2]:
             named[2] = "text"
@@ -132,8 +133,11 @@ def _audio_fields(manifest: Manifest, fields: Mapping[str, Any]) -> list[str]:
     options = manifest.options
     asked = [options.columns.get("wav"), options.columns.get("audio"), *(options.audio or ())]
     found = [name for name in fields if name in asked or holds_audio(str(name), [fields[name]])]
-    if main := names.first_of(map(str, fields), (*names.AUDIO, "waveform", "speech", "array")):
-        found = found or [main]
+    # Beside samples, a path only says where they came from.
+    held = [name for name, value in fields.items() if not isinstance(value, str | os.PathLike)]
+    for choice in (held, fields):
+        main = names.first_of(map(str, choice), (*names.AUDIO, "waveform", "speech", "array"))
+        found = found or ([main] if main else [])
     return found
 
 
@@ -141,11 +145,12 @@ def _item_rows(manifest: Manifest, dataset: Any) -> Iterator[dict[str, Any]]:
     """Every item is made once, for its columns and its length. Its samples are then let go."""
     loaders: dict[str, _ItemAudio] = {}
     positions = {f"column_{name}": name for name in manifest.options.asked if name.isdecimal()}
+    seeks_rate = not names.first_of(manifest.options.set, _RATES)
     for index in range(len(dataset)):
         try:
-            fields = _fields(dataset[index])
+            fields = _fields(dataset[index], seeks_rate)
             loaders = loaders or {
-                n: _ItemAudio(dataset, n) for n in _audio_fields(manifest, fields)
+                n: _ItemAudio(dataset, n, seeks_rate) for n in _audio_fields(manifest, fields)
             }
             sources = {name: _source(fields, name) for name in loaders}
         except Exception as error:  # The data set is the user's own code.

@@ -89,7 +89,8 @@ def _names(manifest: Manifest, lines: list[str], separator: str) -> list[str] | 
         return names
     if not audio:
         return None
-    if audio == [1] and len(columns) == len(_FLEURS) and all(c.endswith("|") for c in columns[4]):
+    is_spelt = len(columns) == len(_FLEURS) and all(c.endswith(("|", '|"')) for c in columns[4])
+    if audio == [1] and is_spelt:
         return _FLEURS
     names[audio[0]] = "path"
     rest = [number for number in range(len(columns)) if number != audio[0]]

@@ -7,6 +7,7 @@ import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
+from numbers import Integral, Real
 from typing import Any
 
 from lengthwise.data.readers.patterns import compile_pattern
@@ -134,6 +135,9 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
         "a mapping of columns to single values, such as {language: en}",
     ),
     "where": (lambda v: _maps_names(v, object), "a mapping such as {language: [en, de]}"),
-    "hours": (lambda v: type(v) in (int, float) and 0 < v < math.inf, "a number above 0"),
-    "seed": (lambda v: type(v) is int and v >= 0, "a whole number from 0"),
+    "hours": (
+        lambda v: isinstance(v, Real) and v is not True and 0 < float(v) < math.inf,
+        "a number above 0",
+    ),
+    "seed": (lambda v: isinstance(v, Integral) and int(v) >= 0, "a whole number from 0"),
 }

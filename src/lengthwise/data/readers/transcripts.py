@@ -31,7 +31,7 @@ def audio_of(manifest: Manifest) -> AudioFiles:
 def read_transcript(manifest: Manifest, path: str, audio: str = "") -> str:
     """The text of one utterance's own file, on one line."""
     lines = manifest.text(path).strip().split("\n")
-    if KNOWN["TIMIT"].search(audio) and (span := re.match(r"\d+ \d+ ", lines[0])):
+    if KNOWN["TIMIT"].search(audio) and (span := re.match(r"\d+\s+\d+\s", lines[0])):
         lines[0] = lines[0][span.end() :]
     return " ".join(lines)
 
