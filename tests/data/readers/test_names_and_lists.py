@@ -117,6 +117,17 @@ def test_a_title_that_names_a_tar_makes_no_list_of_shards(tmp_path):
     assert texts(Corpus.read(tmp_path / "a.csv")) == {"1": "x"}
 
 
+@pytest.mark.parametrize(
+    ("name", "audio", "beside"),
+    [("vctk", "wav48", "txt"), ("ljspeech", "wavs", "metadata.csv"), ("tedlium", "sph", "stm")],
+)
+def test_a_corpuss_folder_of_audio_points_to_the_texts_beside_it(name, audio, beside, tmp_path):
+    path, _ = layouts.LAYOUTS[name](tmp_path)
+    with pytest.warns(UserWarning, match=f"in {beside} beside it, give the folder that holds both"):
+        assert not Corpus.read(path / audio).has_text
+    assert not Corpus.read(path / audio, format="folder").has_text
+
+
 def test_files_that_hold_no_text_are_not_mentioned(tmp_path):
     others = [("1.npy", b"\x93NUMPY\1\0"), ("notes.md", "Hello"), ("LICENSE", "MIT")]
     assert not Corpus.read(tree(tmp_path, ["1.wav", *others])).has_text
@@ -271,7 +282,8 @@ def test_fleurs_with_a_quote_in_a_sentence(tmp_path):
         [n, f"{n}.wav", t, t, " ".join(t) + " |", 800, "MALE"] for n, t in enumerate(["a", 'b"'])
     ]
     tree(tmp_path, ["0.wav", "1.wav", ("dev.tsv", table(rows, delimiter="\t"))])
-    assert texts(Corpus.read(tmp_path / "dev.tsv")) == {"0": "a", "1": 'b"'}
+    for path in (tmp_path, tmp_path / "dev.tsv"):
+        assert texts(Corpus.read(path)) == {"0": "a", "1": 'b"'}
 
 
 def test_positions_also_name_the_columns_under_a_header(tmp_path):

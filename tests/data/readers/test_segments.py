@@ -79,13 +79,42 @@ def test_what_is_no_utterance_is_counted(read):
         ("a.json", '{"audios": [{"path": "a.wav", "segments": []},\n{"pa', "line 2.*cut short"),
         ("a.json", '{"audios": [{"path": "a.wav", "segments": []}]', "cut short"),
         ("a.json", '{"audios": [{"segments": []}, ' + "[" * 100_000, "deeper than the limit"),
-        ("a.stm", "a 1 s 0 1 " + "x" * (limits.MAX_LINE_BYTES + 2**18), "longer than the limit"),
     ],
     ids=lambda value: value[:30],
 )
 def test_a_fault_in_an_annotation_is_named(name, content, message, read):
     with pytest.raises(CorpusError, match=f"{name}.*{message}"):
         read(name, content)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.stm", "a 1 s 0 1 WORD"),
+        ("a.ctm", "a 1 0 1 WORD"),
+        ("a.rttm", "SPEAKER a 1 0 1 <NA> <NA> WORD <NA> <NA>"),
+        ("a.srt", layouts.srt([(0, 1, "a WORD")], "")),
+        ("a.vtt", layouts.vtt([(0, 1, "WORD")], "s")),
+        ("a.TextGrid", layouts.textgrid([(0.5, 1, "WORD")], "")),
+        ("a.json", json.dumps({"segments": [{"start": 0, "end": 1, "text": "WORD"}]}, indent=1)),
+        ("list", "a|WORD"),
+        ("list", "a WORD"),
+    ],
+    ids=lambda value: value[:10],
+)
+def test_every_parser_has_the_limits(name, content, read, tmp_path, monkeypatch):
+    assert len(read(name, content)) == len(read(f"{name}.gz", content)) == 1
+    packed = tmp_path / f"{name}.gz"
+    packed.write_bytes(packed.read_bytes()[:-9])
+    with pytest.raises(CorpusError, match="cut short"):
+        Corpus.read(packed)
+    with monkeypatch.context() as patch, pytest.raises(CorpusError, match="decompresses past"):
+        patch.setattr(limits, "EXPANSION_ALLOWANCE_BYTES", 1000)
+        read(f"{name}.gz", content.replace("WORD", "x" * 2**20))
+    for limit in ("_PIECE_CHARACTERS", "MAX_LINE_BYTES", "MAX_DOCUMENT_BYTES"):
+        monkeypatch.setattr(text, limit, 1000)
+    with pytest.raises(CorpusError, match=f"{name}.* the limit of"):
+        read(name, content.replace("WORD", "x" * 3000))
 
 
 def test_markup_in_subtitles_goes_and_other_text_stays(read):

@@ -11,15 +11,12 @@ from collections.abc import Iterable, Iterator
 from lengthwise.data.io.files import absolute
 from lengthwise.data.io.remote import is_url
 from lengthwise.data.readers.manifest import Manifest
-from lengthwise.data.readers.names import AUDIO_SUFFIX, names_audio
+from lengthwise.data.readers.names import AUDIO_FOLDER, AUDIO_SUFFIX, names_audio
 from lengthwise.data.readers.patterns import compile_pattern
 from lengthwise.data.readers.report import shown
 from lengthwise.errors import CorpusError
 
 _ENDINGS = re.compile(rf"(?:{AUDIO_SUFFIX})+$", re.IGNORECASE)
-_AUDIO_FOLDER = re.compile(
-    r"(wave?|sph|audio|flac|mp3|opus|ogg|clip|recording|sound)(s|files)?(?![a-z])", re.I
-)
 _ROOT = re.compile(r"^[./]*/")
 _LEVELS_UP = 2
 _MOST_CANDIDATES = 64
@@ -138,5 +135,5 @@ def _audio_beside(manifest: Manifest, folder: str) -> Iterator[str]:
         for name in os.listdir(folder):
             if names_audio(name) and not name.startswith("."):
                 yield posixpath.join(folder, name)
-            elif _AUDIO_FOLDER.match(name):
+            elif AUDIO_FOLDER.match(name):
                 yield from _audio_under(manifest, posixpath.join(folder, name))

@@ -45,6 +45,9 @@ KNOWN = frozenset(name for names in (*ROLES.values(), _SPEAKER) for name in name
 
 AUDIO_SUFFIX = "|".join(sorted(re.escape(suffix) for suffix in AUDIO_SUFFIXES))
 _AUDIO_NAME = re.compile(rf"[^\s*(](?:{AUDIO_SUFFIX})\s*$", re.IGNORECASE)
+AUDIO_FOLDER = re.compile(
+    r"(wave?|sph|audio|flac|mp3|opus|ogg|clip|recording|sound)(s|files)?(?![a-z])", re.I
+)
 # The endings of one utterance's transcript.
 SIDECARS = (".txt", ".lab", ".normalized.txt", ".TXT", ".LAB", ".wav.txt")
 NAMED_FOR_TEXT = re.compile(

@@ -148,7 +148,8 @@ def tables_of(manifest: Manifest) -> Tables:
         try:
             header = table.once(find_header)
             if header and (text := names.first_of(header.names, (*names.TEXT, *names.OTHER_TEXT))):
-                is_sure = bool(is_named or header.is_written)
+                # Only FLEURS has columns that are known without a header.
+                is_sure = bool(is_named or header.is_written or "raw_text" in header.names)
                 has_header |= (
                     _add(table, text, named if is_sure else unnamed, is_sure) and header.is_written
                 )

@@ -1,12 +1,13 @@
 """What a folder holds beside the audio and transcripts that were read, and how to use it."""
 
+import os
 import posixpath
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 
 from lengthwise.data.readers.manifest import Manifest
-from lengthwise.data.readers.names import names_audio, split_word
+from lengthwise.data.readers.names import AUDIO_FOLDER, NAMED_FOR_TEXT, names_audio, split_word
 from lengthwise.data.readers.transcripts import PAPERWORK, tables_of
 from lengthwise.errors import CorpusError
 
@@ -41,6 +42,21 @@ def warn_of_unused(manifest: Manifest, used: set[str], has_text: bool) -> None:
             " ".join([f"{manifest.path} is read as {how}.", *refused, remedy])
             + " To read it so without this warning, set format: folder."
         )
+    elif not has_text and (beside := _texts_beside(manifest)):
+        manifest.report.warn(
+            f"{manifest.path} is read as a plain folder of audio, without transcripts. If they are "
+            f"in {beside[0]} beside it, give the folder that holds both. To read it so without "
+            "this warning, set format: folder."
+        )
+
+
+def _texts_beside(manifest: Manifest) -> list[str]:
+    """People often give a corpus's wavs/ where its own folder is meant."""
+    if AUDIO_FOLDER.match(manifest.name):
+        with suppress(OSError):
+            beside = sorted(os.listdir(posixpath.dirname(manifest.path)))
+            return [n for n in beside if n == "stm" or NAMED_FOR_TEXT.search(n.partition(".")[0])]
+    return []
 
 
 def warn_of_lost_texts(manifest: Manifest, texts: set[str], used: set[str]) -> None:
