@@ -108,8 +108,8 @@ def textgrids(folder, count):
     start = f'"ooTextFile"\n"TextGrid"\n0\n100\n1\n"IntervalTier"\n"a"\n0\n100\n{LINES_A_RECORDING}'
     content = "".join(f'\n{n}\n{n + 1}\n"{TEXT}"' for n in range(LINES_A_RECORDING))
     for name in recordings(folder, count):
-        write(folder / f"grids/{name}.TextGrid", start + content)
-    return folder / "grids/*.TextGrid"
+        write(folder / f"grids/{name}/{name}.TextGrid", start + content)
+    return folder / "grids/*/*.TextGrid"
 
 
 def nested_json(folder, count):
@@ -127,7 +127,7 @@ LAYOUTS = {
     "RTTM": (one_file("rttm", "SPEAKER {name} 1 {start} 0.5 <NA> <NA> a <NA> <NA>"), LINES),
     "CTM": (one_file("ctm", "{name} 1 {start} 0.5 word 0.9"), LINES),
     "a folder with SRT files": (subtitles, LINES),
-    "a glob of TextGrids": (textgrids, LINES),
+    "a glob of TextGrids in folders": (textgrids, LINES),
     "JSON with segments": (nested_json, LINES),
 }
 
@@ -149,13 +149,13 @@ def first_reading(path, count):
 
 
 def growth():
-    print(f"{'':28}{'count':>8}{'CPU s':>8}{'× 10':>8}{'ratio':>7}")
+    print(f"{'':32}{'count':>8}{'CPU s':>8}{'× 10':>8}{'ratio':>7}")
     for name, (layout, count) in LAYOUTS.items():
         with tempfile.TemporaryDirectory() as folder:
             paths = {n: layout(Path(folder, str(n), "corpus"), n) for n in (count, 10 * count)}
             turns = [[first_reading(path, n) for n, path in paths.items()] for _ in range(3)]
         small, large = np.min(turns, axis=0)
-        print(f"{name:28}{count:8,}{small:8.2f}{large:8.2f}{large / small:7.1f}")
+        print(f"{name:32}{count:8,}{small:8.2f}{large:8.2f}{large / small:7.1f}")
 
 
 def where():

@@ -131,6 +131,19 @@ def test_subtitles_in_two_languages_say_so(read, tmp_path):
     assert spans(Corpus.read(tmp_path, where={"language": "en"})) == SPANS
 
 
+def test_annotations_in_a_tree_go_with_the_audio_of_their_own_folder(tmp_path):
+    sound = encoded(STEREO[:800])
+    for who in range(70):
+        write(tmp_path / f"wav/{who}/1.wav", sound)
+        write(tmp_path / f"cues/{who}/1.srt", layouts.srt([(0, 0.1, f"by {who}")], ""))
+    for path in (tmp_path, tmp_path / "cues", tmp_path / "cues/*/*.srt"):
+        found = {row["wav"].path: row["text"] for row in Corpus.read(path)}
+        assert found == {f"{tmp_path}/wav/{who}/1.wav": f"by {who}" for who in range(70)}
+    write(tmp_path / "wav/1/2.wav", sound)
+    with pytest.raises(CorpusError, match="no audio file is called '0/2'"):
+        Corpus.read(write(tmp_path / "cues/0/2.srt", layouts.srt([(0, 0.1, "by 0")], "")))
+
+
 def test_a_folder_with_whole_transcripts_is_not_cut_up(read, tmp_path):
     read("a.srt", layouts.srt(SPANS, ""))
     assert spans(Corpus.read(tmp_path)) == SPANS

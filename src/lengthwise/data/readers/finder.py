@@ -6,7 +6,8 @@ import posixpath
 import re
 import unicodedata
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 
 from lengthwise.data.io.files import absolute
 from lengthwise.data.io.remote import is_url
@@ -35,6 +36,10 @@ class AudioFiles:
     def __init__(self, paths: Iterable[str]) -> None:
         self.paths = sorted(paths)
         self._by_depth: dict[int, dict[str, list[str]]] = {}
+
+    @cached_property
+    def folder_names(self) -> set[str]:
+        return {posixpath.basename(path.rpartition("/")[0]) for path in self.paths}
 
     def has_any_under(self, folder: str) -> bool:
         at = bisect_left(self.paths, f"{folder}/")
@@ -70,15 +75,18 @@ class Finder:
     def __init__(self, manifest: Manifest, *, loosely: bool = False) -> None:
         self._loosely, self._pattern = loosely, manifest.options.pattern
         self._root, self._stem = manifest.root, manifest.name.partition(".")[0]
-        key = "audio near", manifest.root, bool(manifest.options.root)
         # Rows that a program gives have no folder to search.
         is_file = os.path.isabs(manifest.path) or is_url(manifest.path)
-        if key not in manifest.files.memo:
-            manifest.files.memo[key] = AudioFiles(_audio_near(manifest) if is_file else ())
-        self._files: AudioFiles = manifest.files.memo[key]
+        self._files = _audio_near(manifest) if is_file else AudioFiles(())
         self._folder = manifest.folder if is_file and not manifest.report.options.root else ""
         while self._folder and not self._files.has_any_under(self._folder):
             self._folder = self._folder.rpartition("/")[0]
+
+    def namesake(self, folder: str, stem: str) -> str:
+        """What an annotation's audio is called: grids/ann/1 goes with wav/ann/1, not wav/bo/1."""
+        name = posixpath.basename(folder)
+        is_mirror = name in self._files.folder_names and not self._files.has_any_under(folder)
+        return f"{name}/{stem}" if is_mirror else stem
 
     def candidates(self, name: str) -> list[str]:
         found = self._files.called(name, self._folder, loosely=self._loosely) if name else []
@@ -108,13 +116,20 @@ class Finder:
         )
 
 
-def _audio_near(manifest: Manifest) -> list[str]:
+def _audio_near(manifest: Manifest) -> AudioFiles:
     """The audio under the root or, if that is only the manifest's folder, in those beside it."""
-    found = _audio_under(manifest, manifest.root)
-    folder = manifest.root
+
+    def listed(search: Callable[[Manifest, str], Iterable[str]], folder: str) -> AudioFiles:
+        # Annotations in a thousand folders may share one tree of audio.
+        key = search, folder, bool(manifest.options.root)
+        if key not in manifest.files.memo:
+            manifest.files.memo[key] = AudioFiles(search(manifest, folder))
+        return manifest.files.memo[key]
+
+    found, folder = listed(_audio_under, manifest.root), manifest.root
     for _ in range(0 if manifest.options.root or is_url(folder) else _LEVELS_UP):
         folder = posixpath.dirname(folder)
-        found = found or list(_audio_beside(manifest, folder))
+        found = found if found.paths else listed(_audio_beside, folder)
     return found
 
 

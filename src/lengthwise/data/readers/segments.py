@@ -118,14 +118,14 @@ def _report_rest(manifest: Manifest, used: set[str]) -> None:
 
 def _candidates(file: Manifest, name: str | None) -> tuple[list[str], str | None]:
     """The audio that a recording's name may mean, and the language in a name such as a.en.srt."""
-    finder, stem = Finder(file, loosely=name is not None), name or _stem(file)
+    finder, stem = Finder(file, loosely=name is not None), name or _own_name(file)
     if not (found := finder.candidates(stem)) and not name and (named := _LANGUAGE.fullmatch(stem)):
         return finder.candidates(named[1]), named[2]
     return found, None
 
 
-def _stem(file: Manifest) -> str:
-    return posixpath.splitext(file.name.removesuffix(".gz"))[0]
+def _own_name(file: Manifest) -> str:
+    return Finder(file).namesake(file.folder, posixpath.splitext(file.name.removesuffix(".gz"))[0])
 
 
 def _audio(file: Manifest, name: str | None, is_path: bool) -> tuple[str, dict[str, str]]:
@@ -138,7 +138,7 @@ def _audio(file: Manifest, name: str | None, is_path: bool) -> tuple[str, dict[s
     if len(found) > 1 and len(alike := [path for path in found if f"/{folder}/" in path]) == 1:
         found = alike
     if len(found) != 1:
-        found = [Finder(file, loosely=bool(name)).find(name or _stem(file))]
+        found = [Finder(file, loosely=bool(name)).find(name or _own_name(file))]
     return found[0], {"language": language} if language else {}
 
 
