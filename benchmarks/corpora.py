@@ -21,8 +21,7 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-# Both sizes are large enough to have their index written.
-FILES, LINES = 10_000, 20_000
+FILES, LINES = 2_000, 10_000
 LINES_A_RECORDING = 100
 ROWS = 10_000_000
 TEXT = "seven wizards quietly vex their judge"

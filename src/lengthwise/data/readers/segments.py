@@ -46,12 +46,12 @@ class Kind:
     def detect(self, manifest: Manifest) -> bool:
         if manifest.is_folder:
             return self._detect_folder(manifest)
-        is_named = self.ending != "json" and self._is_named(manifest.path)
+        is_named = self.ending != "json" and self.ending == _ending(manifest.path)
         return is_named or self.is_content(manifest)
 
     def _detect_folder(self, manifest: Manifest) -> bool:
         """Whether a folder has no audio, or only such files annotate most of it."""
-        if not any(map(self._is_named, manifest.listing)):
+        if self.ending not in manifest.once(_by_ending):
             return False
         count, found = len(manifest.once(audio_of).paths), set()
         if not count:
@@ -68,12 +68,8 @@ class Kind:
                         return True
         return False
 
-    def _is_named(self, path: str) -> bool:
-        name = posixpath.basename(path).lower().removesuffix(".gz")
-        return name.rpartition(".")[2] == self.ending
-
     def _files(self, manifest: Manifest) -> Iterator[Manifest]:
-        for path in filter(self._is_named, manifest.listing):
+        for path in manifest.once(_by_ending).get(self.ending, ()):
             file = manifest.at(path)
             file = file.rooted(manifest.path) if manifest.once(audio_of).paths else file
             # Most JSON files are something else.
@@ -107,6 +103,17 @@ class Kind:
         manifest.report.mixes(manifest.path, "subsets", subsets)
         if manifest.is_folder:
             _report_rest(manifest, used)
+
+
+def _ending(path: str) -> str:
+    return path.rpartition("/")[2].lower().removesuffix(".gz").rpartition(".")[2]
+
+
+def _by_ending(manifest: Manifest) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for path in manifest.listing:
+        found.setdefault(_ending(path), []).append(path)
+    return found
 
 
 def _report_rest(manifest: Manifest, used: set[str]) -> None:
