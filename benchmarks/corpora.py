@@ -3,8 +3,7 @@
     python benchmarks/corpora.py [growth] [where] [dataset]
 
 Growth is the CPU time of a first reading of ten times the files or lines, over that of the smaller
-corpus: the least of three turns each. `where` and `dataset` need about 2 GB in the temporary
-folder.
+corpus, each a mean over three turns. `where` and `dataset` need about 2 GB in the temporary folder.
 """
 
 import argparse
@@ -152,8 +151,10 @@ def growth():
     for name, (layout, count) in LAYOUTS.items():
         with tempfile.TemporaryDirectory() as folder:
             paths = {n: layout(Path(folder, str(n), "corpus"), n) for n in (count, 10 * count)}
-            turns = [[first_reading(path, n) for n, path in paths.items()] for _ in range(3)]
-        small, large = np.min(turns, axis=0)
+            # Both sizes get equal time, on either side of each other, so noise hits them alike.
+            turn = [count] * 5 + [10 * count] + [count] * 5
+            times = np.array([[first_reading(paths[n], n) for n in turn] for _ in range(3)])
+        small, large = np.delete(times, 5, axis=1).mean(), times[:, 5].mean()
         print(f"{name:32}{count:8,}{small:8.2f}{large:8.2f}{large / small:7.1f}")
 
 

@@ -18,6 +18,8 @@ from tests.data.readers.test_bad_input import ROUNDS, mutated
 strict = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*its ids repeat")
 
 BINARY = (".wav", ".flac", ".sph", ".tar", ".ark", ".parquet", ".arrow")
+# These have no text files, or only the same as another layout.
+NOT_MUTATED = {"voxceleb", "speech_commands", "vctk_092", "timit with copies", "gigaspeech"}
 
 
 def assert_is_right(corpus, name, speakers):
@@ -57,7 +59,7 @@ def test_encodings_and_line_ends_change_nothing(name, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("name", sorted(LAYOUTS.keys() - {"voxceleb", "speech_commands"}))
+@pytest.mark.parametrize("name", sorted(LAYOUTS.keys() - NOT_MUTATED))
 def test_truncated_and_mutated_files_raise_only_our_error(name, tmp_path):
     (path, _), rng = LAYOUTS[name](tmp_path), random.Random(name)
     files = sorted(
