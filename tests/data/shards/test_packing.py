@@ -214,7 +214,8 @@ def test_version_one_still_opens(out):
 
 
 def test_every_reference_corpus_packs_to_the_same_samples(shared_data, tmp_path):
-    for name in ("kaldi", "kaldi_pipe", "hf_parquet", "lhotse_shar", "librispeech", "webdataset"):
+    piped = ["kaldi_pipe"] if shutil.which("sox") else []
+    for name in ("kaldi", *piped, "hf_parquet", "lhotse_shar", "librispeech", "webdataset"):
         original = Corpus.read(shared_data / "corpora" / name, allow_commands=True)
         pack(original, tmp_path / name)
         assert_same(Corpus.read(tmp_path / name), original)
