@@ -112,6 +112,12 @@ def test_a_table_in_a_folder_keeps_its_own_way_of_quoting(header, cell, text, tm
     assert texts(Corpus.read(tmp_path)) == texts(Corpus.read(tmp_path / "all.tsv")) == {"1": text}
 
 
+@pytest.mark.parametrize("header", ["path,said", "clip,said"])
+def test_a_title_with_a_rarer_name_for_text_is_no_header(header, tmp_path):
+    tree(tmp_path, ["1.wav", ("a.csv", f"Transcripts,May\n{header}\n1.wav,x\n")])
+    assert Corpus.read(tmp_path / "a.csv")[0]["said"] == "x"
+
+
 def test_a_title_that_names_a_tar_makes_no_list_of_shards(tmp_path):
     tree(tmp_path, ["1.wav", ("a.csv", "From all.tar\npath,text\n1.wav,x\n")])
     assert texts(Corpus.read(tmp_path / "a.csv")) == {"1": "x"}

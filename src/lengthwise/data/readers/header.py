@@ -39,8 +39,10 @@ def _written_header(manifest: Manifest) -> Header | None:
     # Only pandas writes numbers as a header. Otherwise they are positions.
     if not re.match(r"[,;\t|]?0[,;\t|]1\b", manifest.head_text):
         asked = {name for name in asked if not name.isdecimal()}
-    known = names.KNOWN | asked | {*names.OTHER_TEXT, *names.TEXT_FILE}
-    best, best_score, above = None, 0, None
+    # A rarer name, such as `transcripts`, may well be a title.
+    known = dict.fromkeys((*names.OTHER_TEXT, *names.TEXT_FILE), 0.4)
+    known |= dict.fromkeys(names.KNOWN | asked, 1)
+    best, best_score, above = None, 0.0, None
     lines = manifest.head_text.split("\n", _SEARCHED_LINES)[:_SEARCHED_LINES]
     for number, line in enumerate(lines, 1):
         if line.startswith("```"):
@@ -58,13 +60,14 @@ def _written_header(manifest: Manifest) -> Header | None:
             if best_score > 1 or above is None:
                 return best
             # One known word is as likely a title as a header.
-            return best if best and len(best.names) >= len(above.names) else above
+            is_header = best and best_score == 1 and len(best.names) >= len(above.names)
+            return best if is_header else above
         headers = [_header(number, line, *split) for split in splits.items()]
         headers.sort(key=lambda header: -len(header.names))
         if headers[0].names:
             above = headers[0]
         for header in headers:
-            score = len(known.intersection(header.names))
+            score = sum(known.get(name, 0) for name in set(header.names))
             if score > best_score:
                 best, best_score = header, score
     # In a list of ids and their text, known words may well stand between commas.
