@@ -13,7 +13,7 @@ from lengthwise.data.readers.manifest import Manifest
 
 SOURCE = Path(lengthwise.__file__).parents[1]
 ROWS = [
-    {"io", "demo", "writing"},
+    {"io", "demo"},
     {"audio", "features", "tokenizers"},
     {"readers"},
     {"corpus"},

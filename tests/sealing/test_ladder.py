@@ -210,6 +210,19 @@ def test_what_only_a_wider_batch_in_training_reaches_is_found():
     assert_equals_alone(sealed, module, features(66, 30), 1e-4)
 
 
+def test_a_branch_on_the_width_in_training_only_is_found():
+    module = zoo.Net(lambda m, x: x * 2 if m.training and len(x[0, 0]) > 35 else x)
+    assert_equals_alone(seal(module), module, features(41, 30), 1e-4)
+
+
+def test_dropout_masks_that_were_drawn_beforehand_are_no_leak():
+    masks = torch.rand(8, 3, 1)
+    module = zoo.Net(
+        lambda m, x: m.norm(x) * (masks[: len(x)] if m.training else 1), norm=nn.BatchNorm1d(3)
+    )
+    assert lw.audit(seal(module, fallback=False), features(41, 30, 17)).ok
+
+
 def test_a_value_that_is_only_logged_does_not_keep_batch_norm_from_training():
     def run(module, x):
         levels.append(x.abs().mean().item())

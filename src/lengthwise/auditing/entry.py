@@ -14,6 +14,7 @@ from lengthwise.probing.masks import MASK_REMEDY, resolved
 def audit(module: nn.Module | Stage, padded: PaddedData, *, gradients: bool = False) -> Report:
     """Compare what `module` gives each utterance in the batch with what it gives it alone.
 
+    >>> import torch
     >>> padded = PaddedData.from_counts(torch.randn(2, 4, 50), [50, 30], time_dim=2)
     >>> report = audit(nn.Sequential(nn.Conv1d(4, 4, 1), nn.GroupNorm(2, 4)), padded)
     >>> [(each.kind, each.stage, each.items) for each in report.findings]

@@ -50,6 +50,7 @@ class Examination:
         most_traced: For a quick check, how many of the utterances with wrong results to trace.
         sizes: The axis sizes of a real result. A random draw that gives these again is preferred.
         all_ranks: Whether every rank is doing this, so that sharded weights can be gathered.
+        repeats_in_training: Whether training is known to equal alone where there is no padding.
 
     Attributes:
         runs: After `run`, the batch and its utterances alone: in training mode if that changes
@@ -68,6 +69,7 @@ class Examination:
     most_traced: int | None = None
     sizes: Set[int] = frozenset()
     all_ranks: bool = False
+    repeats_in_training: bool = False
 
     def run(self) -> Report:
         call, self.rows = self.call, sorted(self.call.counts)
@@ -295,9 +297,9 @@ class Examination:
         return next((each for each in tried if _changes_time(each, first)), tried[0])
 
     def _ignores_width(self, runs: PairedRuns, located: PairedRuns) -> bool:
-        """Whether more padding changes nothing. A quick check is content with that."""
+        """Whether more padding changes nothing. Then utterances may differ from alone by chance."""
         trained, layouts = runs.batch.result.tensors, located.layouts(RESULT)
-        if not self.most_traced or not layouts or not trained.keys() >= layouts.keys():
+        if self.repeats_in_training or not layouts or not trained.keys() >= layouts.keys():
             return False
         if self._faults() or not all(trained[path].isfinite().all() for path in layouts):
             return False

@@ -18,9 +18,9 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from lengthwise.auditing.steps.batches import is_filler
-from lengthwise.data.writing import replacing
 from lengthwise.errors import ConfigError, CorpusError
 from lengthwise.padded import PaddedData
+from lengthwise.writing import replacing
 
 _LONGEST_NAME = 200
 

@@ -88,7 +88,11 @@ class Ladder:
         rungs = self.program.rungs
         self._descend(lambda: self._blame(box, self._few(), mode))
         if not self._agrees_in_training(box, self._sample, mode):
-            self._incomparable.add(mode)
+            unpadded = samples.sample(self._sample, [self._sample.width] * 3)
+            if self._agrees_in_training(box, unpadded, mode):  # so the padding is the cause
+                self._descend(lambda: self._blame(box, self._sample, mode, repeats=True))
+            if self.program.rungs is rungs or not self._agrees_in_training(box, self._sample, mode):
+                self._incomparable.add(mode)
         if self.program.rungs is not rungs:
             self.verify(box, self._sample)
         self.coverage[mode].add(self._sample, self._calls)
@@ -104,12 +108,12 @@ class Ladder:
 
         A training mode that cannot be compared with alone is audited instead, unless `quick`.
         """
-        rungs, comparable = self.program.rungs, mode and mode not in self._incomparable
+        rungs, comparable = self.program.rungs, bool(mode) and mode not in self._incomparable
         for batch in batches:
             if not (comparable and self._agrees_in_training(box, batch, mode)):
                 verified = self.verify(box, batch)
                 if verified is not None and mode and (comparable or not quick):
-                    self._descend(partial(self._blame, box, verified, mode))
+                    self._descend(partial(self._blame, box, verified, mode, repeats=comparable))
             self.coverage[mode].add(batch, self._calls)
         if self.program.rungs is not rungs:
             self.verify(box, self._sample)
@@ -268,13 +272,19 @@ class Ladder:
         return {"": f"its result differs by {error:.1g} of its scale"}
 
     def _blame(
-        self, box: Sandbox, batch: PaddedData, mode: Mode = EVAL, gradients: bool = False
+        self,
+        box: Sandbox,
+        batch: PaddedData,
+        mode: Mode = EVAL,
+        gradients: bool = False,
+        repeats: bool = False,
     ) -> Faults:
         call = Call.on(self.program, Convention("padded"), self._given(batch))
         # A model's own wrong lengths are no fault while its values are exact.
         examination = Examination(
             call, self.program.module, drift=False, gradients=gradients, pictures=False
         )
+        examination.repeats_in_training = repeats
         try:
             findings = box.run(examination.run, training=mode).findings
         except SealError:
