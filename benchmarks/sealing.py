@@ -94,12 +94,15 @@ def transcripts(model, manifest):
     wavs = [(wav - wav.mean()) / (wav.var(correction=0) + 1e-7).sqrt() for wav in chosen]
     tokenizer, encoder = AutoTokenizer.from_pretrained(MODEL), model.wav2vec2.feature_extractor
     sealed, sealed_encoder = lw.seal(model), lw.seal(encoder)
-    differing, error = {"unsealed": 0, "sealed": 0}, 0.0
+    differing, error, logit_errors = {"unsealed": 0, "sealed": 0}, 0.0, []
     for start in range(0, RECORDINGS, BATCH_SIZE):
         group = wavs[start : start + BATCH_SIZE]
         padded = lw.PaddedData(*lw.batch_pad_right(group))
-        alone = [tokenizer.decode(model(wav[None]).logits[0].argmax(1)) for wav in group]
+        truth = [model(wav[None]).logits[0] for wav in group]
+        alone = [tokenizer.decode(each.argmax(1)) for each in truth]
         exact = sealed(padded)
+        for mine, true in zip(exact.unpad(), truth, strict=True):
+            logit_errors.append(float((mine - true).abs().max() / true.abs().max()))
         leaky = exact.with_data(model(padded.data, padded.mask().long()).logits)
         for name, logits in (("unsealed", leaky), ("sealed", exact)):
             texts = [tokenizer.decode(each.argmax(1)) for each in logits.unpad()]
@@ -107,6 +110,8 @@ def transcripts(model, manifest):
         for features, wav in zip(sealed_encoder(padded).unpad(), group, strict=True):
             error = max(error, (features - encoder(wav[None])[0]).abs().max().item())
     print(f"Of {RECORDINGS} transcripts, these differ from running alone: {differing}")
+    above = sum(each > 1e-4 for each in logit_errors)
+    print(f"Sealed logits are within {max(logit_errors):.1e} of their scale; {above} exceed 1e-4.")
     print(f"The sealed feature encoder is within {error:.1e} of running alone.")
 
 
