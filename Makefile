@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+# Compiling what the tests import, once, is minutes faster than compiling all that is installed.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-gpu lint kaldi
 
@@ -33,5 +35,5 @@ $(VENV)/.runtime: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -e '.[dev]'
+	$(BIN)/python -m pip install --no-compile -e '.[dev]'
 	touch $@ $(VENV)/.runtime

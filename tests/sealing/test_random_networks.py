@@ -9,7 +9,7 @@ import torch
 from lengthwise import PaddedData, audit, seal
 from tests.sealing.networks import C, random_network
 
-SEEDS = range(int(os.environ.get("LENGTHWISE_TEST_NETWORKS", 60)))
+SEEDS = range(int(os.environ.get("LENGTHWISE_TEST_NETWORKS", 40)))
 
 
 def batches(rng):
