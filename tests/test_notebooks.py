@@ -10,7 +10,7 @@ NOTEBOOKS = sorted((Path(__file__).resolve().parents[1] / "notebooks").glob("*.i
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_it_runs_in_an_empty_folder_and_plots(path, tmp_path):
     notebook = nbformat.read(path, as_version=4)
-    for cell in notebook.cells:  # that the recipes learn has its own tests
+    for cell in notebook.cells:  # a shorter run takes the same code
         cell.source = cell.source.replace("max_epochs: 8", "max_epochs: 3")
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
