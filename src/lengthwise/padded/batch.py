@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import InitVar, dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 from torch.utils.data import default_collate, default_convert
 
 from lengthwise.errors import LengthError
@@ -43,10 +44,13 @@ class PaddedBatch:
     """
 
     _fields: dict[str, Any]
+    if not TYPE_CHECKING:
+        # No field, but `dataclasses.replace` hands this property to the constructor.
+        _replaced: InitVar[PaddedBatch]
 
     def __init__(
         self,
-        examples: Sequence[Mapping[str, Any]],
+        examples: Sequence[Mapping[str, Any]] = (),
         padded_keys: Collection[str] | None = None,
         device_prep_keys: Collection[str] | None = None,
         padding_func: PaddingFunction = batch_pad_right,
@@ -54,7 +58,13 @@ class PaddedBatch:
         per_key_padding_kwargs: Mapping[str, Mapping[str, Any]] | None = None,
         apply_default_convert: bool = True,
         nonpadded_stack: bool = True,
+        *,
+        _fields: dict[str, Any] | None = None,
+        _replaced: PaddedBatch | None = None,
     ) -> None:
+        if _replaced is not None:
+            vars(self).update(vars(_replaced), _fields=dict(_fields or {}))
+            return
         columns = _columns(examples)
         fields: dict[str, Any] = {}
         for key, values in columns.items():
@@ -88,6 +98,10 @@ class PaddedBatch:
         self._size = size
         self._moved = None if moved is None else frozenset(moved)
         self.is_filler = is_filler or any(getattr(f, "is_filler", False) for f in fields.values())
+
+    @property
+    def _replaced(self) -> PaddedBatch:
+        return self
 
     @property
     def is_filler(self) -> bool:
@@ -161,6 +175,37 @@ class PaddedBatch:
 
     def __repr__(self) -> str:
         return f"PaddedBatch({self._size} examples: {', '.join(map(str, self._fields))})"
+
+
+@dataclass(frozen=True)
+class _Structure:
+    """A batch without its fields' values, as a pytree's context."""
+
+    keys: tuple[str, ...]
+    size: int
+    is_filler: bool
+    attributes: dict[str, Any] = field(compare=False, repr=False)
+
+
+def _flatten(batch: PaddedBatch) -> tuple[list[Any], _Structure]:
+    own = {name: value for name, value in vars(batch).items() if name != "_fields"}
+    return list(batch), _Structure(tuple(batch._fields), len(batch), batch.is_filler, own)
+
+
+def _flatten_with_keys(batch: PaddedBatch) -> tuple[list[tuple[Any, Any]], _Structure]:
+    keyed = [(pytree.MappingKey(key), value) for key, value in batch._fields.items()]
+    return keyed, _flatten(batch)[1]
+
+
+def _unflatten(values: Iterable[Any], structure: _Structure) -> PaddedBatch:
+    batch = object.__new__(PaddedBatch)
+    vars(batch).update(structure.attributes, _fields=dict(zip(structure.keys, values, strict=True)))
+    return batch
+
+
+pytree.register_pytree_node(
+    PaddedBatch, _flatten, _unflatten, flatten_with_keys_fn=_flatten_with_keys
+)
 
 
 def _columns(examples: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:

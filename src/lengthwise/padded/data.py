@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import InitVar, dataclass
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from lengthwise.errors import LengthError
 from lengthwise.padded.conversions import Lengths, checked_counts, to_counts, to_relative
@@ -23,6 +24,13 @@ class _Identity:
             ids = ids.tolist()
         self.ids = None if ids is None else [str(each) for each in ids]
         self.is_filler = is_filler
+
+    # Ids are no part of a pytree's structure, or an exported program would take only one batch.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and self.is_filler == other.is_filler
+
+    def __hash__(self) -> int:
+        return hash(self.is_filler)
 
 
 # Lightning's precision plugins cast the fields of a dataclass. `data` is the only field, so
@@ -40,14 +48,27 @@ class PaddedData:
     """
 
     data: Tensor
+    if not TYPE_CHECKING:
+        # Not fields, but `dataclasses.replace` hands these properties to the constructor.
+        time_dim: InitVar[int]
+        _replaced: InitVar[PaddedData]
 
     def __init__(
         self,
         data: Tensor,
-        lengths: Lengths,
+        lengths: Lengths | None = None,
         time_dim: int = 1,
         ids: Sequence[object] | None = None,
+        *,
+        _replaced: PaddedData | None = None,
     ) -> None:
+        if _replaced is not None:
+            if lengths is not None or ids is not None:
+                raise TypeError("dataclasses.replace cannot change lengths or ids. Use with_data.")
+            vars(self).update(vars(_replaced.with_data(data, time_dim=time_dim)))
+            return
+        if lengths is None:
+            raise TypeError("PaddedData needs relative lengths; from_counts takes counts.")
         time_dim = _time_axis(data, time_dim)
         counts = to_counts(lengths, data.shape[time_dim]).cpu()
         self._fill(data, counts, time_dim, _Identity(ids), "relative lengths")
@@ -80,6 +101,10 @@ class PaddedData:
         self._counts = counts
         self._time_dim = time_dim
         self._identity = who
+
+    @property
+    def _replaced(self) -> PaddedData:
+        return self
 
     @property
     def host_counts(self) -> Tensor:
@@ -186,6 +211,50 @@ class PaddedData:
             f"PaddedData(shape={tuple(self.data.shape)}, dtype={self.data.dtype}, "
             f"counts={self._counts.tolist()}, time_dim={self._time_dim})"
         )
+
+
+def _flatten(padded: PaddedData) -> tuple[list[Any], tuple[int, _Identity]]:
+    who = padded._identity
+    if torch.compiler.is_exporting():  # The program would give every result the example's ids.
+        who = _Identity(None, who.is_filler)
+    return [padded.data, padded._counts], (padded._time_dim, who)
+
+
+def _flatten_with_keys(padded: PaddedData) -> tuple[list[tuple[Any, Any]], Any]:
+    leaves, context = _flatten(padded)
+    return list(zip(map(pytree.GetAttrKey, ("data", "_counts")), leaves, strict=True)), context
+
+
+def _unflatten(leaves: Iterable[Any], context: tuple[int, _Identity]) -> PaddedData:
+    (data, counts), (time_dim, who) = leaves, context
+    padded = object.__new__(PaddedData)
+    # torch also fills trees with shapes, None and traced tensors, which have no values to check.
+    is_real = isinstance(data, Tensor) and type(counts) is Tensor and not counts.is_meta
+    if is_real and not torch.compiler.is_compiling():
+        if counts.is_floating_point():
+            raise LengthError(
+                f"A map over a PaddedData cast its counts to {counts.dtype}. Use its `to`, or "
+                "leave integer tensors as they are."
+            )
+        counts = checked_counts(counts, data.shape[_time_axis(data, time_dim)])
+        padded._fill(data, counts, time_dim, who, "counts")
+    else:
+        vars(padded).update(data=data, _counts=counts, _time_dim=time_dim, _identity=who)
+    return padded
+
+
+# The counts are a leaf, so that `torch.export` takes them as an input and not as a constant.
+pytree.register_pytree_node(
+    PaddedData,
+    _flatten,
+    _unflatten,
+    flatten_with_keys_fn=_flatten_with_keys,
+    serialized_type_name="lengthwise.PaddedData",
+    to_dumpable_context=lambda context: [context[0], context[1].is_filler],
+    from_dumpable_context=lambda stored: (stored[0], _Identity(None, stored[1])),
+)
+# A saved program holds its example, and is loaded with `weights_only`.
+torch.serialization.add_safe_globals([PaddedData, _Identity])
 
 
 def move(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
