@@ -33,7 +33,7 @@ if TYPE_CHECKING:
         to_counts,
         to_relative,
     )
-    from lengthwise.sealing import seal
+    from lengthwise.sealing import seal, seal_, unseal_
     from lengthwise.tracking import Chain, WithCounts, WithRelative, length_map
 
 __version__ = "0.1.0"
@@ -62,9 +62,11 @@ __all__ = [
     "pad_right_to",
     "recipes",
     "seal",
+    "seal_",
     "testing",
     "to_counts",
     "to_relative",
+    "unseal_",
 ]
 
 # The other names in `__all__` are submodules.
@@ -83,8 +85,10 @@ _HOMES = {
     "length_to_mask": "padded",
     "pad_right_to": "padded",
     "seal": "sealing",
+    "seal_": "sealing",
     "to_counts": "padded",
     "to_relative": "padded",
+    "unseal_": "sealing",
 }
 
 

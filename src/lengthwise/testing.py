@@ -1,6 +1,7 @@
 """An assertion for the unit tests of your own layers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from lengthwise.auditing.findings import without_ignored
 from lengthwise.padded import PaddedData, batch_pad_right
 from lengthwise.padded.data import require_padded
 from lengthwise.probing.conventions import Stage, unwrap
+from lengthwise.probing.nested import leaves, map_leaves
 
 __all__ = ["assert_padding_invariant"]
 
@@ -17,7 +19,8 @@ __all__ = ["assert_padding_invariant"]
 def assert_padding_invariant(
     module: nn.Module | Stage,
     padded: PaddedData | Sequence[Tensor],
-    *,
+    *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
     garbage: bool = True,
     nan: bool = False,
     ignore: str | Sequence[str] = (),
@@ -33,6 +36,8 @@ def assert_padding_invariant(
     Args:
         module: What `lengthwise.audit` takes. In training mode, both modes are checked.
         padded: A `PaddedData`, or utterances of different lengths with time first.
+        args: The module's further arguments, as for `lengthwise.audit`.
+        kwargs: Its keyword arguments.
         garbage: If the module is told the lengths, also try it with large values in the padding.
         nan: Also try it with NaN in the padding, which fails code that masks by multiplying.
         ignore: Globs for stages whose findings are left out, with those of their submodules.
@@ -41,23 +46,28 @@ def assert_padding_invariant(
     if isinstance(padded, list):
         padded = PaddedData(*batch_pad_right(padded))
     padded = require_padded(padded, "assert_padding_invariant")
-    if padded.mask().all():
+    given = (padded, *args), dict(kwargs or {})
+    if all(each.mask().all() for _, each in leaves(given) if isinstance(each, PaddedData)):
         raise AssertionError("The batch has no padding. Give utterances of different lengths.")
-    batches = {"the given padding": padded}
-    if padded.data.is_floating_point():
-        if garbage and unwrap(module)[1].kind != "tensor":
-            batches["garbage in the padding"] = _with_garbage(padded)
-        if nan:
-            batches["NaN in the padding"] = padded.cleared(torch.nan)
+    batches = {"the given padding": given}
+    if padded.data.is_floating_point() and garbage and unwrap(module)[1].kind != "tensor":
+        batches["garbage in the padding"] = (_with_garbage(padded), *args), given[1]
+    if nan:
+        batches["NaN in the padding"] = map_leaves(_with_nan, given)
     reports = []
-    for padding, batch in batches.items():
-        report = audit(module, batch)
+    for padding, (positional, named) in batches.items():
+        report = audit(module, *positional, kwargs=named)
         reports.append(report.with_findings(without_ignored(report.findings, ignore)))
         if not reports[-1].ok:
             raise AssertionError(f"With {padding}: {reports[-1]}")
         if report.utterances < len(padded.data):
             raise AssertionError(f"Not every utterance could be checked. {report}")
     return reports[0]
+
+
+def _with_nan(path: str, value: Any) -> Any:
+    is_signal = isinstance(value, PaddedData) and value.data.is_floating_point()
+    return value.cleared(torch.nan) if is_signal else value
 
 
 def _with_garbage(padded: PaddedData) -> PaddedData:

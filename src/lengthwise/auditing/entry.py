@@ -1,17 +1,28 @@
 """`audit`, the public way in."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from torch import nn
 
 from lengthwise.auditing.examination import Examination
 from lengthwise.auditing.report import Report
 from lengthwise.padded import PaddedData
 from lengthwise.padded.data import require_padded
+from lengthwise.probing.arguments import convention_for
+from lengthwise.probing.binding import bind, find_ties, with_ties
 from lengthwise.probing.call import Call
 from lengthwise.probing.conventions import Stage, unwrap
 from lengthwise.probing.masks import MASK_REMEDY, resolved
 
 
-def audit(module: nn.Module | Stage, padded: PaddedData, *, gradients: bool = False) -> Report:
+def audit(
+    module: nn.Module | Stage,
+    padded: PaddedData,
+    *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    gradients: bool = False,
+) -> Report:
     """Compare what `module` gives each utterance in the batch with what it gives it alone.
 
     >>> import torch
@@ -25,15 +36,21 @@ def audit(module: nn.Module | Stage, padded: PaddedData, *, gradients: bool = Fa
             `PaddedData`, or the tensor with relative lengths, counts or a mask. It is checked in
             eval mode, and also in training mode if it is in it, and is left exactly as it was.
         padded: Utterances of different lengths, with the padding that the module really gets.
+        args: The module's further arguments, lengths left out. A `PaddedData` is a sequence with
+            counts of its own; a tensor has the batch first, or 1 there to be shared; the rest is
+            shared.
+        kwargs: Its keyword arguments, likewise.
         gradients: If the values are right, also compare the parameters' gradients with the sum
             of those that the utterances give alone.
     """
     if not callable(module) or isinstance(module, type):
         raise TypeError(f"audit takes a module or a function first, but got {module!r}.")
     padded, (stage, given) = require_padded(padded, "audit"), unwrap(module)
-    convention = resolved(stage, given, padded)
+    padded = bind(stage, given, padded, args, kwargs or {})
+    padded = with_ties(padded, find_ties(stage, padded))
+    convention = resolved(stage, convention_for(padded, given), padded)
     call = Call.on(stage, convention, padded)
-    report = Examination(call, gradients=gradients, all_ranks=True).run()
+    report = Examination(call, stage, gradients=gradients, all_ranks=True).run()
     if given.kind == "mask":
         meaning = "real steps" if convention.kind == "true_for_real" else "padding"
         report.notes.append(

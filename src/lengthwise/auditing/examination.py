@@ -136,7 +136,7 @@ class Examination:
             error = next(iter(runs.refused.values()))
             cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
             self.notes.append(f"Not checked, since the module fails on them alone: {who}. {cause}")
-        if self.call.width and set(self.call.counts.values()) == {self.call.width}:
+        if self.call.width and not self.call.has_padding():
             self.notes.append("The batch has no padding: only leaks between utterances can show.")
         if runs.needs_width:
             self.notes.append(

@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from lengthwise.auditing.layout import Layout, crop
 from lengthwise.auditing.paired_runs import RESULT, PairedRuns
 from lengthwise.auditing.runner import ROOT, Stack
-from lengthwise.padded import PaddedData
-from lengthwise.probing.call import Call, in_float32
+from lengthwise.probing.call import HALVES, Call, cast, in_float32
 from lengthwise.probing.determinism import FixedDraws
-from lengthwise.probing.nested import Flat, map_leaves
+from lengthwise.probing.nested import Flat
 from lengthwise.probing.sandbox import Sandbox
 
 # Gradients are sums over all frames, so they round more than values do.
@@ -37,17 +36,18 @@ def gradient_errors(runs: PairedRuns) -> dict[Stack, float] | None:
 
 
 def _errors(runs: PairedRuns, dtype: torch.dtype | None) -> dict[Stack, float] | None:
-    def cast(path: str, leaf: Any) -> Any:
-        is_real = isinstance(leaf, Tensor | PaddedData) and leaf.data.is_floating_point()
-        return leaf.to(dtype) if is_real and dtype else leaf
+    def widen(value: Any) -> Any:
+        return cast(value, dtype, (*HALVES, torch.float32)) if dtype else value
 
     with Sandbox(runs.runner.sandbox.stage, runs.runner.sandbox.device) as box:
         # New parameters in any case, so that the hooks on the user's own stay quiet.
-        box.convert(lambda value: cast("", value.detach()))
-        return _compare(runs, box, partial(map_leaves, cast))
+        box.convert(lambda value: widen(value.detach()))
+        return _compare(runs, box, widen)
 
 
-def _compare(runs: PairedRuns, box: Sandbox, cast: Callable[..., Any]) -> dict[Stack, float] | None:
+def _compare(
+    runs: PairedRuns, box: Sandbox, widen: Callable[..., Any]
+) -> dict[Stack, float] | None:
     runner, results = runs.runner, runs.batch.result.tensors
     path = next((path for path in runs.layouts(RESULT) if results[path].is_floating_point()), None)
     stacks = {runner.module(at.call): at.call for at in runs.batch.views if at.out}
@@ -61,7 +61,7 @@ def _compare(runs: PairedRuns, box: Sandbox, cast: Callable[..., Any]) -> dict[S
 
     def gradients(rows: list[int], width: int) -> Sequence[Tensor]:
         call = runner.call.select(rows, width)
-        call.values = cast(in_float32(call.values) if call.autocast else call.values)
+        call.values = widen(in_float32(call.values) if call.autocast else call.values)
         differentiate = partial(_differentiate, call, rows, path, layout, weights)
         with torch.autocast(box.device.type, enabled=False):
             return box.run(differentiate, FixedDraws(rows=len(rows)), training=recurrent)

@@ -16,7 +16,7 @@ from lengthwise.auditing.sightings import Drift
 # A finding, and the boundary at which it can be seen.
 Placed = tuple[Boundary, Finding]
 
-_SEAL = "lengthwise.seal(model)"
+SEAL = "lengthwise.seal_(model)"
 _OWN_MODULE = (
     " If seal has to run that code alone, move it to a submodule of its own, since the batch norm "
     "beside it cannot train so."
@@ -24,33 +24,33 @@ _OWN_MODULE = (
 # By a pattern for the class name; the first match wins.
 _PADDING_REMEDIES = {
     "SyncBatchNorm": "Leave the padding out of them: use lengthwise.nn.BatchNorm.",
-    "BatchNorm": f"Leave the padding out of them: use lengthwise.nn.BatchNorm, or {_SEAL}.",
+    "BatchNorm": f"Leave the padding out of them: use lengthwise.nn.BatchNorm, or {SEAL}.",
     "GroupNorm|InstanceNorm": (
-        f"Use {_SEAL}, which needs no retraining, or lengthwise.nn.GroupNorm or InstanceNorm."
+        f"Use {SEAL}, which needs no retraining, or lengthwise.nn.GroupNorm or InstanceNorm."
     ),
     "LSTM|GRU|RNN": (
         "Its backward direction or last state reads the padding. Pack the sequences, or use "
-        f"{_SEAL}."
+        f"{SEAL}."
     ),
-    "Attention|Transformer|[Ss]dpa": f"Give it a key padding mask, or use {_SEAL}.",
+    "Attention|Transformer|[Ss]dpa": f"Give it a key padding mask, or use {SEAL}.",
     "Spectrogram|STFT|stft|MFCC|Fbank": (
         "It pads the batch's edge, not each utterance's. Use lengthwise.nn.Fbank or STFT, or "
-        f"{_SEAL}."
+        f"{SEAL}."
     ),
     "^Conv(Transpose)?[123]d$": (
         "Its kernel reaches into the padding. Clear the padding just before it, as "
-        f"lengthwise.Chain does between stages, or use {_SEAL}."
+        f"lengthwise.Chain does between stages, or use {SEAL}."
     ),
     "": (
         "Mask the padding wherever its own code reduces over time, pads an edge or looks ahead "
-        f"(PaddedData.mask() gives the mask), or use {_SEAL}."
+        f"(PaddedData.mask() gives the mask), or use {SEAL}."
     ),
 }
 _MIXING_REMEDIES = {
     "BatchNorm": "It uses the batch's statistics in eval mode. Let it track running statistics.",
     "LSTM|GRU|RNN|Attention|Transformer": "It runs along the batch axis. Check batch_first.",
-    "ToDB|MFCC": f"Its decibel floor is the batch's. Use lengthwise.nn.Fbank or MFCC, or {_SEAL}.",
-    "": f"A mean, max or reshape spans the batch. Reduce each utterance by itself, or use {_SEAL}.",
+    "ToDB|MFCC": f"Its decibel floor is the batch's. Use lengthwise.nn.Fbank or MFCC, or {SEAL}.",
+    "": f"A mean, max or reshape spans the batch. Reduce each utterance by itself, or use {SEAL}.",
 }
 
 
@@ -64,7 +64,7 @@ def place(runs: PairedRuns, stack: Stack, **rest: Any) -> Finding:
 def _remedy(runs: PairedRuns, stack: Stack, source: Source, statistics: bool) -> str:
     module, name = runs.runner.module(stack), runs.runner.type_name(stack)
     if getattr(module, "padding_mode", "zeros") != "zeros":  # clearing would not help
-        return f"It pads the batch's edge, not each utterance's. Use {_SEAL}."
+        return f"It pads the batch's edge, not each utterance's. Use {SEAL}."
     if statistics and not isinstance(module, nn.SyncBatchNorm):
         name = "BatchNorm"
     remedies = _PADDING_REMEDIES if source == "padding" else _MIXING_REMEDIES
@@ -147,7 +147,7 @@ def describe_gradients(runs: PairedRuns, errors: dict[Stack, float]) -> Placed:
 def describe_cut(runs: PairedRuns, items: list[int]) -> Placed:
     """A result that is larger alone than the batch has room for."""
     problem = "The result is larger alone than in the batch: its size depends on the padded width."
-    found = place(runs, ROOT, problem=problem, remedy=f"Use {_SEAL}.", source="padding")
+    found = place(runs, ROOT, problem=problem, remedy=f"Use {SEAL}.", source="padding")
     return Boundary(ROOT, True), found._affecting(items)
 
 

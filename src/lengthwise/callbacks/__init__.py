@@ -3,5 +3,6 @@
 from lengthwise.callbacks.checks import LeakCheck, LengthCheck
 from lengthwise.callbacks.padding_monitor import PaddingMonitor
 from lengthwise.callbacks.prediction_writer import PredictionWriter
+from lengthwise.callbacks.seal import Seal
 
-__all__ = ["LeakCheck", "LengthCheck", "PaddingMonitor", "PredictionWriter"]
+__all__ = ["LeakCheck", "LengthCheck", "PaddingMonitor", "PredictionWriter", "Seal"]

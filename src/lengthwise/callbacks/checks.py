@@ -4,6 +4,7 @@ import functools
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 import lightning as L
@@ -12,11 +13,13 @@ from lengthwise.auditing import Finding, Report
 from lengthwise.auditing.findings import without_ignored
 from lengthwise.auditing.steps.batches import Fields
 from lengthwise.auditing.steps.check import Scope
+from lengthwise.auditing.wording import SEAL
 from lengthwise.callbacks.check_round import Round, run_checked, tensorboards
 from lengthwise.errors import ConfigError, MissingExtraError
 
 # A batch with no padding shows little, so the next is tried, up to this many times in a run.
 _MOST_RETRIES = 3
+_ENTRY = " In YAML, add to trainer.callbacks: {class_path: lengthwise.callbacks.Seal}"
 _STEPS = {"validate": "validation_step", "test": "test_step", "predict": "predict_step"}
 
 
@@ -149,7 +152,7 @@ class Check(L.Callback):
 
     def _receive(self, report: Report, trainer: L.Trainer) -> list[Finding]:
         """Warn of what is new and of this check's kinds; return the faults to raise."""
-        mine = [each for each in report.findings if each.kind in self._kinds]
+        mine = [_with_entry(each) for each in report.findings if each.kind in self._kinds]
         self.report = report.with_findings(without_ignored(mine, self.ignore))
         known = {(each.kind, each.stage) for each in self.findings}
         new = [each for each in self.report.findings if (each.kind, each.stage) not in known]
@@ -192,6 +195,13 @@ class LeakCheck(Check):
     """
 
     _kinds = ("leak",)
+
+
+def _with_entry(finding: Finding) -> Finding:
+    """Inside a trainer, the shortest way to seal is one more callback."""
+    if SEAL not in finding.remedy:
+        return finding
+    return replace(finding, remedy=finding.remedy.replace(SEAL, "the callback Seal") + _ENTRY)
 
 
 def checks_of(trainer: L.Trainer) -> list[Check]:

@@ -2,15 +2,16 @@
 
 import copy
 import inspect
-from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from collections.abc import Container, Iterable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lengthwise.padded import PaddedData, pad_right_to
-from lengthwise.probing.conventions import Convention, Stage
+from lengthwise.probing.arguments import Accompanied, Joint, in_company, sequences
+from lengthwise.probing.conventions import Convention, Stage, is_sealed_in_place
 from lengthwise.probing.length_detection import Lengths, find_lengths, is_mask
 from lengthwise.probing.nested import Flat, is_column, is_dense, join, map_leaves
 
@@ -59,6 +60,10 @@ class Call:
     def on(cls, stage: Stage, convention: Convention, padded: PaddedData) -> "Call":
         """`stage` on `padded`, with relative lengths, counts or a mask as `convention` says."""
         size, width = len(padded.data), padded.width
+        if isinstance(convention, Joint):
+            stage, convention = partial(convention.call, stage), Convention("padded")
+        elif convention.kind == "tensor" and is_sealed_in_place(stage):
+            convention = Convention("padded")
         # With no padding in it, a mask shows which of its values means real.
         full = padded.with_data(padded.data, counts=[width] * size)
         call = cls(stage, *convention.arguments(full), size, range(size))
@@ -88,6 +93,14 @@ class Call:
     def signal(self) -> Tensor:
         """The main tensor."""
         return self.flat.tensors[self.main or ""]
+
+    def has_padding(self) -> bool:
+        """Whether the main tensor has any, or a sequence in its company."""
+        given = [
+            s for v in self.values.values() if isinstance(v, Accompanied) for s in sequences(v)
+        ]
+        others = any(each.host_counts.min() < each.width for each in given)
+        return others or set(self.counts.values()) != {self.width}
 
     def set_time(self, time_dim: int, counts: dict[int, int], lengths: Iterable[str]) -> None:
         """Give the main tensor's time axis and true counts, and the lengths to make from them."""
@@ -138,17 +151,25 @@ def some_of(
     data = _take(padded.data, 0, rows, {padded.time_dim: width} if counts else {})
     ids = padded.ids and [padded.ids[row] for row in rows]
     own = counts or padded.host_counts[list(rows)]
-    return PaddedData.from_counts(data, own, padded.time_dim, ids)
+    return in_company(PaddedData.from_counts(data, own, padded.time_dim, ids), padded, rows)
 
 
 def in_float32(value: Any) -> Any:
     """`value` with its 16-bit tensors widened."""
+    return cast(value, torch.float32, HALVES)
 
-    def widen(path: str, leaf: Any) -> Any:
-        is_half = isinstance(leaf, Tensor | PaddedData) and leaf.data.dtype in HALVES
-        return leaf.to(torch.float32) if is_half else leaf
 
-    return map_leaves(widen, value)
+def cast(value: Any, dtype: torch.dtype, among: Container[torch.dtype]) -> Any:
+    """`value` with its tensors of these types in another."""
+
+    def change(path: str, leaf: Any) -> Any:
+        if isinstance(leaf, Accompanied):
+            values = cast(leaf.arguments.values, dtype, among)
+            return leaf.arguments.with_values(values).of(leaf.name)
+        is_among = isinstance(leaf, Tensor | PaddedData) and leaf.data.dtype in among
+        return leaf.to(dtype) if is_among else leaf
+
+    return map_leaves(change, value)
 
 
 def autocast_type(device: torch.device) -> torch.dtype | None:

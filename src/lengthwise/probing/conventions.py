@@ -3,9 +3,10 @@
 import inspect
 import re
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
+import torch
 from torch import Tensor, nn
 
 from lengthwise.errors import LengthError
@@ -33,13 +34,41 @@ _MAIN_OUTPUTS = ("last_hidden_state", "logits")
 
 @dataclass(frozen=True)
 class Convention:
-    """What a stage wants beside its data, and the argument (None: the second) that takes it."""
+    """What a stage wants beside its data, and the argument (None: the second) that takes it.
+
+    `form` is how the stage's caller gives its lengths: their type, their sizes after the batch
+    axis, with -1 for time, and whether they are on the CPU.
+    """
 
     kind: Kind
     argument: str | None = None
+    form: tuple[torch.dtype, tuple[int, ...], bool] | None = None
+
+    def without_lengths(self) -> "Convention":
+        return replace(self, kind="tensor", argument=None, form=None)
+
+    def lengths(self, padded: PaddedData) -> Tensor:
+        """The relative lengths, counts or mask that the stage wants."""
+        if self.kind in ("relative", "counts"):
+            lengths = padded.lengths if self.kind == "relative" else padded.counts
+        elif self.kind == "attention_mask":
+            lengths = padded.mask().long()
+        else:
+            lengths = padded.mask() if self.kind == "true_for_real" else ~padded.mask()
+        if self.form is None:
+            return lengths
+        dtype, sizes, on_cpu = self.form
+        lengths = lengths[(slice(None), *[slice(None) if size < 0 else None for size in sizes])]
+        return lengths.expand(-1, *sizes).to("cpu" if on_cpu else lengths.device, dtype)
+
+    def accompanied(self, padded: PaddedData) -> PaddedData:
+        """A made-up batch with the call's other arguments, if it has any."""
+        return padded
 
     def call(self, stage: Stage, padded: PaddedData, batch_dim: int = 0) -> Any:
         """Call `stage` on `padded`, with the batch moved to `batch_dim`."""
+        if self.kind == "tensor" and not batch_dim and is_sealed_in_place(stage):
+            return stage(padded)
         args, kwargs = self.arguments(padded, batch_dim)
         return stage(*args, **kwargs)
 
@@ -52,15 +81,9 @@ class Convention:
         data = padded.data.movedim(0, batch_dim) if batch_dim else padded.data
         if self.kind == "tensor":
             return (data,), {}
-        if self.kind in ("relative", "counts"):
-            lengths = padded.lengths if self.kind == "relative" else padded.counts
-        elif self.kind == "attention_mask":
-            lengths = padded.mask().long()
-        else:
-            lengths = padded.mask() if self.kind == "true_for_real" else ~padded.mask()
         if self.argument is None:
-            return (data, lengths), {}
-        return (data,), {self.argument: lengths}
+            return (data, self.lengths(padded)), {}
+        return (data,), {self.argument: self.lengths(padded)}
 
 
 class Function(nn.Module):
@@ -124,7 +147,7 @@ def convention_of(stage: Stage) -> Convention:
     """How `stage` is called. Raises where it takes lengths, and the kind is anyone's guess."""
     if isinstance(stage, _WithLengths):
         return Convention(stage.kind)
-    parameters = _parameters(stage)
+    parameters = parameters_of(stage)
     if parameters and "PaddedData" in str(parameters[0].annotation):
         return Convention("padded")
     package = str(getattr(_forward(stage), "__module__", "")).partition(".")[0]
@@ -140,7 +163,8 @@ def convention_of(stage: Stage) -> Convention:
         if parameter.name.endswith("key_padding_mask"):
             return Convention("true_for_padding", parameter.name)
         # The inner layers of these packages use the name for an additive, square mask.
-        inner = package in ("transformers", "torchaudio") and not hasattr(stage, "main_input_name")
+        is_model = hasattr(getattr(stage, "module", stage), "main_input_name")
+        inner = package in ("transformers", "torchaudio") and not is_model
         if parameter.name == "attention_mask" and not inner:
             return Convention("attention_mask", parameter.name)
     for parameter in parameters[1:]:
@@ -149,14 +173,20 @@ def convention_of(stage: Stage) -> Convention:
     return Convention("tensor")
 
 
+def is_sealed_in_place(stage: object) -> bool:
+    """Whether `seal_` has changed this module or method, which then takes a `PaddedData` too."""
+    method = vars(stage).get("forward") if isinstance(stage, nn.Module) else stage
+    return hasattr(type(getattr(method, "__wrapped__", method)), "unsealed")
+
+
 def is_optional(stage: Stage, argument: str | None) -> bool:
     """Whether this argument of `stage` is None by default."""
-    return any(each.name == argument and each.default is None for each in _parameters(stage))
+    return any(each.name == argument and each.default is None for each in parameters_of(stage))
 
 
 def lengths_argument(stage: Stage) -> str | None:
     """The name of the argument of `stage` that takes lengths, relative or counts, if one does."""
-    for parameter in _parameters(stage)[1:]:
+    for parameter in parameters_of(stage)[1:]:
         annotation = str(parameter.annotation)
         is_setting = (
             _SETTING_NAME.match(parameter.name)
@@ -170,13 +200,17 @@ def lengths_argument(stage: Stage) -> str | None:
 
 
 def main_output(output: Any) -> Tensor | PaddedData | None:
-    """The signal in what a stage returned: of a tuple or dictionary, the leading tensor."""
+    """The signal in what a stage returned: the leading tensor that is not a loss."""
     if isinstance(output, Tensor | PaddedData):
         return output
+    output = output._asdict() if hasattr(output, "_asdict") else output
     if isinstance(output, Mapping):
         named = [output[key] for key in _MAIN_OUTPUTS if key in output]
-        output = named or list(output.values())
-    return main_output(output[0]) if isinstance(output, tuple | list) and output else None
+        output = named or [output[key] for key in output if "loss" not in str(key)]
+    if not isinstance(output, tuple | list) or not output:
+        return None
+    is_loss = isinstance(output[0], Tensor) and not output[0].ndim and len(output) > 1
+    return main_output(output[1:] if is_loss else output[0])
 
 
 def returned_lengths(output: Any, batch_size: int) -> Tensor | None:
@@ -206,7 +240,7 @@ def _forward(stage: Stage) -> Stage:
     return stage.forward if isinstance(stage, nn.Module) else stage
 
 
-def _parameters(stage: Stage) -> list[inspect.Parameter]:
+def parameters_of(stage: Stage) -> list[inspect.Parameter]:
     try:
         return list(inspect.signature(_forward(stage)).parameters.values())
     except (TypeError, ValueError):  # built-in functions have no signature

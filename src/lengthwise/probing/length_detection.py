@@ -59,6 +59,11 @@ def is_mask(path: str, tensor: Tensor) -> bool:
     return tensor.dtype == torch.bool or "mask" in path.lower()
 
 
+def is_of_audio(path: str) -> bool:
+    """False for the lengths, relative or counts, that are named after tokens."""
+    return not _NOT_AUDIO.search(path)
+
+
 def find_lengths(flat: Flat, rows: int, given: Collection[str] = ()) -> dict[str, Lengths]:
     """By path, all lengths of audio, relative or counts, that a batch of `rows` may hold.
 
@@ -76,7 +81,7 @@ def find_lengths(flat: Flat, rows: int, given: Collection[str] = ()) -> dict[str
 def read_lengths(path: str, tensor: Tensor, rows: int) -> Lengths | None:
     """The lengths of audio, relative or counts, that one tensor may hold."""
     name = path.rpartition(".")[2]
-    if len(tensor) != rows or tensor.is_complex() or not tensor.numel() or _NOT_AUDIO.search(path):
+    if len(tensor) != rows or tensor.is_complex() or not tensor.numel() or not is_of_audio(path):
         return None
     named = bool(_LENGTHS.search(name))
     if tensor.ndim > 1 and not (named and tensor.numel() == rows):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lengthwise.errors import LengthError
 from lengthwise.padded import PaddedData
+from lengthwise.probing.arguments import callee
 from lengthwise.probing.call import some_of
 from lengthwise.probing.conventions import Convention, Stage, describe, is_optional, main_output
 from lengthwise.probing.determinism import FixedDraws
@@ -32,7 +33,8 @@ def resolved(
     batch = some_of(padded, [longest] * 2, [short, count], count).cleared()
     # The name says which to prefer where the trial does not.
     kinds = ["true_for_real", "true_for_padding"][:: -1 if "pad" in name else 1]
-    errors = {}
+    errors, bare = {}, convention.without_lengths()
+    is_spare = is_optional(callee(stage, padded), name)
     with Sandbox(stage, padded.data.device) as box:
 
         def first_row(way: Convention, given: PaddedData) -> Tensor | None:
@@ -44,15 +46,15 @@ def resolved(
                 return None
             return None if output is None else torch.atleast_1d(output.data)[0].double()
 
-        unmasked = first_row(Convention("tensor"), alone) if is_optional(stage, name) else None
+        unmasked = first_row(bare, alone) if is_spare else None
         for way in (replace(convention, kind=kind) for kind in kinds):  # type: ignore[arg-type]
             expected, found = first_row(way, alone), first_row(way, batch)
             if expected is not None and found is not None and _gap(expected, unmasked) < 1e-2:
                 is_blank = expected.isnan().all() or (expected == expected.flatten()[0]).all()
                 errors[way] = (bool(is_blank), round(_gap(found, expected), 4))
-    if not errors and not is_optional(stage, name):
+    if not errors and not is_spare:
         raise LengthError(f"{describe(stage)} fails on a batch × time `{name}`. {MASK_REMEDY}")
-    return min(errors, key=errors.__getitem__, default=Convention("tensor"))
+    return min(errors, key=errors.__getitem__, default=bare)
 
 
 def _gap(found: Tensor, expected: Tensor | None) -> float:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from lengthwise.probing.conventions import Function
+from lengthwise.probing.conventions import Function, is_sealed_in_place
 from lengthwise.probing.nested import join
 
 _CLOSURE_DEPTH = 3
@@ -53,8 +53,9 @@ def submodules(stage: object) -> dict[str, nn.Module]:
 
 
 def is_sealed(module: object) -> bool:
-    """Whether `seal` made this module, whose submodules are sound only when it runs them."""
-    return hasattr(type(module), "repairs") and "original" in vars(module)
+    """Whether this module is sealed, so that its submodules are sound only when it runs them."""
+    is_wrapper = hasattr(type(module), "repairs") and "original" in vars(module)
+    return is_wrapper or is_sealed_in_place(module)
 
 
 def shown_name(name: str) -> str:

@@ -23,12 +23,27 @@ _changed = threading.Condition()
 # By thread: the stage that it is running for real, and the one that it has in a sandbox.
 _serving: dict[int, object] = {}
 _borrowed: dict[int, object] = {}
+_sealing: list[int] = []
 _eager_users: list[ExitStack] = []
 
 
 def in_sandbox() -> bool:
     """Whether this thread is inside a sandbox."""
     return threading.get_ident() in _borrowed
+
+
+def in_seal() -> bool:
+    """Whether a seal is running its module in this thread, and so answers for the seals within."""
+    return threading.get_ident() in _sealing
+
+
+@contextmanager
+def inside_seal() -> Iterator[None]:
+    _sealing.append(me := threading.get_ident())
+    try:
+        yield
+    finally:
+        _sealing.remove(me)
 
 
 def _wait_for(condition: Callable[[], bool]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +12,13 @@ from lengthwise.errors import SealError
 from lengthwise.nn import GlobalNorm
 from lengthwise.padded import PaddedData
 from lengthwise.probing import ranks
+from lengthwise.probing.arguments import in_company, unaccompanied
+from lengthwise.probing.call import some_of
 from lengthwise.probing.conventions import Convention, main_output
+from lengthwise.probing.determinism import FixedDraws
 from lengthwise.probing.nested import is_dense, leaves, map_leaves
 from lengthwise.probing.observers import Observer
+from lengthwise.probing.sandbox import Sandbox
 from lengthwise.sealing.operation import Extent, Unrepairable, joined
 
 _STATISTICS = "in training it takes statistics over the batch, which one utterance would change"
@@ -70,25 +75,37 @@ def utterances(padded: PaddedData) -> list[PaddedData]:
     """Each utterance as a batch of one. Gradients flow back to `padded`."""
     rows = [each[None].clone() for each in padded.unpad()]
     ids = [[name] for name in padded.ids] if padded.ids else [None] * len(rows)
-    return [
+    alone = [
         PaddedData(row, [1.0], padded.time_dim, name)._as_filler(padded.is_filler)  # type: ignore[arg-type]
         for row, name in zip(rows, ids, strict=True)
     ]
+    return [in_company(each, padded, [row], detach=False) for row, each in enumerate(alone)]
 
 
-def whole_alone(
-    module: nn.Module, convention: Convention, padded: PaddedData, axes: tuple[int | None, int, int]
+def doubled(box: Sandbox, convention: Convention, padded: PaddedData) -> tuple[Any, Any]:
+    """The results for the longest utterance and for two copies of it, if it takes two."""
+    row, count = int(padded.host_counts.argmax()), int(padded.host_counts.max())
+    batches = [some_of(padded, [row] * copies, [count] * copies, count) for copies in (1, 2)]
+    try:
+        one, two = (box.run(partial(convention.call, box.stage, b), FixedDraws()) for b in batches)  # type: ignore[arg-type]
+    except Exception:
+        return {}, {}
+    return one, two
+
+
+def main_of(
+    results: list[Any], padded: PaddedData, axes: tuple[int | None, int, int]
 ) -> Tensor | PaddedData:
     """The main output, given its time axis, batch axis and rank. Counts are the results' own."""
     time_dim, batch_dim, rank = axes
     rows = []
-    for each in utterances(padded):
-        output: Any = main_output(convention.call(module, each))
+    for each in results:
+        output: Any = main_output(each)
         output = output.unpad()[0][None] if isinstance(output, PaddedData) else output
         rows.append(output if output.ndim == rank else output.unsqueeze(batch_dim))
     if time_dim is None:
         return torch.cat(rows, batch_dim)
-    return padded.with_data(
+    return unaccompanied(padded).with_data(
         joined(rows, batch_dim, {}).movedim(batch_dim, 0),
         counts=[row.shape[time_dim] for row in rows],
         time_dim=time_dim + (time_dim < batch_dim),

@@ -12,19 +12,24 @@ from lengthwise.errors import LengthError, SealError
 from lengthwise.nn.functional import is_distributed
 from lengthwise.padded import PaddedData
 from lengthwise.probing import ranks
+from lengthwise.probing.arguments import callee, convention_for, method_of, sequences
 from lengthwise.probing.call import HALVES, autocast_type, in_float32, some_of
 from lengthwise.probing.conventions import Convention, describe, is_optional
 from lengthwise.probing.hooks import hook_numbers
 from lengthwise.probing.masks import resolved
 from lengthwise.probing.sandbox import Sandbox
 from lengthwise.sealing import samples
+from lengthwise.sealing.alone import doubled
 from lengthwise.sealing.ladder import Faults, Ladder, failure
 from lengthwise.sealing.operation import Unrepairable
 from lengthwise.sealing.plan import Plan, output_map
 from lengthwise.sealing.program import EVAL, Mode, Program, lineage
 from lengthwise.sealing.repairing import ALONE, REPAIRS
+from lengthwise.sealing.results import Result
+from lengthwise.tracking.prober import Refusal
 
 _MOST_WIDENED = 2**30
+_STEPWISE = "its `generate` decodes step by step"
 
 
 class CheckedProgram:
@@ -44,7 +49,7 @@ class CheckedProgram:
         self._modes_run: set[Mode] = set()
         self._half: torch.dtype | None = None
         with Sandbox(module, padded.data.device, all_ranks=True):
-            self._convention = resolved(module, convention, padded)
+            self._convention = resolved(module, convention_for(padded, convention), padded)
             self._half = self._needed_half(padded)
             with self._sandbox(padded) as box:
                 self._ladder, self.program = self._choose(box, self._convention, padded)
@@ -103,28 +108,30 @@ class CheckedProgram:
         self, box: Sandbox, convention: Convention, padded: PaddedData
     ) -> tuple[Ladder | None, Program]:
         module, ladders, reasons = self._module, [], []
-        for way, true_lengths in _ways(module, convention):
+        if method_of(padded) == "generate":
+            return None, Program(module, convention, [], rungs={"": ALONE}, reasons={"": _STEPWISE})
+        others = [(convention_for(each, convention), each) for each in sequences(padded)[1:]]
+        for way, true_lengths in _ways(module, convention, padded):
             try:
-                plan = Plan(module, way, padded, REPAIRS)
+                plans = [Plan(module, *each, REPAIRS) for each in [(way, padded), *others]]
             except LengthError as error:
                 reasons.append(str(error).rstrip("."))
                 continue
-            ladders.append(
-                Ladder(
-                    Program(module, convention, plan.output, plan, true_lengths), padded, self._half
-                )
-            )
+            program = Program(module, convention, [p.output for p in plans], plans, true_lengths)
+            ladders.append(Ladder(program, padded, self._half))
             ladders[-1].start(box, padded)
             if not ladders[-1].program.alone_paths():
                 break
         if ladder := min(ladders, key=lambda each: _share_alone(each.program), default=None):
             return ladder, ladder.program
         try:
-            output = output_map(module, convention, padded, batch_dim=None)
+            outputs = [output_map(module, *each, None) for each in [(convention, padded), *others]]
         except LengthError as error:
-            raise SealError(f"Cannot seal {describe(module)}. {error}") from error
+            if not method_of(padded) or isinstance(error.__cause__, Refusal):
+                raise SealError(f"Cannot seal {describe(module)}. {error}") from error
+            outputs = []  # its caller wants the result as it is, and no counts
         return None, Program(
-            module, convention, output, rungs={"": ALONE}, reasons={"": reasons[0]}
+            module, convention, outputs, rungs={"": ALONE}, reasons={"": reasons[0]}
         )
 
     @property
@@ -136,7 +143,8 @@ class CheckedProgram:
         """Make the checks that are due before a pass. `periodic` picks an utterance to compare."""
         program, mode = self.program, self.program.mode
         if program.convention.kind != "padded":
-            program.output.check_minimum(padded.host_counts.numpy(), padded.ids)
+            for output, each in zip(program.outputs, sequences(padded), strict=False):
+                output.check_minimum(each.host_counts.numpy(), padded.ids)
         program.require_meaning()
         if (ladder := self.ladder) and (periodic is not None or mode not in self._modes):
             with self._sandbox(padded, all_ranks=True) as box:
@@ -148,6 +156,12 @@ class CheckedProgram:
         if ladder := self.ladder:
             self._check(padded, ladder.coverage[mode].samples(padded))
         program.require_meaning()
+        if not self.ladder and method_of(padded) and program.doubled is None:
+            with self._sandbox(padded) as box:
+                program.doubled = doubled(box, self._convention, self._given(padded))
+
+    def _given(self, padded: PaddedData) -> PaddedData:
+        return padded if self._half else in_float32(padded)
 
     def _check(self, padded: PaddedData, batches: list[PaddedData], hooks: bool = False) -> bool:
         """Verify on these samples; `hooks` has those judged again. True if a submodule moved."""
@@ -157,11 +171,11 @@ class CheckedProgram:
         with self._sandbox(padded, rejudge=hooks) as box:
             return ladder.check(box, batches, mode)
 
-    def attempt(self, padded: PaddedData) -> tuple[bool, Any]:
-        """One real pass. Says whether its output stands; if not, a submodule has moved down."""
+    def attempt(self, padded: PaddedData) -> Result | None:
+        """One real pass. None if its result does not stand, and a submodule has moved down."""
         ladder = self.ladder
         try:
-            output, calls = self.program.run(padded)
+            result, calls = self.program.run(padded)
         except Unrepairable as error:
             assert ladder is not None
             with self._sandbox(padded):
@@ -177,15 +191,15 @@ class CheckedProgram:
             has_run = (mode := self.program.mode) in self._modes_run
             self._modes_run.add(mode)
             if ladder is None or not (new := calls - ladder.coverage[mode].calls):
-                return True, output
+                return result
             batches = ladder.coverage[mode].samples(padded, is_new=True)
             # A hook that only watched so far may have begun to act.
             places = {self.program.modules[path] for path, _ in new}
             if not self._check(padded, batches, has_run and bool(hook_numbers(places))):
                 ladder.coverage[mode].calls |= calls if batches else set()
-                return True, output
+                return result
         self._require_repeatable()
-        return False, None
+        return None
 
     def _require_repeatable(self) -> None:
         modules = self.program.modules.values()
@@ -199,11 +213,14 @@ class CheckedProgram:
             )
 
 
-def _ways(module: nn.Module, convention: Convention) -> Iterator[tuple[Convention, bool]]:
+def _ways(
+    module: nn.Module, convention: Convention, padded: PaddedData
+) -> Iterator[tuple[Convention, bool]]:
     """With the model's own use of lengths, or with the repairs doing that job without it."""
     if convention.kind in ("tensor", "padded"):
         return iter([(convention, True)])
-    without = Convention("tensor") if is_optional(module, convention.argument) else convention
+    is_spare = is_optional(callee(module, padded), convention.argument)
+    without = convention.without_lengths() if is_spare else convention
     both = [(convention, True), (without, False)]
     # Relative lengths go stale at the first stride.
     return iter(both[::-1] if convention.kind == "relative" else both)

@@ -22,11 +22,12 @@ from lengthwise.sealing.alone import takes_statistics, utterances
 from lengthwise.sealing.operation import Unrepairable
 from lengthwise.sealing.program import EVAL, Mode, Program, lineage
 from lengthwise.sealing.repairing import ALONE, APART, UNTOUCHED, Calls
+from lengthwise.sealing.results import Result, error_of_the_rest
 
 # By path, why a submodule's present rung will not do.
 Faults = dict[str, str]
 # By row, what an utterance gives alone.
-Truth = dict[int, Tensor]
+Truth = dict[int, Result]
 
 _MOST_STEPS = 16
 _MOST_ROUNDING = 5
@@ -48,14 +49,13 @@ class Ladder:
     """
 
     def __init__(self, program: Program, padded: PaddedData, half: torch.dtype | None) -> None:
-        assert program.plan is not None
-        self.program, self._plan, self._half = program, program.plan, half
+        self.program, self._plan, self._half = program, program.plans[0], half
         self.coverage: dict[Mode, samples.Coverage] = defaultdict(
-            partial(samples.Coverage, self._plan)
+            partial(samples.Coverage, program.plans)
         )
         # Modes in which chance or batch statistics make a batch differ from alone, with no fault.
         self._incomparable: set[Mode] = set()
-        self._sample = samples.first_sample(padded, self._plan)
+        self._sample = samples.first_sample(padded, program.plans)
         self._tried: set[tuple[str, str]] = set()
         self._spared: set[str] = set()
         self._calls: Calls = set()
@@ -64,7 +64,7 @@ class Ladder:
         """Verify the program for the first time."""
         truth = self._truth(box, self._sample)
         if len(truth) < len(self._sample.data):  # perhaps it takes no input longer than this batch
-            self._sample = samples.first_sample(padded, self._plan, may_grow=False)
+            self._sample = samples.first_sample(padded, self.program.plans, may_grow=False)
             truth = self._truth(box, self._sample)
         if len(truth) < 2:
             self.demote({"": "no sample gave a result with which to check it"}, to_the_end=True)
@@ -81,7 +81,7 @@ class Ladder:
         least, width = self._plan.output.min_length, self._sample.width
         shortest = samples.sample(padded, [width, max(width // 4, least), least])
         if not any(self._compare(box, shortest, self._truth(box, shortest))):
-            self.coverage[EVAL].shortest = least
+            self.coverage[EVAL].counts[0].shortest = least
 
     def start_training(self, box: Sandbox, mode: Mode) -> None:
         """Verify a training mode, where statistics may span the batch but not count its padding."""
@@ -216,10 +216,9 @@ class Ladder:
         else:
             self._spared = spared
 
-    def _rows(self, box: Sandbox, run: Any, batch: PaddedData, mode: Mode) -> list[Tensor]:
+    def _result(self, box: Sandbox, run: Any, batch: PaddedData, mode: Mode) -> Result:
         draws = FixedDraws(rows=len(batch.data))
-        output = box.run(partial(run, self._given(batch)), draws, training=mode)
-        return output.unpad() if isinstance(output, PaddedData) else list(output)
+        return box.run(partial(run, self._given(batch)), draws, training=mode)
 
     def _given(self, batch: PaddedData) -> PaddedData:
         return batch if self._half else in_float32(batch)
@@ -234,15 +233,16 @@ class Ladder:
         truth = {}
         for row, utterance in enumerate(utterances(batch)):
             try:
-                (result,) = self._rows(box, self.program.alone, utterance, mode)
+                result = self._result(box, self.program.alone, utterance, mode)
+                (values,) = result.rows()
             except Exception:  # most often it is shorter than a kernel
                 continue
-            if result.isfinite().any():
+            if values.isfinite().any():
                 truth[row] = result
         return truth
 
     def _tolerance(self, truth: Truth) -> float:
-        types = {each.dtype for each in truth.values()} | {self._half or torch.float32}
+        types = {each.main.data.dtype for each in truth.values()} | {self._half or torch.float32}
         return 2 * max(map(stage_tolerance, types))
 
     def _compare(
@@ -250,15 +250,31 @@ class Ladder:
     ) -> tuple[Faults, float]:
         """Why the pass fails or has wrong sizes, and else its error if above the tolerance."""
         try:
-            found = self._rows(box, self._run, batch, mode)
+            result = self._result(box, self._run, batch, mode)
+            found, tolerance = result.rows(), self._tolerance(truth)
+            if not mode and self._loss_counts_padding(box, batch, result, tolerance):
+                return {"": "a loss that it returns counts the padding"}, 0
         except SealError:
             raise
         except (Exception, Unrepairable) as error:
             return failure(error), 0
-        if any(row >= len(found) or found[row].shape != truth[row].shape for row in truth):
+        true = {row: each.rows()[0] for row, each in truth.items()}
+        if any(row >= len(found) or found[row].shape != true[row].shape for row in true):
             return _RESIZED, 0
-        gaps = [difference(found[row], truth[row], self._tolerance(truth), None) for row in truth]
-        return {}, max((gap.relative for gap in gaps if gap), default=0)
+        gaps = [difference(found[row], true[row], tolerance, None) for row in true]
+        rest = error_of_the_rest(result, truth, tolerance, self.program.is_relative)
+        return {}, max([rest, *(gap.relative for gap in gaps if gap)])
+
+    def _loss_counts_padding(
+        self, box: Sandbox, batch: PaddedData, result: Result, tolerance: float
+    ) -> bool:
+        """A loss has no row to compare with running alone, but more padding must not change it."""
+        if not (losses := result.losses()):
+            return False
+        counts = batch.host_counts.tolist()
+        wider = some_of(batch, range(len(counts)), counts, batch.width * 9 // 8 + 8)
+        again = self._result(box, lambda given: self.program.run(given)[0], wider, EVAL).losses()
+        return any(difference(again[path], losses[path], tolerance, None) for path in losses)
 
     def _faults(self, box: Sandbox, batch: PaddedData, truth: Truth) -> Faults:
         faults, error = self._compare(box, batch, truth)

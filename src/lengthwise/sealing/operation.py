@@ -1,6 +1,6 @@
 """What a repair is given: one call of a torch function, and the real extent of its tensors."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial, reduce
 from types import FrameType
@@ -32,6 +32,8 @@ class Extent:
     folded: bool = False
     with_padding: list[int] = field(default_factory=list)
     was_needed: bool = False
+    # The masks that this pass has made so far.
+    masks: dict[Hashable, Tensor] = field(default_factory=dict)
 
     def padded(self, among: Iterable[int] | None = None) -> list[int]:
         """The time axes, among these, on which some utterance is padded."""
@@ -61,12 +63,18 @@ class Extent:
     def steps(self, axis: int, like: Tensor) -> tuple[Tensor, Tensor]:
         """The step numbers of an axis (a row) and the counts (a column), on the device."""
         counts = self.counts[axis].to(like.device, non_blocking=True)
-        return torch.arange(self.sizes[axis], device=like.device), counts[:, None]
+        size = self.sizes[axis] if axis in self.sizes else like.shape[axis]
+        return torch.arange(size, device=like.device), counts[:, None]
 
     def mask(self, like: Tensor, axes: Iterable[int]) -> Tensor:
         """True where real on these axes, shaped to line up with `like`."""
-        masks = [self.table(axis, torch.lt(*self.steps(axis, like)), like) for axis in axes]
-        return reduce(torch.logical_and, masks)
+        return reduce(torch.logical_and, [self._mask(like, axis) for axis in axes])
+
+    def _mask(self, like: Tensor, axis: int) -> Tensor:
+        shape = self.sizes.get(axis), like.ndim, self.batch_dim, axis
+        if (key := (id(self.counts[axis]), like.device, shape)) not in self.masks:
+            self.masks[key] = self.table(axis, torch.lt(*self.steps(axis, like)), like)
+        return self.masks[key]
 
     def filled(self, tensor: Tensor, axes: Iterable[int], value: float = 0) -> Tensor:
         """`tensor` with `value` in the padding of these axes."""
@@ -139,6 +147,8 @@ class Operation:
 
     def run_alone(self, extent: Extent, prepare: Callable[[int], None] | None = None) -> Any:
         """Make the call on each utterance without its padding: for what has no masked form."""
+        if torch.compiler.is_compiling():
+            raise Unrepairable(f"its call of {self.name} is made for each utterance in turn")
         results = []
         for row, piece in enumerate(extent.pieces(self.input, self.input.shape[extent.batch_dim])):
             if prepare is not None:
@@ -154,8 +164,14 @@ class Operation:
 Repair = Callable[[Operation], Any]
 
 
-def joined(pieces: Sequence[Tensor], batch_dim: int, sizes: dict[int, int]) -> Tensor:
+def joined(
+    pieces: Sequence[Tensor], batch_dim: int, sizes: dict[int, int], fill: float = 0
+) -> Tensor:
     """The pieces along the batch axis, padded to `sizes` or else to the largest of them."""
     shape = [max(each) for each in zip(*(piece.shape for piece in pieces), strict=True)]
     shape = [sizes.get(axis, size) for axis, size in enumerate(shape)]
-    return torch.cat([pad_right_to(piece, shape)[0] for piece in pieces], batch_dim)
+    padded = []
+    for piece in pieces:
+        shape[batch_dim] = piece.shape[batch_dim]  # it may be merged with time
+        padded.append(pad_right_to(piece, shape, value=fill)[0])
+    return torch.cat(padded, batch_dim)

@@ -1,5 +1,6 @@
 """One way to run a module for one layout of input: its plan, its lengths and its rungs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -10,12 +11,21 @@ from torch import Tensor, nn
 from lengthwise.errors import SealError
 from lengthwise.nn.functional import is_distributed
 from lengthwise.padded import PaddedData
+from lengthwise.probing.arguments import (
+    Accompanied,
+    map_sequences,
+    method_of,
+    sequences,
+    unaccompanied,
+)
 from lengthwise.probing.conventions import Convention, describe, main_output
 from lengthwise.probing.reachable import submodules
-from lengthwise.probing.threads import uncompiled
+from lengthwise.probing.threads import inside_seal, uncompiled
 from lengthwise.sealing import alone
+from lengthwise.sealing.extents import Extents
 from lengthwise.sealing.plan import Plan
 from lengthwise.sealing.repairing import ALONE, MASKED, UNTOUCHED, Calls, Repairing
+from lengthwise.sealing.results import Result, joined_results, with_main
 from lengthwise.tracking.stage_map import StageMap
 
 # The modules that are in training mode.
@@ -29,26 +39,31 @@ class Program:
 
     Attributes:
         convention: How an utterance alone is given its lengths.
-        output: The map of the main output.
-        plan: None if nothing but running the whole module alone will do.
+        outputs: For each sequence of the input, the map from its counts to the main output's.
+            There are none for a method whose result has no such output.
+        plans: One for each sequence; none if nothing but running the whole module alone will do.
         true_lengths: False if the module is told that every step is real, as it is alone.
         rungs: By path, those of the submodules that are not simply masked. Never changed in place.
         reasons: By path, why a submodule left the masked rung.
         masked: The paths of those in which a pass has repaired something.
         spanning: The paths of those that reduce a whole tensor.
+        doubled: The whole results for an utterance and for two copies of it, once it runs alone.
     """
 
     module: nn.Module
     convention: Convention
-    output: StageMap
-    plan: Plan | None = None
+    outputs: list[StageMap]
+    plans: Sequence[Plan] = ()
     true_lengths: bool = True
     rungs: dict[str, str] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)
     masked: set[str] = field(default_factory=set)
     spanning: set[str] = field(default_factory=set)
+    doubled: tuple[Any, Any] | None = None
 
     def __post_init__(self) -> None:
+        # The sequence whose time axis the main output has.
+        self.source = next((at for at, each in enumerate(self.outputs) if each.grows), 0)
         self.modules = {**submodules(self.module), "": self.module}
         self._everything = [*{inner for each in self.modules.values() for inner in each.modules()}]
         self._own_norms = [
@@ -57,6 +72,10 @@ class Program:
             if (isinstance(module, nn.SyncBatchNorm) or alone.is_scripted_norm(module))
             and not any(getattr(self.modules.get(p), "ignores_padding", 0) for p in lineage(path))
         ]
+
+    @property
+    def output(self) -> StageMap:
+        return self.outputs[self.source]
 
     @property
     def mode(self) -> Mode:
@@ -100,8 +119,11 @@ class Program:
                     "padding in a kernel of its own. Use lengthwise.nn.BatchNorm, or eval mode."
                 )
 
-    def alone(self, padded: PaddedData) -> Tensor | PaddedData:
+    def alone(self, padded: PaddedData) -> Result:
         """What the untouched module gives each utterance alone: the truth."""
+        results = [self.convention.call(self.module, each) for each in alone.utterances(padded)]
+        if not self.outputs:
+            return Result(None, joined_results(results, self.doubled, self._filler(padded)))
         found = self.output
         axes = found.time_dim, found.batch_dim, found.rank
         if found.search.prober.batch_dim is None:  # it was probed with one utterance at a time
@@ -109,48 +131,89 @@ class Program:
             ones = [axis for axis, size in enumerate(shape) if size == 1 and axis != found.time_dim]
             later = None if found.time_dim is None else found.time_dim + 1
             axes = (found.time_dim, ones[0], found.rank) if ones else (later, 0, found.rank + 1)
-        return alone.whole_alone(self.module, self.convention, padded, axes)
+        main = alone.main_of(results, padded, axes)
+        if not method_of(padded):
+            return Result(main)
+        whole = joined_results(results, self.doubled)
+        return Result(main, with_main(whole, main, axes[1], self.is_relative))
+
+    def _filler(self, padded: PaddedData) -> int:
+        """The token with which Hugging Face's `generate` pads what it returns."""
+        given = padded.arguments.values if isinstance(padded, Accompanied) else {}
+        configs = given.get("generation_config"), getattr(self.module, "generation_config", None)
+        tokens = [given.get("pad_token_id"), *[getattr(c, "pad_token_id", None) for c in configs]]
+        return next((token for token in tokens if token is not None), 0)
+
+    @property
+    def is_relative(self) -> bool:
+        return self.convention.kind == "relative"
 
     def __call__(self, padded: PaddedData) -> Any:
-        return self.run(padded)[0]
+        result = self.run(padded)[0]
+        return result.whole if method_of(padded) else result.main
 
-    def run(self, padded: PaddedData) -> tuple[Any, Calls]:
-        """The main output with exact counts, and the calls that the pass made."""
-        plan, rungs, training = self.plan, self.rungs, bool(self.mode)
-        if plan is None or rungs.get("") == ALONE:
-            with alone.guarded(training, partial(self.refusal, "")):
+    def run(self, padded: PaddedData) -> tuple[Result, Calls]:
+        """The result with exact counts, and the calls that the pass made."""
+        rungs, training = self.rungs, bool(self.mode)
+        if not self.plans or rungs.get("") == ALONE:
+            with inside_seal(), alone.guarded(training, partial(self.refusal, "")):
                 return self.alone(padded), set()
-        # Always a copy: a pass may be made again, and the module may write to its input.
-        if (given := padded.cleared()) is padded:
-            given = padded.with_data(padded.data.clone())
-        if not self.true_lengths:
-            given = given.with_data(given.data, counts=[given.width] * len(given.data))
-        repairing = Repairing(plan, padded, rungs, training, self.refusal)
+        pairs = zip(self.plans, sequences(padded), strict=True)
+        extents = [Extents(plan, each, training) for plan, each in pairs]
+        repairing = Repairing(extents, rungs, training, self.refusal)
         try:
-            with uncompiled(), repairing.checkpoints_replayed(), repairing.watching():
-                output = main_output(plan.convention.call(self.module, given))
+            returned = self.repaired(padded, repairing)
         finally:
             self.spanning |= repairing.spanning
         self.masked |= repairing.masked
-        if isinstance(output, Tensor):
-            output = self._with_counts(output, padded, training)
-        return output.cleared() if isinstance(output, PaddedData) else output, repairing.calls()
+        return self.result(returned, padded, partial(self._counts, training)), repairing.calls()
 
-    def _with_counts(self, output: Tensor, padded: PaddedData, training: bool) -> Any:
-        found, counts = self.output, padded.host_counts.numpy()
+    def repaired(self, padded: PaddedData, repairing: Repairing) -> Any:
+        """What the module returns with these repairs."""
+        given = map_sequences(_cleared_copy, padded)
+        if not self.true_lengths:
+            given = given.with_data(given.data, counts=torch.full_like(given._counts, given.width))
+        with inside_seal(), uncompiled(), repairing.checkpoints_replayed(), repairing.watching():
+            return self.plans[0].convention.call(self.module, given)
+
+    def result(self, returned: Any, padded: PaddedData, counts_of: Any) -> Result:
+        """Give the main output its counts, which `counts_of` finds, and clear its padding."""
+        main, given, inner = main_output(returned), sequences(padded), {}
+        found, source = self.output, unaccompanied(given[self.source])
+        if isinstance(main, Tensor) and found.time_dim is not None and main.ndim != found.rank:
+            main = found.unsqueezed(main, source.host_counts.numpy(), padded.ids)
+        if isinstance(main, Tensor) and (counts := counts_of(found, source, main)) is not None:
+            data = main.movedim(found.batch_dim, 0)
+            for other, each in zip(self.outputs, given, strict=True):
+                if other is not found and other.grows:
+                    inner[axis := _axis_after_batch(other)] = counts_of(other, each, main)
+                    data = source.with_data(data, counts=inner[axis], time_dim=axis).cleared().data
+            main = source.with_data(data, counts=counts, time_dim=_axis_after_batch(found))
+        main = unaccompanied(main).cleared() if isinstance(main, PaddedData) else main
+        if not method_of(padded):
+            return Result(main, None, inner)
+        return Result(main, with_main(returned, main, found.batch_dim, self.is_relative), inner)
+
+    @staticmethod
+    def _counts(training: bool, found: StageMap, given: PaddedData, output: Tensor) -> Any:
         if found.time_dim is None:
             # The plan is of eval mode, and a classifier may return other things in training.
             if not training:
                 found.require_pooled(output)
-            return output
-        if output.ndim != found.rank:
-            output = found.unsqueezed(output, counts, padded.ids)
-        counts = found.follow(counts, padded.width, output.shape[found.time_dim], padded.ids)
-        return padded.with_data(
-            output.movedim(found.batch_dim, 0),
-            counts=torch.from_numpy(counts),
-            time_dim=found.time_dim + (found.time_dim < found.batch_dim),
-        )
+            return None
+        counts, size = given.host_counts.numpy(), output.shape[found.time_dim]
+        return torch.from_numpy(found.follow(counts, given.width, size, given.ids))
+
+
+def _cleared_copy(padded: PaddedData) -> PaddedData:
+    # Always a copy: a pass may be made again, and the module may write to its input.
+    cleared = padded.cleared()
+    return padded.with_data(padded.data.clone()) if cleared is padded else cleared
+
+
+def _axis_after_batch(found: StageMap) -> int:
+    assert found.time_dim is not None
+    return found.time_dim + (found.time_dim < found.batch_dim)
 
 
 def lineage(path: str) -> list[str]:

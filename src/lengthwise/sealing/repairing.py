@@ -4,9 +4,9 @@ import copy
 import itertools
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, reduce
 from types import FrameType
 from typing import Any
 
@@ -15,13 +15,11 @@ from torch import Tensor, nn
 from torch.utils import checkpoint
 
 from lengthwise.errors import SealError
-from lengthwise.padded import PaddedData
 from lengthwise.probing.observers import Observer, Site
+from lengthwise.probing.threads import inside_seal
 from lengthwise.sealing import alone, sequences, singular, statistics, windows
-from lengthwise.sealing.axes import Axes
+from lengthwise.sealing.extents import Extents, merged
 from lengthwise.sealing.operation import Extent, Operation, Unrepairable
-from lengthwise.sealing.plan import Plan
-from lengthwise.tracking.steps import Formula
 
 Calls = set[tuple[str, Hashable]]
 
@@ -41,8 +39,7 @@ class Repairing(Observer):
     """Replaces each operation that would let padding in by one that sees real steps only.
 
     Args:
-        plan: Where time and the batch are at each site.
-        padded: The input of the pass, whose counts give those of every inner tensor.
+        extents: For each sequence of the input, the real part of every inner tensor.
         rungs: By path, the rung of each submodule that is not simply masked.
         training: Whether the pass is in training mode.
         refuse: Makes the error for a submodule that cannot run alone, from its path and the cause.
@@ -54,17 +51,15 @@ class Repairing(Observer):
 
     def __init__(
         self,
-        plan: Plan,
-        padded: PaddedData,
+        extents: Sequence[Extents],
         rungs: Mapping[str, str],
         training: bool,
         refuse: Callable[[str, str], SealError],
     ) -> None:
+        plan, self._extents = extents[0].plan, extents
         super().__init__(plan.watched())
         self._plan, self._rungs, self._training, self._refuse = plan, rungs, training, refuse
-        self._counts, self._width = padded.host_counts.numpy(), padded.width
-        self._mapped: dict[Formula, tuple[Tensor, int, int, int]] = {}
-        self._shortest = int(self._counts.min())
+        self._counts = extents[0].counts
         self._is_repairing = True
         self._functions: Counter[tuple[str, str]] = Counter()
         self._visited = {""}
@@ -133,48 +128,14 @@ class Repairing(Observer):
         return len(self._counts) > 1 and not any(map(alone.takes_statistics, module.modules()))
 
     def _extent(self, site: Site, position: int | str, tensor: Tensor | None) -> Extent | None:
-        axes = self._plan.axes((site, position), self._width, self._training)
-        if axes is None or (axes.batch_dim is None and site.function != "forward"):
-            return None
-        tensor = None if axes.folded else tensor
-        if tensor is not None and not self._fits(axes, tensor):
-            self._plan.extend(self._width)
-            axes = self._plan.axes((site, position), self._width, self._training)
-            if axes is None or not self._fits(axes, tensor):
-                raise Unrepairable("the sizes of its tensors do not follow from the input's length")
-        lost = axes.lost.union(axes.time) if self._shortest < axes.least else axes.lost
-        lost = lost if self._shortest < self._width else frozenset()
-        if lost and site.function == "batch_norm" and self._training:
+        extent = reduce(merged, [each.at(site, position, tensor) for each in self._extents])
+        if extent and extent.lost and site.function == "batch_norm" and self._training:
             raise self._refuse(
                 self.path,
                 "in training its statistics would count padding, since no formula says which "
                 "steps of its input are real",
             )
-        extent = Extent(axes.batch_dim, {}, {}, lost, axes.tiled, axes.folded)
-        for axis, formula in axes.time.items():
-            counts, size, shortest, _ = self._map(formula)
-            if axes.rows > 1:
-                counts = (counts.repeat if axes.tiled else counts.repeat_interleave)(axes.rows)
-            extent.counts[axis] = counts
-            extent.sizes[axis] = size if tensor is None else tensor.shape[axis]
-            extent.with_padding += [axis] * (shortest < extent.sizes[axis])
         return extent
-
-    def _map(self, formula: Formula) -> tuple[Tensor, int, int, int]:
-        """The counts on an axis, its size, and the least and the greatest of the counts."""
-        if (found := self._mapped.get(formula)) is None:
-            counts = formula(self._counts).clip(min=0)
-            ends = int(counts.min()), int(counts.max())
-            found = self._mapped[formula] = torch.from_numpy(counts), formula.at(self._width), *ends
-        return found
-
-    def _fits(self, axes: Axes, tensor: Tensor) -> bool:
-        for axis, formula in axes.time.items() if self._width >= axes.least else ():
-            _, size, _, longest = self._map(formula)
-            # A module that knows the lengths may cut a tensor to the longest utterance.
-            if axis >= tensor.ndim or tensor.shape[axis] not in (size, longest):
-                return False
-        return True
 
     def _require_no_checkpoint(self) -> None:
         frame: FrameType | None = sys._getframe() if self._may_recompute else None
@@ -206,7 +167,7 @@ class Repairing(Observer):
                 return block(*args, **kwargs)
             again = copy.copy(before)
             again.seen = before.seen.copy()
-            with again.watching():
+            with inside_seal(), again.watching():
                 return block(*args, **kwargs)
 
         outer, self._may_recompute = self._may_recompute, False

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from lengthwise.padded import PaddedData
+from lengthwise.probing.arguments import in_company, leading, sequences
 from lengthwise.probing.call import some_of
 from lengthwise.sealing.plan import Plan
 from lengthwise.sealing.repairing import Calls
@@ -21,8 +22,14 @@ _FREE_RECORDS, _RECORD_FACTOR = 16, 1.1
 _SILENCE = 1e-3
 
 
-def first_sample(padded: PaddedData, plan: Plan, may_grow: bool = True) -> PaddedData:
+def first_sample(padded: PaddedData, plans: Sequence[Plan], may_grow: bool = True) -> PaddedData:
     """Utterances from one step to half short of a width that `may_grow` beyond the batch's."""
+    for at, plan in reversed(list(enumerate(plans))):
+        padded = _staggered(sequences(padded)[at], plan, may_grow)
+    return padded
+
+
+def _staggered(padded: PaddedData, plan: Plan, may_grow: bool) -> PaddedData:
     least, rows = plan.output.min_length, len(_SHORTFALLS)
     most = max(_SAMPLE_ELEMENTS // plan.output.search.prober.step_size, 16 * least, 64)
     longest = max(min(int(padded.host_counts.max()), most), 3 * (least + rows) * may_grow, least)
@@ -34,10 +41,11 @@ def sample(padded: PaddedData, counts: Sequence[int]) -> PaddedData:
     """Utterances of these counts, the longest first, made by cutting or repeating real ones."""
     rows, axis = [each.detach() for each in padded.unpad()], padded.time_dim - 1
     blank = rows[0].new_zeros([1 if at == axis else size for at, size in enumerate(rows[0].shape)])
-    real = [rows[row] for row in _lively(padded)] or [each for each in rows if each.numel()]
-    real = sorted(real or [blank], key=lambda each: -each.numel())
+    real = _lively(padded) or [row for row, each in enumerate(rows) if each.numel()] or [0]
+    real = sorted(real, key=lambda row: -rows[row].numel())
     steps = torch.arange(counts[0], device=padded.data.device)
-    picked = [real[row % len(real)] for row in range(len(counts))]
+    chosen = [real[row % len(real)] for row in range(len(counts))]
+    picked = [rows[row] if rows[row].numel() else blank for row in chosen]
     data = torch.stack([each.index_select(axis, steps % each.shape[axis]) for each in picked])
     if data.is_floating_point():
         # Unequal levels and a little noise, so that silence or a constant cannot hide a leak.
@@ -45,7 +53,8 @@ def sample(padded: PaddedData, counts: Sequence[int]) -> PaddedData:
         gains = torch.linspace(1, 0.5, len(counts)).view(-1, *[1] * (data.ndim - 1)).to(data)
         data = data.nan_to_num(0, 0, 0)
         data = gains * (data + 0.1 * noise.to(data) * (data if data.any() else 1))
-    return PaddedData.from_counts(data, counts, padded.time_dim).cleared()
+    made = PaddedData.from_counts(data, counts, padded.time_dim).cleared()
+    return leading(in_company(made, padded, chosen))
 
 
 def pair(padded: PaddedData, turn: int) -> PaddedData:
@@ -71,17 +80,33 @@ def _lively(padded: PaddedData) -> list[int]:
 
 
 class Coverage:
-    """What a seal has been checked on: which widths and counts, calls, and sides of branches."""
+    """What a seal has been checked on: which calls, and which counts of each sequence."""
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self._widest, self.shortest, self._records = 0, np.inf, 0
-        self._seen: set[Hashable] = set()
+    def __init__(self, plans: Sequence[Plan]) -> None:
+        self.counts = [_Counts(plan) for plan in plans]
         self.calls: Calls = set()
 
     def add(self, checked: PaddedData, calls: Calls) -> None:
         """Note a batch that needs no further check, and the calls of its pass."""
         self.calls |= calls
+        for covered, each in zip(self.counts, sequences(checked), strict=True):
+            covered.add(each)
+
+    def samples(self, padded: PaddedData, is_new: bool = False) -> list[PaddedData]:
+        """What to check if `padded` is of a new kind, or if `is_new` says so."""
+        pairs = zip(self.counts, sequences(padded), strict=True)
+        return [batch for covered, each in pairs for batch in covered.samples(each, is_new)]
+
+
+class _Counts:
+    """The widths, counts and sides of branches that one sequence has been checked on."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._widest, self.shortest, self._records = 0, np.inf, 0
+        self._seen: set[Hashable] = set()
+
+    def add(self, checked: PaddedData) -> None:
         self._widest = max(self._widest, checked.width)
         self.shortest = min(self.shortest, *checked.host_counts.tolist())
         self._seen.update(self._kinds(checked))
@@ -110,8 +135,7 @@ class Coverage:
             )
         return kinds
 
-    def samples(self, padded: PaddedData, is_new: bool = False) -> list[PaddedData]:
-        """What to check if `padded` is of a new kind, or if `is_new` says so."""
+    def samples(self, padded: PaddedData, is_new: bool) -> list[PaddedData]:
         width, real = padded.width, [count for count in padded.host_counts.tolist() if count]
         if not real or real == [width]:
             return []

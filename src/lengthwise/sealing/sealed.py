@@ -1,6 +1,7 @@
 """The module that `seal` returns."""
 
 import warnings
+from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any
 
@@ -12,14 +13,18 @@ from lengthwise.errors import ConfigError, LengthError, SealError
 from lengthwise.nn.functional import is_recomputing
 from lengthwise.padded import PaddedData
 from lengthwise.padded.data import require_padded
-from lengthwise.probing.conventions import Convention, Function, Stage, describe, layout_of, unwrap
+from lengthwise.probing.arguments import Accompanied, outline
+from lengthwise.probing.binding import bind, find_ties, require_ties, with_ties
+from lengthwise.probing.conventions import Convention, Function, Stage, describe, unwrap
 from lengthwise.probing.observers import observed_call
 from lengthwise.probing.settings import Settings
-from lengthwise.probing.threads import in_sandbox, serving
+from lengthwise.probing.threads import in_sandbox, inside_seal, serving
 from lengthwise.sealing.checked import CheckedProgram
 from lengthwise.sealing.program import Program
+from lengthwise.sealing.results import Result
 
-_CHECK_EVERY = 100
+CHECK_EVERY = 100
+_MOST_VALUES = 4
 
 
 class _Attempts:
@@ -32,6 +37,19 @@ class _Attempts:
         self.batches = 0
         self.has_new_weights = False
         self.announced: set[str | None] = set()
+        self.ties: dict[Hashable, dict[str, int]] = {}
+        self._numbers: dict[str, set[float]] = defaultdict(set)
+
+    def layout(self, padded: PaddedData) -> Hashable:
+        """What a program is for. A number that keeps changing is a step or a rate, and no part."""
+        structure, numbers = outline(padded)
+        for path, number in numbers.items():
+            if len(self._numbers[path]) <= _MOST_VALUES:
+                self._numbers[path].add(number)
+        return structure, *[
+            (path, number if len(self._numbers[path]) <= _MOST_VALUES else None)
+            for path, number in numbers.items()
+        ]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Attempts, ()
@@ -43,7 +61,7 @@ class Sealed(nn.Module):
     ignores_padding = True
     original: nn.Module
     _fallback = True
-    _check_every: int | None = _CHECK_EVERY
+    _check_every: int | None = CHECK_EVERY
 
     def __init__(self, module: nn.Module, convention: Convention) -> None:
         super().__init__()
@@ -64,17 +82,38 @@ class Sealed(nn.Module):
         program = self._attempts.latest and self._attempts.latest.program
         return {path: program.rung(path) for path in sorted(program.modules)} if program else {}
 
-    def forward(self, padded: PaddedData) -> Any:
+    def forward(self, padded: PaddedData, *args: Any, **kwargs: Any) -> Any:
         """The module's main output with exact counts; a plain tensor if it pools time away."""
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._run)(padded)
-        return observed_call(self, self._run, (padded,), {})
+            return torch.compiler.disable(self._run)(padded, *args, **kwargs)
+        return observed_call(self, self._run, (padded, *args), kwargs)
 
-    def _run(self, padded: PaddedData) -> Any:
-        padded, known = require_padded(padded, "A sealed module"), self._attempts
-        if is_recomputing() and (checked := known.by_layout.get(layout_of(padded))):
-            return checked.program(padded)
-        with serving(self):
+    def _bound(self, padded: PaddedData, args: Any, kwargs: Any) -> PaddedData:
+        padded = require_padded(padded, "A sealed module")
+        padded = bind(self.original, self._convention, padded, args, kwargs)
+        if not isinstance(padded, Accompanied):
+            return padded
+        known, structure = self._attempts.ties, outline(padded)[0]
+        if structure not in known:
+            known[structure] = find_ties(self.original, padded)
+        if not torch.compiler.is_compiling():
+            require_ties(padded, known[structure], describe(self.original))
+        return with_ties(padded, known[structure])
+
+    def _answer(self, result: Result) -> Any:
+        return result.main
+
+    def _verify(self, example: PaddedData) -> None:
+        """Find and check the repairs now, on this batch."""
+        with serving(self), inside_seal():
+            self._prepared(self._bound(example, (), {}))
+
+    def _run(self, padded: PaddedData, /, *args: Any, **kwargs: Any) -> Any:
+        known = self._attempts
+        with serving(self), inside_seal():
+            padded = self._bound(padded, args, kwargs)
+            if is_recomputing() and (checked := known.by_layout.get(known.layout(padded))):
+                return checked.program(padded)
             periodic = None
             if self._check_every and not in_sandbox():
                 known.batches += 1
@@ -82,12 +121,11 @@ class Sealed(nn.Module):
                 periodic = None if phase and not known.has_new_weights else turn
                 known.has_new_weights = False
             while True:
-                stands, output = self._prepared(padded, periodic).attempt(padded)
-                if stands:
-                    return output
+                if result := self._prepared(padded, periodic).attempt(padded):
+                    return self._answer(result)
 
     def _prepared(self, padded: PaddedData, periodic: int | None = None) -> CheckedProgram:
-        known, layout, outdated = self._attempts, layout_of(padded), None
+        known, layout, outdated = self._attempts, self._attempts.layout(padded), None
         if not len(padded.data):
             raise LengthError("A sealed module got a batch with no utterance.")
         if not known.latest and any(map(is_lazy, self.parameters())):
@@ -156,7 +194,12 @@ class Sealed(nn.Module):
 
 
 def _outline(program: Program) -> object:
-    return repr(program.output), program.plan and program.plan.formulas, program.rungs
+    return repr(program.outputs), [plan.formulas for plan in program.plans], program.rungs
+
+
+def require_interval(check_every: object) -> None:
+    if check_every is not None and (not isinstance(check_every, int) or check_every < 0):
+        raise ConfigError(f"check_every is a number of batches, or 0, but got {check_every!r}.")
 
 
 def seal(
@@ -164,7 +207,7 @@ def seal(
     example: PaddedData | None = None,
     *,
     fallback: bool = True,
-    check_every: int | None = _CHECK_EVERY,
+    check_every: int | None = CHECK_EVERY,
 ) -> nn.Module:
     """Make a module give each utterance the counts and values that it gets alone.
 
@@ -172,6 +215,9 @@ def seal(
     parameters and has the same `state_dict`. `module` itself is not changed, and stays reachable
     as `.original`. Each submodule is left untouched, masked or, with a warning, run on each
     utterance alone; `.repairs` says which. That is verified before the first batch runs.
+
+    Further arguments are passed on, lengths left out. A `PaddedData` is a sequence with counts of
+    its own; a tensor has the batch first, or 1 there to be shared; the rest is shared.
 
     >>> conv = nn.Sequential(nn.Conv1d(4, 4, 3, padding=1), nn.GroupNorm(2, 4))
     >>> seal(conv)(PaddedData.from_counts(torch.randn(2, 4, 20), [20, 12], time_dim=2)).counts
@@ -184,15 +230,13 @@ def seal(
         fallback: If False, raise `SealError` where a submodule would run alone.
         check_every: Compare an utterance with running alone every so many batches; 0 for never.
     """
-    if check_every is not None and (not isinstance(check_every, int) or check_every < 0):
-        raise ConfigError(f"check_every is a number of batches, or 0, but got {check_every!r}.")
+    require_interval(check_every)
     stage, convention = unwrap(module)
     if not isinstance(stage, Sealed):
         stage = Sealed(stage if isinstance(stage, nn.Module) else Function(stage), convention)
     stage._fallback &= fallback
-    if check_every != _CHECK_EVERY:
+    if check_every != CHECK_EVERY:
         stage._check_every = check_every
     if example is not None:
-        with serving(stage):
-            stage._prepared(require_padded(example, "seal"))
+        stage._verify(require_padded(example, "seal"))
     return stage

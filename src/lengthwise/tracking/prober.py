@@ -173,12 +173,14 @@ class Prober:
 
     def _as_input(self, data: Tensor) -> Any:
         """The tensor itself, or with full counts for a stage that wants lengths."""
-        if self.convention.kind == "tensor":
+        if self.convention == Convention("tensor"):
             return data
         batch_dim = self.batch_dim or 0
         counts = [data.shape[self.time_dim]] * data.shape[batch_dim]
         time_dim = self.time_dim + (self.time_dim < batch_dim)
-        return PaddedData.from_counts(data.movedim(batch_dim, 0), counts, time_dim)
+        padded = PaddedData.from_counts(data.movedim(batch_dim, 0), counts, time_dim)
+        padded = self.convention.accompanied(padded)
+        return in_float32(padded) if self._box.has_wide_weights() else padded
 
     def _call(self, given: Any, mode: Any = None) -> Any:
         with mode or nullcontext():

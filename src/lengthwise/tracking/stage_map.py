@@ -47,6 +47,11 @@ class StageMap:
     def _formula(self) -> Formula | None:
         return self._rule.formula if self._rule else None
 
+    @property
+    def grows(self) -> bool:
+        """Whether the output was seen to be longer for a longer input."""
+        return len({trace.output for trace in self.search.traces.values()}) > 1
+
     @contextmanager
     def probing(self) -> Iterator[None]:
         """The block in which the search may be used. Its errors come out naming the stage."""

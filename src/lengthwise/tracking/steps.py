@@ -1,18 +1,23 @@
 """The arithmetic of a length map: steps from counts to counts, and their composition."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 Counts = NDArray[np.int64]
 
 
 class Step(Protocol):
-    """A rule that never gives a longer input a shorter output."""
+    """A rule that never gives a longer input a shorter output.
 
-    def __call__(self, counts: Counts) -> Counts: ...
+    It takes an array or, in a graph that is being traced, a tensor.
+    """
+
+    def __call__(self, counts: Any) -> Any: ...
 
     def written(self, inner: str) -> str:
         """The rule as a Python expression in `inner`."""
@@ -27,7 +32,7 @@ class Stride:
     factor: int = 1
     offset: int = 0
 
-    def __call__(self, counts: Counts) -> Counts:
+    def __call__(self, counts: Any) -> Any:
         return (counts + self.shift) // self.stride * self.factor + self.offset
 
     def written(self, inner: str) -> str:
@@ -62,8 +67,8 @@ class Clamp:
     least: int | None
     most: int | None
 
-    def __call__(self, counts: Counts) -> Counts:
-        return np.clip(counts, self.least, self.most)
+    def __call__(self, counts: Any) -> Any:
+        return counts.clip(self.least, self.most)
 
     def written(self, inner: str) -> str:
         inner = inner if self.least is None else f"max({inner}, {self.least})"
@@ -78,10 +83,10 @@ class SincResample:
     new_rate: int
     dtype: str
 
-    def __call__(self, counts: Counts) -> Counts:
-        wanted = np.ceil((counts * self.new_rate / self.old_rate).astype(self.dtype))
-        computed = (counts // self.old_rate + 1) * self.new_rate
-        return np.minimum(wanted.astype(np.int64), computed)
+    def __call__(self, counts: Any) -> Any:
+        wanted = _cast(_cast(counts * self.new_rate, "float64") / self.old_rate, self.dtype)
+        whole = _cast(wanted, "int64")
+        return (whole + (wanted > whole)).clip(None, (counts // self.old_rate + 1) * self.new_rate)
 
     def written(self, inner: str) -> str:
         return f"ceil({self.dtype}({_grouped(inner)} * {self.new_rate} / {self.old_rate}))"
@@ -93,8 +98,8 @@ class Interpolate:
 
     scale: float
 
-    def __call__(self, counts: Counts) -> Counts:
-        return np.floor(counts * self.scale).astype(np.int64)
+    def __call__(self, counts: Any) -> Any:
+        return _cast(_cast(counts, "float64") * self.scale, "int64")
 
     def written(self, inner: str) -> str:
         return f"floor({_grouped(inner)} * {self.scale!r})"
@@ -106,7 +111,7 @@ class Formula:
 
     steps: tuple[Step, ...] = ()
 
-    def __call__(self, counts: Counts) -> Counts:
+    def __call__(self, counts: Any) -> Any:
         for step in self.steps:
             counts = step(counts)
         return counts
@@ -139,6 +144,10 @@ class Formula:
         for step in self.steps:
             text = step.written(text)
         return text
+
+
+def _cast(values: Any, dtype: str) -> Any:
+    return values.to(getattr(torch, dtype)) if isinstance(values, Tensor) else values.astype(dtype)
 
 
 def _plus(text: str, amount: int) -> str:

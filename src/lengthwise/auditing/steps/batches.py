@@ -96,6 +96,11 @@ class Fields:
         return None
 
 
+def padded_fields(batch: Any) -> list[PaddedData]:
+    """The fields of the batch that state their own counts."""
+    return [each for each in _fields(batch).values() if isinstance(each, PaddedData)]
+
+
 def is_filler(batch: Any) -> bool:
     """Whether the batch only keeps a rank in step with the others, in either layout."""
     if isinstance(batch, Mapping):

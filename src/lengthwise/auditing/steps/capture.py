@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 from lengthwise.auditing.layout import Shape
 from lengthwise.auditing.paired_runs import View
 from lengthwise.probing.call import Call
+from lengthwise.probing.conventions import is_sealed_in_place
 from lengthwise.probing.nested import Flat
 from lengthwise.probing.observers import Observer, is_compiled
 from lengthwise.probing.reachable import is_sealed, shown_name
@@ -86,6 +87,8 @@ class Capture(Observer):
 
     def path_of(self, module: nn.Module) -> str | None:
         """A seal need not be a submodule, and its layers are sound only when run through it."""
+        if is_sealed_in_place(module):  # its stand-in follows, with the lengths that were found
+            return None
         if id(module) not in self.paths and is_sealed(module):
             return self.paths.get(id(module.original), "")
         return super().path_of(module)
@@ -102,7 +105,7 @@ class Capture(Observer):
             return run(*args, **kwargs)
         self._times[name] += 1
         self.calls.append(seen := StageCall(name, call))
-        if _is_loss(module):
+        if is_loss(module):
             call.stage = None
             if "CTC" in type(module).__name__:
                 self.ctc_shape = tuple(call.signal.shape)
@@ -153,7 +156,7 @@ def inside_compiled(model: nn.Module) -> set[int]:
     return {id(inner) for module in compiled for inner in module.modules() if inner is not module}
 
 
-def _is_loss(module: nn.Module) -> bool:
+def is_loss(module: nn.Module) -> bool:
     is_metric = hasattr(type(module), "compute") and hasattr(type(module), "update")
     named = type(module).__name__.endswith("Loss") and next(module.parameters(), None) is None
     return is_metric or named

@@ -1,0 +1,217 @@
+"""Finding the sequences and their counts in a call that was not written for lengthwise."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lengthwise.auditing.drift import SLACK
+from lengthwise.errors import LengthError
+from lengthwise.padded import PaddedData
+from lengthwise.probing import binding
+from lengthwise.probing.arguments import Arguments
+from lengthwise.probing.call import some_of
+from lengthwise.probing.conventions import Convention, convention_of, describe, parameters_of
+from lengthwise.probing.length_detection import is_of_audio
+from lengthwise.probing.nested import is_dense, is_number_list
+from lengthwise.sealing.known_lengths import KnownLengths
+
+# By name, how a sequence is handed its lengths, and its time axis.
+Reading = dict[str, tuple[Convention, int]]
+
+
+class Reader:
+    """Reads the calls of one method.
+
+    Args:
+        module: Whose method it is.
+        method: Its name.
+        declared: What `WithRelative` or `WithCounts` said of its lengths, if anything.
+        time_dim: The time axis of its first argument, if the user said.
+    """
+
+    def __init__(
+        self, module: nn.Module, method: str, declared: Convention | None, time_dim: int | None
+    ) -> None:
+        self._module, self._method, self._declared = module, method, declared
+        self._function = module if method == "forward" else getattr(module, method)
+        self._parameters = {each.name: each for each in parameters_of(self._function)}
+        self._time_dim, self.title = time_dim, f"{describe(module)}.{method}"
+        self._axes: dict[tuple[str, int], int] = {}
+        self._partners: dict[Hashable, dict[str, str]] = {}
+
+    def named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
+        """The call's arguments as they are, the main input first."""
+        order = binding.positional_names(self._parameters.values(), len(args))[: len(args)]
+        values = {**dict(zip(order, args, strict=True)), **kwargs}
+        first = [*order, *self._parameters][:1] + [getattr(self._module, "main_input_name", "")]
+        values = {name: values[name] for name in first if values.get(name) is not None} | values
+        return Arguments(values, tuple(order), {}, method=self._method)
+
+    def read(self, call: Arguments, known: KnownLengths | None) -> PaddedData | None:
+        """The leading sequence in the company of the rest; None if no lengths are to be found."""
+        values, ways = dict(call.values), {}
+        for name, argument in self._lengths_names(call.values).items():
+            value, given = call.values[name], call.values.get(argument)
+            given = torch.tensor(given) if is_number_list(given) else given
+            if not isinstance(value, PaddedData) and known:
+                found = known.find(value, self._axes.get((name, value.ndim)))
+            else:
+                found = value if isinstance(value, PaddedData) else None
+            way = None
+            if is_dense(given) and (way := self._way_of(value.data, argument, given)):
+                axis = found.time_dim if found else self._axis(call, name, way, given)
+                own = axis and self._counted(name, value, way, given, axis)
+                # Lengths that were scaled to another rate are off by a little.
+                is_near = (
+                    own and found and (own.host_counts - found.host_counts).abs().max() <= SLACK
+                )
+                found = found if is_near or found is value else own or found
+                way = way if own else None
+            if found:
+                values[name], self._axes[name, found.data.ndim] = found, found.time_dim
+                ways[name] = way or self._unsaid(name, call, given is not None)
+        return self.assembled(call, values, ways) if ways else None
+
+    def assembled(
+        self, call: Arguments, values: dict[str, Any], ways: dict[str, Convention]
+    ) -> PaddedData:
+        for way in ways.values():  # they are made anew from the counts
+            values.pop(way.argument or "", None)
+        arguments = replace(call, values=values, ways=ways)
+        binding.require_rows(arguments, self.title, scalars=True)
+        return arguments.of()
+
+    def _lengths_names(self, values: dict[str, Any]) -> dict[str, str]:
+        """For each argument that may be a sequence, the one that would hold its lengths."""
+        given = tuple([name for name, value in values.items() if value is not None])
+        signals = tuple([name for name in given if _is_batch(values[name])])
+        if (given, signals) not in self._partners:
+            names = [n for n in signals if n == given[0] or not binding.is_lengths_name(n)]
+            free, partners = [name for name in given if name not in names], {}
+            for name in names:
+                partners[name] = (binding.partner(name, free) or ("",))[0]
+                free = [each for each in free if each != partners[name]]
+            if given and partners.get(given[0]) == "":
+                general = [n for n in free if binding.is_lengths_name(n) and is_of_audio(n)]
+                said = self._declared and (self._declared.argument or [*given, ""][1])
+                partners[given[0]] = said or min(general, key=len, default="")
+            self._partners[given, signals] = partners
+        return self._partners[given, signals]
+
+    def _way_of(self, data: Tensor, argument: str, given: Tensor) -> Convention | None:
+        """What kind of lengths these are, going by their values; None if they are none."""
+        if not given.ndim or given.is_complex():
+            return None
+        if len(given) != len(data):
+            if given.ndim > 1:  # a causal mask, say
+                return None
+            raise LengthError(
+                f"{self.title} got {len(given)} lengths as `{argument}` for shape "
+                f"{tuple(data.shape)}. A sealed module needs the batch on the first axis."
+            )
+        sizes, kind = list(given.shape[1:]), "counts"
+        if given.numel() == len(given) and "mask" not in argument:
+            kind = "relative" if given.is_floating_point() and given.max() <= 1 + 1e-6 else kind
+        elif sizes and sizes[-1] in data.shape[1:] and given.ndim <= data.ndim:
+            is_real = "attention_mask" in argument or bool(given.flatten()[0])
+            sizes[-1], kind = -1, "true_for_real" if is_real else "true_for_padding"
+        else:
+            return None
+        return Convention(kind, argument, (given.dtype, tuple(sizes), given.is_cpu))  # type: ignore[arg-type]
+
+    def _counted(
+        self, name: str, value: Tensor | PaddedData, way: Convention, given: Tensor, axis: int
+    ) -> PaddedData | None:
+        """The sequence with the counts that `given` holds, if they can be its counts."""
+        data = value.data if isinstance(value, PaddedData) else value
+        if way.kind == "relative":
+            return PaddedData(data, given.flatten(), axis)
+        counts = counts_in(way, given).cpu()
+        if counts.max() > data.shape[axis] or (
+            way.kind != "counts" and given.shape[-1] != data.shape[axis]
+        ):
+            return None
+        padded = PaddedData.from_counts(data, counts, axis)
+        if way.kind == "counts" or way.lengths(padded).equal(given):
+            return padded
+        if "attention_mask" not in str(way.argument) and "pad" not in str(way.argument):
+            return None  # a mask for something else
+        raise LengthError(
+            f"{self.title} got an `{way.argument}` that does not keep the first steps of each row "
+            f"of `{name}` and hide the rest. A sealed module needs padding on the right, and a mask "
+            "of zeros and ones."
+        )
+
+    def _axis(self, call: Arguments, name: str, way: Convention, given: Tensor) -> int | None:
+        """The time axis of a plain tensor: the only one that fits, or that may be of any size."""
+        data: Tensor = call.values[name]
+        if self._time_dim is not None and name == next(iter(call.values)):
+            return self._time_dim % data.ndim
+        if (name, data.ndim) in self._axes or data.ndim == 2:
+            return self._axes.get((name, data.ndim), 1)
+        longest = {"relative": 2, "counts": int(given.max())}.get(way.kind, given.shape[-1])
+        axes = [axis for axis in range(1, data.ndim) if data.shape[axis] >= longest]
+        if way.kind.startswith("true"):
+            axes = [axis for axis in axes if data.shape[axis] == longest]
+        if len(axes) > 1:
+            axes = [axis for axis in axes if self._takes_fewer(call, name, way, axis)] or axes
+        if len(axes) > 1:
+            axes = [axis for axis in axes if data.shape[axis] == longest] or axes
+        if len(axes) > 1:
+            raise LengthError(
+                f"{self.title} got `{name}` of shape {tuple(data.shape)}, and time could be on "
+                f"axis {' or '.join(map(str, axes))}. Give seal_ a time_dim, or pass a PaddedData."
+            )
+        return axes[0] if axes else None
+
+    def _takes_fewer(self, call: Arguments, name: str, way: Convention, axis: int) -> bool:
+        data = call.values[name]
+        whole = PaddedData.from_counts(data, [data.shape[axis]] * len(data), axis)
+        whole = self.assembled(call, {**call.values, name: whole}, {name: way})
+        whole = binding.with_ties(whole, binding.find_ties(self._module, whole))
+        rows, count = range(len(data)), whole.width * 3 // 4
+        return binding.runs(self._module, some_of(whole, rows, [count] * len(data), count))
+
+    def _unsaid(self, name: str, call: Arguments, is_taken: bool) -> Convention:
+        """How to hand over lengths where the caller gave none."""
+        if binding.takes_padded(self._parameters.get(name)):
+            return Convention("padded")
+        if is_taken:
+            return Convention("tensor")
+        if name != next(iter(call.values)):
+            first = self._declared or Convention("tensor")
+            return binding.way_for(self._function, name, self._parameters, first)
+        try:
+            way = self._declared or convention_of(self._function)
+        except LengthError:  # the caller does without them, and so can the repairs
+            return Convention("tensor")
+        if way.argument is None and way.kind != "tensor":
+            way = replace(way, argument=list(self._parameters)[1])
+        return way if call.values.get(way.argument or "") is None else Convention("tensor")
+
+
+def counts_in(way: Convention, given: Tensor) -> Tensor:
+    """The counts that a vector of counts or a mask holds."""
+    if way.kind == "counts":
+        return (
+            given.flatten().round().long() if given.is_floating_point() else given.flatten().long()
+        )
+    rows = given[(slice(None), *[0] * (given.ndim - 2))]
+    return (rows != 0 if way.kind == "true_for_real" else rows == 0).sum(1)
+
+
+def looks_padded(call: Arguments) -> bool:
+    """Whether, on some axis of the main input, some rows end by repeating a step and others not."""
+    data: Any = next(iter(call.values.values()), None)
+    if not is_dense(data) or not data.is_floating_point() or data.ndim < 2 or len(data) < 2:
+        return False
+    ends = [data.movedim(axis, 1) for axis in range(1, data.ndim) if data.shape[axis] > 2]
+    flat = [(each[:, -1] == each[:, -2]).reshape(len(data), -1).all(1) for each in ends]
+    return any(each.any() for each in flat)
+
+
+def _is_batch(value: object) -> bool:
+    return isinstance(value, PaddedData) or (is_dense(value) and value.ndim > 1)  # type: ignore[attr-defined]
