@@ -49,7 +49,7 @@ class Seal(L.Callback):
         self.fallback, self.check_every = fallback, check_every
         self._fields = Fields.of(inputs, lengths, ids, time_dim)
         self._known = KnownLengths()
-        # The modules that use the batch's counts, and whether it was this callback that sealed them.
+        # The modules that use the batch's counts, and whether this callback sealed them.
         self._served: dict[nn.Module, bool] = {}
 
     def on_fit_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
@@ -57,7 +57,7 @@ class Seal(L.Callback):
             if self._served.setdefault(module, not methods_of(module)) and not methods_of(module):
                 seal_(module, fallback=self.fallback, check_every=self.check_every)
             for method in methods_of(module):
-                method.use(self._known)
+                method.stand_in.known = self._known
 
     on_validation_start = on_test_start = on_predict_start = on_fit_start
 
@@ -80,7 +80,7 @@ class Seal(L.Callback):
         while self._served:
             module, is_ours = self._served.popitem()
             for method in methods_of(module):
-                method.use(None)
+                method.stand_in.known = None
             if is_ours:
                 unseal_(module)
 

@@ -239,7 +239,8 @@ def _centre(x: Tensor, mask: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tenso
 
 
 def _sum_of_squares(x: Tensor, dims: list[int]) -> Tensor:
-    if x.requires_grad or x.stride(-1) != 1 or x.ndim - 1 not in dims or not x.numel():
+    is_plain = torch.compiler.is_compiling() or x.requires_grad
+    if is_plain or x.stride(-1) != 1 or x.ndim - 1 not in dims or not x.numel():
         return x.square().sum(dims, keepdim=True)
     # A norm needs no copy of the data, but loses digits on long rows, so it gets them in pieces.
     norms = [torch.linalg.vector_norm(piece, dim=-1) for piece in x.split(_LONGEST_NORM, -1)]

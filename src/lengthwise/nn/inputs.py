@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from lengthwise.errors import ConfigError, LengthError
 from lengthwise.padded.data import PaddedData, name_utterances, require_padded
+from lengthwise.tracking.exported import assert_counts, refuse_tracing
 
 Count = TypeVar("Count", int, Tensor)
 
@@ -19,6 +20,7 @@ _TIME_LAST = (
 
 def any_layout(layer: nn.Module, value: object) -> PaddedData:
     """`value` as a `PaddedData` of real floating-point numbers."""
+    refuse_tracing(layer)
     padded = require_padded(value, _name(layer))
     if not padded.data.is_floating_point():
         remedy = (
@@ -80,6 +82,8 @@ def require_features(layer: nn.Module, padded: PaddedData, size: int) -> None:
 
 def require_steps(layer: nn.Module, padded: PaddedData, minimum: int, unit: str) -> None:
     """Refuse utterances whose counts are under `minimum`."""
+    if torch.compiler.is_exporting():
+        assert_counts(padded.host_counts, minimum, _name(layer))
     if torch.compiler.is_compiling():
         return
     counts = padded.host_counts.tolist()
@@ -121,7 +125,7 @@ def trimmed(padded: PaddedData) -> PaddedData:
 def resized(x: Tensor, width: int, dim: int = 1) -> Tensor:
     """`x` cut or zero-padded to `width` steps along `dim`."""
     missing = width - x.shape[dim]
-    if missing <= 0:
+    if not torch.compiler.is_exporting() and missing <= 0:
         return x.narrow(dim, 0, width) if missing else x
     return nn.functional.pad(x, [0, 0] * (x.ndim - 1 - dim % x.ndim) + [0, missing])
 

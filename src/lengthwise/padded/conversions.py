@@ -31,7 +31,7 @@ def to_counts(lengths: Lengths, size: int) -> Tensor:
     [16000, 9600]
     """
     given = _as_vector(lengths, "relative lengths")
-    if len(given) and not given.is_floating_point():
+    if not given.is_floating_point() and len(given):
         raise LengthError(
             f"Expected relative lengths (floats from 0 to 1) but got integers, {_preview(given)}, "
             f"which look like counts. {_COUNTS_REMEDY}"
@@ -53,14 +53,15 @@ def to_relative(counts: Lengths, size: int) -> Tensor:
     [1.0, 0.5]
     """
     device = counts.device if isinstance(counts, Tensor) else "cpu"
-    dtype = torch.float32 if size <= _EXACT_UP_TO[torch.float32] else torch.float64
-    return (checked_counts(counts, size).double() / max(size, 1)).to(device, dtype)
+    is_narrow = torch.compiler.is_exporting() or size <= _EXACT_UP_TO[torch.float32]
+    dtype = torch.float32 if is_narrow else torch.float64
+    return (checked_counts(counts, size).double() / torch.sym_max(size, 1)).to(device, dtype)
 
 
 def checked_counts(counts: Lengths, size: int | None = None) -> Tensor:
     """Validate counts, against an axis of `size` steps if given; return them as host int64."""
     given = _as_vector(counts, "counts")
-    if len(given) and given.is_floating_point():
+    if given.is_floating_point() and len(given):
         raise LengthError(
             f"Expected counts (integers) but got floats, {_preview(given)}, which look like "
             f"relative lengths. {_RELATIVE_REMEDY}"

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn.functional import pad
 

@@ -82,7 +82,8 @@ def find_ties(stage: Stage, padded: PaddedData) -> dict[str, int]:
                 alike[name] = value.time_dim
         elif isinstance(value, Tensor) and value.ndim and len(value) == len(padded.data):
             axes = [axis for axis in range(1, value.ndim) if value.shape[axis] == padded.width]
-            alike.update({name: padded.time_dim if padded.time_dim in axes else a for a in axes})
+            if axes:
+                alike[name] = padded.time_dim if padded.time_dim in axes else axes[-1]
     if not alike:
         return {}
     rows, count = [int(padded.host_counts.argmax())] * 2, padded.width * 3 // 4

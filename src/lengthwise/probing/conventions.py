@@ -222,7 +222,7 @@ def returned_lengths(output: Any, batch_size: int) -> Tensor | None:
 def layout_of(padded: PaddedData) -> tuple[Hashable, ...]:
     """All that probing depends on: everything about a batch but its size, counts and values."""
     data = padded.data
-    others = tuple(size for axis, size in enumerate(data.shape) if 0 < axis != padded.time_dim)
+    others = tuple(int(n) for axis, n in enumerate(data.shape) if 0 < axis != padded.time_dim)
     return others, padded.time_dim, data.dtype, data.device.type
 
 

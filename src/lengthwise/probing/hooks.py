@@ -62,6 +62,14 @@ def hook_numbers(modules: Iterable[nn.Module]) -> list[int]:
     return [number for table in _tables(modules) for number in table]
 
 
+def others_hooks(modules: Sequence[nn.Module]) -> list[Any]:
+    """The hooks that these modules run, but for those that are known only to compute."""
+    tables = _tables(modules) + [
+        t for m in modules for t in (m._backward_hooks, m._backward_pre_hooks)
+    ]
+    return [hook for t in tables for hook in t.values() if not _source(hook).startswith(_NEEDED)]
+
+
 def _source(hook: Any) -> str:
     return str(getattr(getattr(hook, "func", hook), "__module__", ""))
 

@@ -5,7 +5,7 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
@@ -140,6 +140,17 @@ def without_modes() -> Any:
     return torch._C.DisableTorchFunction()
 
 
+@contextmanager
+def with_autograd() -> Iterator[None]:
+    """A block inside a custom operator in which gradients can be taken, as they can outside."""
+    keys = torch._C.DispatchKey
+    with ExitStack() as stack:
+        for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        stack.enter_context(torch.enable_grad())
+        yield
+
+
 def observed_call(
     module: nn.Module,
     run: Callable[..., Any],
@@ -174,7 +185,7 @@ def _wrapper(module: nn.Module, entry: str) -> Callable[..., Any]:
     run = module.forward if entry == "forward" else vars(module).get(entry) or module._call_impl
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             return run(*args, **kwargs)
         return observed_call(module, run, args, kwargs)
 

@@ -47,12 +47,25 @@ class Snapshot:
             for name, value in {**buffers, "training": training}.items():
                 setattr(module, name, value)
 
-    def lend(self) -> None:
+    def is_outdated(self) -> bool:
+        """Whether, since `lend`, a number, a buffer or the size of a container has changed."""
+        buffers = {id(saved["_buffers"]) for _, saved in self._tables if "_buffers" in saved}
+        return any(
+            table.get(name) is not old
+            and (
+                id(table) in buffers or (type(old) in (int, float, bool) and table.get(name) != old)
+            )
+            for table, saved in self._tables
+            for name, old in saved.items()
+        ) or any(type(old) is list and len(t[name]) != len(old) for t, name, old in self._mutable)
+
+    def lend(self, tensors: bool = True) -> None:
         """Restore, with copies of what can change in place: autograd may hold the originals."""
         self.restore()
         for table, name, value in self._mutable:
-            table[name] = value.clone() if isinstance(value, Tensor) else value.copy()
-        for module, _, buffers in self._scripted:
+            if tensors or not isinstance(value, Tensor):
+                table[name] = value.clone() if isinstance(value, Tensor) else value.copy()
+        for module, _, buffers in self._scripted if tensors else ():
             for name, value in buffers.items():
                 setattr(module, name, None if value is None else value.clone())
 

@@ -49,7 +49,10 @@ class RandomTempo(nn.Module):
         old = frames.host_counts
         factors = torch.empty(len(old), dtype=torch.float32).uniform_(*_STRETCH)
         new = torch.maximum((old * factors).long(), old.clamp(max=_FEWEST_FRAMES))
-        sources = torch.arange(int(new.max())) * old[:, None] // new[:, None]
+        # A compiled graph has one width for all counts.
+        most = int(frames.width * _STRETCH[1]) + 1
+        steps = torch.arange(most if torch.compiler.is_compiling() else int(new.max()))
+        sources = steps * old[:, None] // new[:, None]
         rows = torch.arange(len(old))[:, None]
         return frames.with_data(frames.data[rows, sources.clamp(max=frames.width - 1)], counts=new)
 

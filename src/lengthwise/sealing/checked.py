@@ -46,7 +46,7 @@ class CheckedProgram:
         earlier: "CheckedProgram | None",
     ) -> None:
         self._module, self._modes = module, {EVAL}
-        self._modes_run: set[Mode] = set()
+        self.modes_run: set[Mode] = set()
         self._half: torch.dtype | None = None
         with Sandbox(module, padded.data.device, all_ranks=True):
             self._convention = resolved(module, convention_for(padded, convention), padded)
@@ -188,8 +188,8 @@ class CheckedProgram:
             if not self._check(padded, [_copy(padded)]):
                 raise
         else:
-            has_run = (mode := self.program.mode) in self._modes_run
-            self._modes_run.add(mode)
+            has_run = (mode := self.program.mode) in self.modes_run
+            self.modes_run.add(mode)
             if ladder is None or not (new := calls - ladder.coverage[mode].calls):
                 return result
             batches = ladder.coverage[mode].samples(padded, is_new=True)

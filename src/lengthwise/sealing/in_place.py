@@ -3,16 +3,18 @@
 import inspect
 import warnings
 from collections.abc import Callable
-from functools import cached_property
 from types import CodeType
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
+from lengthwise.errors import SealError
 from lengthwise.padded import PaddedData
 from lengthwise.padded.data import require_padded
-from lengthwise.probing.arguments import Accompanied, Arguments
+from lengthwise.probing.arguments import Accompanied, sequences
 from lengthwise.probing.conventions import Convention, WithCounts, WithRelative
+from lengthwise.probing.observers import observed_call
 from lengthwise.probing.reachable import is_sealed
 from lengthwise.probing.threads import in_sandbox, in_seal, inside_seal
 from lengthwise.sealing.known_lengths import KnownLengths
@@ -26,14 +28,50 @@ _FRAMEWORKS = ("torch", "lightning", "pytorch_lightning")
 
 
 class _StandIn(Sealed):
-    """Runs one method of the original, for which it gets all arguments as one `PaddedData`."""
+    """Runs one method of the original. To observers, a call's arguments are one `PaddedData`."""
 
-    known: KnownLengths | None = None
+    def __init__(self, method: "Method") -> None:
+        module, name, options = method.module, method.__name__, method.options
+        super().__init__(module, Convention("tensor"))
+        self._fallback, self._check_every = options["fallback"], options["check_every"]
+        declared = options["declared"] if name == "forward" else None
+        self.reader = Reader(module, name, declared, options["time_dim"])
+        self.known: KnownLengths | None = None
+
+    def forward(self, padded: PaddedData) -> Any:  # type: ignore[override]
+        return observed_call(self, self._run, (padded,), {})
 
     def _answer(self, result: Result) -> Any:
-        if self.known:
+        if self.known and not torch.compiler.is_compiling():
             self.known.add(result.main)
         return result.whole
+
+    def _input(self, args: Any, kwargs: Any) -> PaddedData:
+        if args and isinstance(args[0], Accompanied):
+            return self._tied(args[0])
+        if (padded := self.reader.read(self.reader.named(args, kwargs), self.known)) is None:
+            raise SealError(f"Sealed {self.reader.title} got no lengths that it can read.")
+        return self._tied(padded)
+
+    def _eagerly(self, /, *args: Any, **kwargs: Any) -> Any:
+        method = inspect.unwrap(vars(self.original)[self.reader.method])
+        with inside_seal():
+            if getattr(self.original, "ignores_padding", False):
+                return self._answer(Result(*[method.unsealed(*args, **kwargs)] * 2))
+            padded = self.reader.read(call := self.reader.named(args, kwargs), self.known)
+        if padded is None:
+            if not (method.options.get("has_warned") or in_sandbox()) and looks_padded(call):
+                method.options["has_warned"] = True
+                warnings.warn(
+                    f"Sealed {self.reader.title} got a batch that looks padded, with no lengths, "
+                    "so it cannot be repaired. Pass its mask or lengths, or a PaddedData in place "
+                    "of the tensor.",
+                    stacklevel=4,
+                )
+            return method.unsealed(*args, **kwargs)
+        if not self.known and all(s.host_counts.tolist() == [s.width] for s in sequences(padded)):
+            return method.unrepaired(padded)  # one utterance alone is the truth
+        return self.forward(padded)
 
 
 class Method:
@@ -44,9 +82,10 @@ class Method:
         # What another library had put there.
         self.replaced = vars(module).get(name)
         self.__module__, self.__doc__ = self.unsealed.__module__, self.unsealed.__doc__
+        self._made: list[_StandIn] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_parts"}
+        return {**vars(self), "_made": []}
 
     @property
     def unsealed(self) -> Callable[..., Any]:
@@ -56,58 +95,35 @@ class Method:
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.unsealed)
 
-    @cached_property
-    def _parts(self) -> tuple[Reader, _StandIn]:
-        options, stand_in = self.options, _StandIn(self.module, Convention("tensor"))
-        stand_in._fallback, stand_in._check_every = options["fallback"], options["check_every"]
-        declared = options["declared"] if self.__name__ == "forward" else None
-        return Reader(self.module, self.__name__, declared, options["time_dim"]), stand_in
+    @property
+    def stand_in(self) -> _StandIn:
+        # In a list, so that it is not taken for a part of the module.
+        if not self._made:
+            self._made.append(_StandIn(self))
+        return self._made[0]
 
     @property
     def repairs(self) -> dict[str, str]:
         """By dotted name, each submodule's rung, as for `seal`."""
-        return self._parts[1].repairs
-
-    def use(self, known: KnownLengths | None) -> None:
-        """Look here for the counts of tensors that come without any."""
-        self._parts[1].known = known
+        return self.stand_in.repairs
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if in_seal() and not any(isinstance(v, PaddedData) for v in (*args, *kwargs.values())):
+        if torch.compiler.is_dynamo_compiling() and not self._made:
+            return torch.compiler.disable(self.__call__)(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling() or not in_seal():
+            return self.stand_in._dispatch(args, kwargs)
+        if not any(isinstance(each, PaddedData) for each in (*args, *kwargs.values())):
             return self.unsealed(*args, **kwargs)
-        (reader, stand_in), is_inner = self._parts, in_seal()
+        reader = self.stand_in.reader
+        return self.unrepaired(reader.read(reader.named(args, kwargs), None))
+
+    def unrepaired(self, padded: Any) -> Any:
+        """Make the call with plain tensors. A mask of unknown meaning is left out."""
+        ways = padded.arguments.ways
+        bare = {name: way.without_lengths() for name, way in ways.items() if way.kind == "mask"}
+        args, kwargs = padded.arguments.handed(bare)
         with inside_seal():
-            if getattr(self.module, "ignores_padding", False):
-                return stand_in._answer(Result(*[self.unsealed(*args, **kwargs)] * 2))
-            call = reader.named(args, kwargs)
-            padded = reader.read(call, None if is_inner else stand_in.known)
-        if not isinstance(padded, Accompanied):
-            self._warn_if_padded(call)
             return self.unsealed(*args, **kwargs)
-        if is_inner or (_is_alone(padded) and not stand_in.known):
-            # A mask of unknown meaning is left out, as the caller left it out.
-            ways = padded.arguments.ways
-            bare = {n: way.without_lengths() for n, way in ways.items() if way.kind == "mask"}
-            args, kwargs = padded.arguments.handed(bare)
-            with inside_seal():
-                return self.unsealed(*args, **kwargs)
-        stand_in.training = self.module.training
-        return stand_in.forward(padded)
-
-    def _warn_if_padded(self, call: Arguments) -> None:
-        if not self.options.get("has_warned") and not in_sandbox() and looks_padded(call):
-            self.options["has_warned"] = True
-            warnings.warn(
-                f"Sealed {self._parts[0].title} got a batch that looks padded, with no lengths, "
-                "so it cannot be repaired. Pass its mask or lengths, or a PaddedData in place of "
-                "the tensor.",
-                stacklevel=3,
-            )
-
-
-def _is_alone(padded: Accompanied) -> bool:
-    values = padded.arguments.values
-    return all(values[n].host_counts.tolist() == [values[n].width] for n in padded.arguments.ways)
 
 
 def _names_in(code: CodeType) -> set[str]:
@@ -158,7 +174,6 @@ def seal_(
     The lengths come from its own mask or lengths argument, be they relative or counts, or from
     arguments that are given as `PaddedData`. The padding of its main output holds zeros.
 
-    >>> import torch
     >>> norm = seal_(nn.GroupNorm(1, 1))
     >>> norm(PaddedData.from_counts(torch.tensor([[[1.0, 3, 0]]]), [2], time_dim=2)).data.round()
     tensor([[[-1.,  1.,  0.]]])
@@ -190,8 +205,7 @@ def seal_(
     for name in _entries(target):
         vars(target)[name] = Method(target, name, options)
     if example is not None:
-        reader, stand_in = vars(target)["forward"]._parts
-        stand_in._verify(reader.read(reader.named([require_padded(example, "seal_")], {}), None))
+        vars(target)["forward"].stand_in._verify(require_padded(example, "seal_"))
     return module
 
 

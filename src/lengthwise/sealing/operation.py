@@ -71,6 +71,8 @@ class Extent:
         return reduce(torch.logical_and, [self._mask(like, axis) for axis in axes])
 
     def _mask(self, like: Tensor, axis: int) -> Tensor:
+        if torch.compiler.is_compiling():  # a size may be a symbol, and the compiler merges them
+            return self.table(axis, torch.lt(*self.steps(axis, like)), like)
         shape = self.sizes.get(axis), like.ndim, self.batch_dim, axis
         if (key := (id(self.counts[axis]), like.device, shape)) not in self.masks:
             self.masks[key] = self.table(axis, torch.lt(*self.steps(axis, like)), like)

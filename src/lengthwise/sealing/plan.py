@@ -42,6 +42,7 @@ class Plan:
         branches: The comparisons that the module's Python makes with the sizes of those axes.
         called: The paths of the submodules that a pass calls.
         strided: The paths of those whose own code has a tensor that went through a stride.
+        unplaced: The slots that real passes have reached, and for which probing found no axes.
     """
 
     def __init__(
@@ -54,6 +55,7 @@ class Plan:
         self.module, self.convention, self.modules = module, convention, submodules(module)
         self.sound = {p for p, m in self.modules.items() if getattr(m, "ignores_padding", False)}
         self._functions = {"forward", *repaired}
+        self.unplaced: set[Slot] = set()
         self._explored: set[tuple[bool, int]] = set()
         self.output = output_map(module, convention, padded)
         if self.output.undetermined:
@@ -104,6 +106,12 @@ class Plan:
                     except Refusal:
                         continue
                 self._index(traces, prober)
+        if slot not in self._axes:
+            self.unplaced.add(slot)
+        return self._axes.get(slot)
+
+    def known(self, slot: Slot) -> Axes | None:
+        """The axes at a slot, as far as they have been found."""
         return self._axes.get(slot)
 
     def _index(self, traces: dict[int, Trace], prober: Prober) -> None:

@@ -160,9 +160,10 @@ class Program:
                 return self.alone(padded), set()
         pairs = zip(self.plans, sequences(padded), strict=True)
         extents = [Extents(plan, each, training) for plan, each in pairs]
-        repairing = Repairing(extents, rungs, training, self.refusal)
+        repairing = Repairing(extents, rungs, training, self.refusal, self.plans[0].watched())
         try:
-            returned = self.repaired(padded, repairing)
+            with uncompiled(), repairing.checkpoints_replayed():
+                returned = self.repaired(padded, repairing)
         finally:
             self.spanning |= repairing.spanning
         self.masked |= repairing.masked
@@ -173,7 +174,7 @@ class Program:
         given = map_sequences(_cleared_copy, padded)
         if not self.true_lengths:
             given = given.with_data(given.data, counts=torch.full_like(given._counts, given.width))
-        with inside_seal(), uncompiled(), repairing.checkpoints_replayed(), repairing.watching():
+        with inside_seal(), repairing.watching():
             return self.plans[0].convention.call(self.module, given)
 
     def result(self, returned: Any, padded: PaddedData, counts_of: Any) -> Result:

@@ -35,23 +35,26 @@ class Reader:
     def __init__(
         self, module: nn.Module, method: str, declared: Convention | None, time_dim: int | None
     ) -> None:
-        self._module, self._method, self._declared = module, method, declared
+        self._module, self.method, self._declared = module, method, declared
         self._function = module if method == "forward" else getattr(module, method)
         self._parameters = {each.name: each for each in parameters_of(self._function)}
         self._time_dim, self.title = time_dim, f"{describe(module)}.{method}"
         self._axes: dict[tuple[str, int], int] = {}
+        self._readings: dict[Hashable, Reading] = {}
         self._partners: dict[Hashable, dict[str, str]] = {}
 
     def named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
         """The call's arguments as they are, the main input first."""
         order = binding.positional_names(self._parameters.values(), len(args))[: len(args)]
         values = {**dict(zip(order, args, strict=True)), **kwargs}
-        first = [*order, *self._parameters][:1] + [getattr(self._module, "main_input_name", "")]
+        first = *[*order, *self._parameters][:1], getattr(self._module, "main_input_name", "")
         values = {name: values[name] for name in first if values.get(name) is not None} | values
-        return Arguments(values, tuple(order), {}, method=self._method)
+        return Arguments(values, tuple(order), {}, method=self.method)
 
     def read(self, call: Arguments, known: KnownLengths | None) -> PaddedData | None:
         """The leading sequence in the company of the rest; None if no lengths are to be found."""
+        if torch.compiler.is_compiling():
+            return None if known else self._read_as_before(call)
         values, ways = dict(call.values), {}
         for name, argument in self._lengths_names(call.values).items():
             value, given = call.values[name], call.values.get(argument)
@@ -73,6 +76,22 @@ class Reader:
             if found:
                 values[name], self._axes[name, found.data.ndim] = found, found.time_dim
                 ways[name] = way or self._unsaid(name, call, given is not None)
+        self._readings[_form_of(call)] = {n: (w, values[n].time_dim) for n, w in ways.items()}
+        return self.assembled(call, values, ways) if ways else None
+
+    def _read_as_before(self, call: Arguments) -> PaddedData | None:
+        """Traced tensors have no values, so go by the latest real call of the same form."""
+        values, ways = dict(call.values), {}
+        for name, (way, axis) in self._readings.get(_form_of(call), {}).items():
+            value, given, ways[name] = values[name], values.get(way.argument or ""), way
+            if isinstance(value, PaddedData):
+                continue
+            if not isinstance(given, Tensor):
+                return None
+            if way.kind == "relative":
+                values[name] = PaddedData(value, given.flatten(), axis)
+            else:
+                values[name] = PaddedData.from_counts(value, counts_in(way, given), axis)
         return self.assembled(call, values, ways) if ways else None
 
     def assembled(
@@ -141,8 +160,8 @@ class Reader:
             return None  # a mask for something else
         raise LengthError(
             f"{self.title} got an `{way.argument}` that does not keep the first steps of each row "
-            f"of `{name}` and hide the rest. A sealed module needs padding on the right, and a mask "
-            "of zeros and ones."
+            f"of `{name}` and hide the rest. A sealed module needs padding on the right, and a "
+            "mask of zeros and ones."
         )
 
     def _axis(self, call: Arguments, name: str, way: Convention, given: Tensor) -> int | None:
@@ -211,6 +230,14 @@ def looks_padded(call: Arguments) -> bool:
     ends = [data.movedim(axis, 1) for axis in range(1, data.ndim) if data.shape[axis] > 2]
     flat = [(each[:, -1] == each[:, -2]).reshape(len(data), -1).all(1) for each in ends]
     return any(each.any() for each in flat)
+
+
+def _form_of(call: Arguments) -> Hashable:
+    forms = [
+        (n, v.ndim, v.dtype) if isinstance(v, Tensor) else (n, type(v))
+        for n, v in call.values.items()
+    ]
+    return tuple(forms)
 
 
 def _is_batch(value: object) -> bool:

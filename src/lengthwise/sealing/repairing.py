@@ -43,6 +43,7 @@ class Repairing(Observer):
         rungs: By path, the rung of each submodule that is not simply masked.
         training: Whether the pass is in training mode.
         refuse: Makes the error for a submodule that cannot run alone, from its path and the cause.
+        watched: By path, the submodules to tell apart.
 
     Attributes:
         masked: The paths of the submodules in whose own code something was repaired.
@@ -55,9 +56,10 @@ class Repairing(Observer):
         rungs: Mapping[str, str],
         training: bool,
         refuse: Callable[[str, str], SealError],
+        watched: Mapping[str, nn.Module],
     ) -> None:
         plan, self._extents = extents[0].plan, extents
-        super().__init__(plan.watched())
+        super().__init__(watched)
         self._plan, self._rungs, self._training, self._refuse = plan, rungs, training, refuse
         self._counts = extents[0].counts
         self._is_repairing = True

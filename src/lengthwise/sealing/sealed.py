@@ -1,58 +1,36 @@
 """The module that `seal` returns."""
 
 import warnings
-from collections import defaultdict
-from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from lengthwise.errors import ConfigError, LengthError, SealError
 from lengthwise.nn.functional import is_recomputing
 from lengthwise.padded import PaddedData
 from lengthwise.padded.data import require_padded
-from lengthwise.probing.arguments import Accompanied, outline
+from lengthwise.probing.arguments import Accompanied, leading, outline, sequences
 from lengthwise.probing.binding import bind, find_ties, require_ties, with_ties
 from lengthwise.probing.conventions import Convention, Function, Stage, describe, unwrap
 from lengthwise.probing.observers import observed_call
-from lengthwise.probing.settings import Settings
 from lengthwise.probing.threads import in_sandbox, inside_seal, serving
+from lengthwise.sealing.attempts import Attempts
 from lengthwise.sealing.checked import CheckedProgram
 from lengthwise.sealing.program import Program
 from lengthwise.sealing.results import Result
+from lengthwise.sealing.traced import traced_pass
+from lengthwise.tracking.exported import (
+    assert_counts,
+    exported_counts,
+    is_exporting,
+    refuse_tracing,
+)
 
 CHECK_EVERY = 100
-_MOST_VALUES = 4
-
-
-class _Attempts:
-    """The programs found so far. They refer to the original's submodules, so a copy starts anew."""
-
-    def __init__(self) -> None:
-        self.by_layout: dict[Hashable, CheckedProgram] = {}
-        self.latest: CheckedProgram | None = None
-        self.settings: Settings | None = None
-        self.batches = 0
-        self.has_new_weights = False
-        self.announced: set[str | None] = set()
-        self.ties: dict[Hashable, dict[str, int]] = {}
-        self._numbers: dict[str, set[float]] = defaultdict(set)
-
-    def layout(self, padded: PaddedData) -> Hashable:
-        """What a program is for. A number that keeps changing is a step or a rate, and no part."""
-        structure, numbers = outline(padded)
-        for path, number in numbers.items():
-            if len(self._numbers[path]) <= _MOST_VALUES:
-                self._numbers[path].add(number)
-        return structure, *[
-            (path, number if len(self._numbers[path]) <= _MOST_VALUES else None)
-            for path, number in numbers.items()
-        ]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Attempts, ()
+# Pickles of the first release name it so.
+_Attempts = Attempts
 
 
 class Sealed(nn.Module):
@@ -71,7 +49,7 @@ class Sealed(nn.Module):
         vars(self)["original"] = module
         self.training = module.training
         self._convention = convention
-        self._attempts = _Attempts()
+        self._attempts = Attempts()
 
     @property
     def repairs(self) -> dict[str, str]:
@@ -84,60 +62,107 @@ class Sealed(nn.Module):
 
     def forward(self, padded: PaddedData, *args: Any, **kwargs: Any) -> Any:
         """The module's main output with exact counts; a plain tensor if it pools time away."""
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._run)(padded, *args, **kwargs)
-        return observed_call(self, self._run, (padded, *args), kwargs)
+        return self._dispatch((padded, *args), kwargs)
 
-    def _bound(self, padded: PaddedData, args: Any, kwargs: Any) -> PaddedData:
-        padded = require_padded(padded, "A sealed module")
-        padded = bind(self.original, self._convention, padded, args, kwargs)
+    def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not torch.compiler.is_compiling():
+            refuse_tracing(self.original)
+            return self._eagerly(*args, **kwargs)
+        if is_exporting(self.original):
+            padded, checked = self._traced(args, kwargs, None)
+            result, least = traced_pass(checked.program, padded, exported_counts)
+            for each, count in zip(sequences(padded), least, strict=True):
+                assert_counts(each.host_counts, count, describe(self.original))
+            return self._answer(result)
+        if token := self._attempts.tokens[self.original.training]:
+            from lengthwise.sealing.compiled import compiled_call
+
+            return compiled_call(self._attempts, token, args, kwargs)
+        return torch.compiler.disable(self._eagerly)(*args, **kwargs)
+
+    def _eagerly(self, /, *args: Any, **kwargs: Any) -> Any:
+        return observed_call(self, self._run, args, kwargs)
+
+    def _input(self, args: Any, kwargs: Any) -> PaddedData:
+        """The call's first sequence, in the company of its other arguments."""
+        padded = require_padded(args[0], "A sealed module")
+        return self._tied(bind(self.original, self._convention, padded, args[1:], kwargs))
+
+    def _tied(self, padded: PaddedData) -> PaddedData:
         if not isinstance(padded, Accompanied):
             return padded
         known, structure = self._attempts.ties, outline(padded)[0]
+        if torch.compiler.is_compiling():
+            return with_ties(padded, known.get(structure, {}))
         if structure not in known:
             known[structure] = find_ties(self.original, padded)
-        if not torch.compiler.is_compiling():
-            require_ties(padded, known[structure], describe(self.original))
+        require_ties(padded, known[structure], describe(self.original))
         return with_ties(padded, known[structure])
+
+    def _traced(
+        self, args: Any, kwargs: Any, counts: Tensor | None
+    ) -> tuple[PaddedData, CheckedProgram]:
+        """The input of a traced call, with each sequence's `counts` if given, and its program."""
+        known, padded = self._attempts, self._input(args, kwargs)
+        if counts is None:
+            known.refresh(self.original)
+        checked = known.by_layout.get(known.layout(padded))
+        if checked is None or checked.program.mode not in checked.modes_run:
+            raise SealError(
+                f"Sealed {describe(self.original)} has not run on such an input in its present "
+                "mode. Run it on one batch first, or use lengthwise.export."
+            )
+        for at, own in enumerate([] if counts is None else counts):
+            each = sequences(padded)[at]
+            padded = leading(each.with_data(each.data, counts=own))
+        return padded, checked
 
     def _answer(self, result: Result) -> Any:
         return result.main
 
-    def _verify(self, example: PaddedData) -> None:
+    def _verify(self, *args: Any) -> None:
         """Find and check the repairs now, on this batch."""
         with serving(self), inside_seal():
-            self._prepared(self._bound(example, (), {}))
+            self._prepared(self._input(args, {}))
 
-    def _run(self, padded: PaddedData, /, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, /, *args: Any, **kwargs: Any) -> Any:
         known = self._attempts
         with serving(self), inside_seal():
-            padded = self._bound(padded, args, kwargs)
+            padded = self._input(args, kwargs)
             if is_recomputing() and (checked := known.by_layout.get(known.layout(padded))):
                 return checked.program(padded)
-            periodic = None
-            if self._check_every and not in_sandbox():
-                known.batches += 1
-                turn, phase = divmod(known.batches, self._check_every)
-                periodic = None if phase and not known.has_new_weights else turn
-                known.has_new_weights = False
-            while True:
-                if result := self._prepared(padded, periodic).attempt(padded):
-                    return self._answer(result)
+            periodic, result = self._periodic(), None
+            while result is None:
+                checked = self._prepared(padded, periodic)
+                modes = len(checked.modes_run)
+                result = checked.attempt(padded)
+                if len(checked.modes_run) > modes:
+                    known.offer(self)
+            return self._answer(result)
+
+    def _periodic(self) -> int | None:
+        """Count this batch. If a periodic check is due, its turn."""
+        known = self._attempts
+        if not self._check_every or in_sandbox():
+            return None
+        known.batches += 1
+        turn, phase = divmod(known.batches, self._check_every)
+        is_due, known.has_new_weights = not phase or known.has_new_weights, False
+        return turn if is_due else None
 
     def _prepared(self, padded: PaddedData, periodic: int | None = None) -> CheckedProgram:
-        known, layout, outdated = self._attempts, self._attempts.layout(padded), None
+        known, layout = self._attempts, self._attempts.layout(padded)
         if not len(padded.data):
             raise LengthError("A sealed module got a batch with no utterance.")
         if not known.latest and any(map(is_lazy, self.parameters())):
             raise SealError(f"{describe(self.original)} has lazy parameters. Run it once first.")
-        settings = known.settings = known.settings or Settings(self.original)
-        if settings.changed():
-            outdated, known.by_layout = known.by_layout.get(layout), {}
+        known.refresh(self.original)
         if (checked := known.by_layout.get(layout)) is None or not checked.has_same_hooks(padded):
             checked = CheckedProgram(self.original, self._convention, padded, known.latest)
+            outdated, known.outdated = known.outdated.get(layout), {}
             known.by_layout[layout] = checked
-            if outdated and _outline(outdated.program) == _outline(checked.program):
-                settings.had_no_effect()
+            if known.settings and outdated and _outline(outdated) == _outline(checked):
+                known.settings.had_no_effect()
         known.latest = checked
         checked.prepare(padded, periodic)
         self._announce(checked.program)
@@ -193,7 +218,8 @@ class Sealed(nn.Module):
         return describe(self.original)
 
 
-def _outline(program: Program) -> object:
+def _outline(checked: CheckedProgram) -> object:
+    program = checked.program
     return repr(program.outputs), [plan.formulas for plan in program.plans], program.rungs
 
 

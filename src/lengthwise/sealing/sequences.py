@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from lengthwise.sealing.operation import Extent, Operation, Repair
+from lengthwise.nn.recurrence_op import traced_recurrence
+from lengthwise.sealing.operation import Extent, Operation, Repair, Unrepairable
 from lengthwise.tracking.recording import RECURRENT, is_packed
 
 
@@ -18,6 +19,10 @@ def recurrent(operation: Operation) -> Any:
     if not extent.padded([axis]) or extent.batch_dim != 1 - axis:
         return operation.run()
     counts = extent.counts[axis].clamp(min=1)
+    if torch.compiler.is_compiling():
+        if operation.name not in ("lstm", "gru") or state[0].shape[-1] != state[-1].shape[-1]:
+            raise Unrepairable("only an LSTM or a GRU without projections has a traced form")
+        return traced_recurrence(operation.args, counts)
     packed = pack_padded_sequence(tensor, counts, batch_first, enforce_sorted=False)
     order = packed.sorted_indices
     state = state[:, order] if isinstance(state, Tensor) else [part[:, order] for part in state]

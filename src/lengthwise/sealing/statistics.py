@@ -108,9 +108,12 @@ def mean(operation: Operation) -> Any:
         return operation.run()
     (extent, dims), tensor = found, operation.input
     mask = extent.mask(tensor, extent.padded(dims))
-    real = mask.sum(dims, keepdim=True).clamp(min=1) / torch.tensor(
-        math.prod(mask.shape[axis] for axis in dims), dtype=torch.float32, device=mask.device
+    real = (
+        mask.sum(dims, keepdim=True)
+        .clamp(min=1)
+        .to(torch.promote_types(tensor.real.dtype, torch.float32))
     )
+    real = real / math.prod([mask.shape[axis] for axis in dims])
     diluted = operation.run(torch.where(mask, tensor, 0))
     return (diluted / (real if diluted.ndim == real.ndim else real.squeeze(dims))).to(diluted.dtype)
 

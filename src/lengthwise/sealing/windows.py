@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lengthwise.nn.functional import moments
 from lengthwise.padded.padding import edge_sources
 from lengthwise.sealing.operation import Extent, Operation, Repair
 from lengthwise.tracking.recording import CONVOLUTIONS
@@ -49,6 +50,22 @@ def alone(operation: Operation) -> Any:
     return operation.run_alone(extent) if extent and extent.padded() else operation.run()
 
 
+def adaptive_pool(operation: Operation) -> Any:
+    """Down to one step, it is a mean or a maximum."""
+    extent, size, rank = (
+        operation.extent(),
+        operation.get(1, "output_size"),
+        int(operation.name[-2]),
+    )
+    is_whole = all(each == 1 for each in (size if isinstance(size, tuple | list) else [size]))
+    if not (is_whole and extent and extent.padded()) or operation.get(2, "return_indices"):
+        return alone(operation)
+    tensor, dims = operation.input, list(range(-rank, 0))
+    if "max" in operation.name:
+        return extent.filled(tensor, extent.padded(), -torch.inf).amax(dims, keepdim=True)
+    return moments(tensor, extent.mask(tensor, extent.padded()), dims).mean.to(tensor.dtype)
+
+
 def interpolate(operation: Operation) -> Any:
     extent, output = operation.extent(), operation.output_extent()
     if extent is None or output is None or not (extent.padded() or output.padded()):
@@ -66,7 +83,7 @@ def interpolate(operation: Operation) -> Any:
 
 def pad(operation: Operation) -> Any:
     tensor, extent, output = operation.input, operation.extent(), operation.output_extent()
-    amounts = [int(amount) for amount in operation.get(1, "pad")]
+    amounts = [n.item() if isinstance(n, Tensor) else n for n in operation.get(1, "pad")]
     mode = operation.get(2, "mode", default="constant")
     for pair in range(len(amounts) // 2):
         axis, (left, right) = tensor.ndim - 1 - pair, amounts[2 * pair : 2 * pair + 2]
@@ -83,7 +100,7 @@ def pad(operation: Operation) -> Any:
 
 def _reaches_past_end(extent: Extent, output: Extent | None, axis: int, left: int) -> bool:
     # Not read off the amount: padding up to a multiple may be 0 for the batch and more alone.
-    if output is None or axis not in output.counts:
+    if output is None or axis not in output.counts or torch.compiler.is_compiling():
         return True
     return bool((output.counts[axis] > extent.counts[axis] + left).any())
 
@@ -120,7 +137,7 @@ REPAIRS: dict[str, Repair] = {
     **{f"max_pool{rank}d{end}": max_pool for rank in _RANKS for end in ("", "_with_indices")},
     **{f"avg_pool{rank}d": average_pool for rank in _RANKS},
     **{f"lp_pool{rank}d": alone for rank in _RANKS},
-    **{f"adaptive_{kind}_pool{rank}d": alone for kind in ("avg", "max") for rank in _RANKS},
+    **{f"adaptive_{kind}_pool{rank}d": adaptive_pool for kind in ("avg", "max") for rank in _RANKS},
     "unfold": cleared,
     "interpolate": interpolate,
     "pad": pad,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
@@ -11,12 +11,10 @@ from torch import nn
 from lengthwise.errors import LengthError
 from lengthwise.padded import PaddedData
 from lengthwise.padded.data import require_padded
-from lengthwise.probing.conventions import (
-    Function,
-    Stage,
-    unwrap,
-)
+from lengthwise.probing.call import autocast_type
+from lengthwise.probing.conventions import Function, Stage, layout_of, unwrap
 from lengthwise.probing.threads import serving
+from lengthwise.tracking.exported import is_exporting, refuse_tracing
 from lengthwise.tracking.link import Link
 
 
@@ -92,25 +90,28 @@ class Chain(nn.Sequential):
     def forward(self, padded: PaddedData) -> Any:
         """Run the stages. The result has exact counts, and relative lengths derived from them."""
         links = {name: self._link(name) for name in list(self._modules)}
+        padded = require_padded(padded, "Chain")
+        occasion = *layout_of(padded), autocast_type(padded.data.device)
         if not torch.compiler.is_compiling():
+            refuse_tracing(self)
             with serving(self):
-                return self._run(padded, links)
-        if any(link.awaits_probing for link in links.values()):
+                return self._run(padded, links, occasion)
+        is_new = any(link.is_probed and occasion not in link.occasions for link in links.values())
+        if not is_exporting(self) and is_new:
             # Probing in mid-loop would make the compiler give up on this method for good.
-            return torch.compiler.disable(self._run)(padded, links)
-        return self._run(padded, links)
+            return torch.compiler.disable(self._run)(padded, links, occasion)
+        return self._run(padded, links, occasion)
 
     @staticmethod
-    def _run(padded: PaddedData, links: dict[str, Link]) -> Any:
-        value: Any = require_padded(padded, "Chain")
+    def _run(value: Any, links: dict[str, Link], occasion: Hashable) -> Any:
         batch_dim = 0
         for name, link in links.items():
             if isinstance(value, PaddedData):
                 value, batch_dim = link.run(value, batch_dim, name)
             else:
                 value = link.module(value)
-            if link.awaits_probing:
-                link.awaits_probing = False
+            if link.is_probed and not torch.compiler.is_compiling():
+                link.occasions[occasion] = None
         if batch_dim:
             raise LengthError(
                 f"The chain ends with the batch on axis {batch_dim}, and a PaddedData has it "

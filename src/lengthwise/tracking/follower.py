@@ -4,17 +4,19 @@ import itertools
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lengthwise.errors import LengthError
 from lengthwise.probing.conventions import Convention, Stage
 from lengthwise.probing.settings import Settings
 from lengthwise.tracking.probe_search import NotDetermined
 from lengthwise.tracking.prober import Prober
 from lengthwise.tracking.stage_map import StageMap
 
-_by_handle: "weakref.WeakValueDictionary[int, Follower]" = weakref.WeakValueDictionary()
+_by_handle: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _handles = itertools.count()
 
 
@@ -35,8 +37,7 @@ class Follower:
         self._settings = Settings(self.stage, hooks=True)
         first = self.current_map()
         self.time_dim, self.batch_dim, self.rank = first.time_dim, first.batch_dim, first.rank
-        self.handle = next(_handles)
-        _by_handle[self.handle] = self
+        self.handle = new_handle(self)
 
     def current_map(self) -> StageMap:
         """The map for the mode that the stage is in, and for its present settings."""
@@ -44,6 +45,8 @@ class Follower:
         if self._settings.changed():
             outdated, self._maps = self._maps.get(training), {}
         if (found := self._maps.get(training)) is None:
+            if torch.compiler.is_exporting():
+                raise not_run_yet(self.name)
             axes = self.example_time_dim, self.example_batch_dim
             prober = Prober(self.target, self.convention, self.example, *axes)
             found = self._maps[training] = StageMap(prober, self.name)
@@ -61,6 +64,19 @@ class Follower:
             # Old probes disagree with new ones: perhaps a setting that is no attribute changed.
             self._maps = {}
         return torch.from_numpy(self.current_map().follow(counts.numpy(), width, size, ids))
+
+
+def not_run_yet(name: str) -> LengthError:
+    return LengthError(
+        f"{name} has not run on such an input in its present mode, so its counts are not known. "
+        "Run it on one batch first, or use lengthwise.export."
+    )
+
+
+def new_handle(follower: Any) -> int:
+    """The number by which compiled code finds something that has a `follow`, while that lives."""
+    _by_handle[handle := next(_handles)] = follower
+    return handle
 
 
 # To the compiler this is one opaque node, so the checks run on every batch with no graph break.

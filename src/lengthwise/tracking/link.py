@@ -19,7 +19,8 @@ from lengthwise.probing.conventions import (
     returned_lengths,
 )
 from lengthwise.probing.masks import resolved
-from lengthwise.tracking.follower import Follower, follow_compiled
+from lengthwise.tracking.exported import exported_counts
+from lengthwise.tracking.follower import Follower, follow_compiled, not_run_yet
 
 _MOST_LAYOUTS = 16
 # By axis of a batch of frames, the layers of torch that look for features there.
@@ -38,7 +39,9 @@ class Link:
         self.followers: dict[Hashable, Follower] = {}
         self._batch_first = _batch_first(module)
         # A stage that answers for its own counts is not probed, but a chain within may be.
-        self.awaits_probing = convention.kind != "padded" or isinstance(module, nn.Sequential)
+        self.is_probed = convention.kind != "padded" or isinstance(module, nn.Sequential)
+        # The kinds of input on which its chain has run it.
+        self.occasions: dict[Hashable, None] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         # What probing found refers to the original module; a copy finds its own.
@@ -74,7 +77,7 @@ class Link:
         if output.ndim != follower.rank:
             given = padded.host_counts.numpy()
             output = follower.current_map().unsqueezed(output, given, padded.ids)
-        counts = self._stated_counts(returned, output, follower, len(padded.data))
+        counts = self._stated_counts(returned, output, follower, padded.data.shape[0])
         if counts is None:
             counts = self._counts(follower, padded, output.shape[follower.time_dim])
         time_dim = follower.time_dim + (follower.time_dim < follower.batch_dim)
@@ -95,6 +98,8 @@ class Link:
 
     def _counts(self, follower: Follower, padded: PaddedData, size: int) -> Tensor | None:
         """The output's counts; None if they are the input's."""
+        if torch.compiler.is_exporting():
+            return exported_counts(follower.current_map(), padded, size)
         if torch.compiler.is_compiling():
             return follow_compiled(padded.host_counts, padded.width, size, follower.handle)
         if follower.current_map().keeps_counts(padded.width, size):
@@ -117,6 +122,8 @@ class Link:
     def _follower(self, padded: PaddedData, batch_dim: int, name: str) -> Follower:
         key = (*layout_of(padded), batch_dim, torch.get_default_dtype())
         if key not in self.followers:
+            if torch.compiler.is_exporting():
+                raise not_run_yet(self._title(name))
             add = torch.compiler.disable(self._add) if torch.compiler.is_compiling() else self._add
             add(key, padded, batch_dim, name)
         return self.followers[key]

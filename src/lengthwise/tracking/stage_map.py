@@ -30,7 +30,7 @@ class StageMap:
 
     def __init__(self, prober: Prober, name: str) -> None:
         self._prober = prober
-        self._name = name
+        self.name = name
         self._rule: Derivation | None = None
         self._answers: dict[int, int] = {}
         self.undetermined: NotDetermined | None = None
@@ -60,14 +60,14 @@ class StageMap:
                 yield
         except Refusal as refusal:
             raise LengthError(
-                f"{self._name} does not run on its input, with time on axis "
+                f"{self.name} does not run on its input, with time on axis "
                 f"{self._prober.time_dim}, at any length: {refusal}"
             ) from refusal
         except LengthError as error:
             raise self._no_map(error) from None
 
     def _no_map(self, reason: LengthError) -> LengthError:
-        return type(reason)(f"{self._name} has no exact length map: {reason}.")
+        return type(reason)(f"{self.name} has no exact length map: {reason}.")
 
     def _establish(self, reach: int) -> None:
         if self.time_dim is None:
@@ -116,12 +116,24 @@ class StageMap:
             return []
         return counts[self._apply(counts, None) != self._rule.formula(counts)].tolist()
 
+    def exact_formula(self) -> Formula:
+        """The formula, for a program that cannot ask the module. See `doubts`."""
+        self.require_map()
+        if self._rule is None:
+            raise LengthError(f"{self.name} cannot be exported: no formula gives its counts.")
+        return self._rule.formula
+
+    def doubts(self, counts: Counts) -> Counts:
+        """Those of these counts for which only the module can say that the formula holds."""
+        assert self._rule is not None
+        return counts[self._rule.unsure(counts) | self._exceptions.among(counts)]
+
     def require_map(self) -> None:
         """Raise unless the output has counts that follow from the input's."""
         if self.undetermined is not None:
             raise self._no_map(self.undetermined)
         if self.time_dim is None:
-            raise LengthError(f"{self._name} pools time away, so its output has no counts.")
+            raise LengthError(f"{self.name} pools time away, so its output has no counts.")
 
     def _learn(self, length: int, size: int) -> None:
         """Take in that the module gave `size` for `length`; refit if that is news or far out."""
@@ -162,13 +174,13 @@ class StageMap:
         short = counts < self.min_length
         if short.any() and len(self.search.traces) == 1:
             raise LengthError(
-                f"{self._name} accepts only {self.min_length} steps on axis "
+                f"{self.name} accepts only {self.min_length} steps on axis "
                 f"{self._prober.time_dim}, so it does not take that axis for time. Transpose the "
                 "data before it, give the PaddedData the right time_dim, or pad to that size."
             )
         if short.any() and not (self.min_length == 1 and self._keeps_empty()):
             raise LengthError(
-                f"{self._name} needs at least {self.min_length} steps, but got "
+                f"{self.name} needs at least {self.min_length} steps, but got "
                 f"{', '.join(map(str, counts[short][:5]))} for "
                 f"{name_utterances(np.flatnonzero(short).tolist(), ids)}. Leave out such short "
                 "utterances (min_duration in the data module), or pad them before this stage."
@@ -180,7 +192,7 @@ class StageMap:
         if len(counts) == 1 and output.ndim == self.rank - 1:
             return output.unsqueeze(self.batch_dim)
         raise LengthError(
-            f"{self._name} gave shape {tuple(output.shape)}, where other inputs give {self.rank} "
+            f"{self.name} gave shape {tuple(output.shape)}, where other inputs give {self.rank} "
             "axes. Have it keep its axes at every length and batch size."
         )
 
@@ -193,7 +205,7 @@ class StageMap:
             self._first_shape = self._prober.run(self.min_length).output
         if not self._is_first_shape(output):
             raise LengthError(
-                f"{self._name} gave shape {self._first_shape} for short inputs, as if it pooled "
+                f"{self.name} gave shape {self._first_shape} for short inputs, as if it pooled "
                 f"time away, and now {tuple(output.shape)}. Make the padding to a minimum size a "
                 "stage of its own."
             )
@@ -222,7 +234,7 @@ class StageMap:
         if refused is not None:
             position = np.flatnonzero(counts == refused[0])[:1].tolist()
             raise LengthError(
-                f"{self._name} does not accept {name_utterances(position, ids)} alone, with its "
+                f"{self.name} does not accept {name_utterances(position, ids)} alone, with its "
                 f"{refused[0]} steps on axis {self._prober.time_dim} ({refused[1]}). Check that "
                 "the stage expects time on that axis, and make it accept every length."
             )
@@ -231,5 +243,5 @@ class StageMap:
     def __repr__(self) -> str:
         if self.time_dim is None:
             return "n -> no time axis"
-        rule = self._formula or f"what {self._name} returns for n, asked once for each length"
+        rule = self._formula or f"what {self.name} returns for n, asked once for each length"
         return f"n -> {rule}, for n >= {self.min_length}"

@@ -1,0 +1,173 @@
+"""A sealed module under `torch.compile`. Importing this imports the compiler.
+
+The compiler cannot follow the observers of a pass, so it is handed the pass as one function, to be
+run once on fake tensors. A guard of ours says when that graph is out of date, and one opaque
+operator in it makes the checks that depend on each batch's counts.
+"""
+
+import itertools
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+from torch.utils import _pytree as pytree
+
+from lengthwise.errors import SealError
+from lengthwise.padded import PaddedData
+from lengthwise.probing.arguments import method_of, sequences
+from lengthwise.probing.guards import add_guard
+from lengthwise.probing.hooks import hook_numbers, others_hooks
+from lengthwise.probing.observers import with_autograd
+from lengthwise.probing.threads import inside_seal, serving
+from lengthwise.sealing.attempts import Attempts
+from lengthwise.sealing.checked import CheckedProgram
+from lengthwise.sealing.traced import traced_pass
+from lengthwise.tracking.follower import follow_compiled, new_handle
+from lengthwise.tracking.stage_map import StageMap
+
+_graphs: "weakref.WeakValueDictionary[int, _Graph]" = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+# The compiler passes on any constant but None.
+_NONE = "lengthwise: None"
+_PADDED = "lengthwise: PaddedData"
+
+
+def _plain(value: Any) -> Any:
+    """A `PaddedData` goes without its ids, which are no constant."""
+    if not isinstance(value, PaddedData):
+        return _NONE if value is None else value
+    return {_PADDED: (value.data, value._counts, value.time_dim, value.is_filler)}
+
+
+def _is_padded(value: Any) -> bool:
+    return type(value) is dict and _PADDED in value
+
+
+def _padded(value: Any, like: PaddedData | None = None) -> Any:
+    if not _is_padded(value):
+        return None if isinstance(value, str) and value == _NONE else value
+    data, counts, time_dim, is_filler = value[_PADDED]
+    if like is not None:
+        return like.with_data(data, counts=counts, time_dim=time_dim)
+    return PaddedData.from_counts(data, counts, time_dim)._as_filler(is_filler)
+
+
+def _restored(call: Any) -> tuple[list[Any], dict[str, Any]]:
+    return [*map(_padded, call[0])], {name: _padded(value) for name, value in call[1].items()}
+
+
+def compiled_call(known: Attempts, token: str, args: Any, kwargs: Any) -> Any:
+    """The part that the compiler reads."""
+    weights = [each for table in known.tables for each in table.values() if each is not None]
+    call = [_plain(each) for each in args], {name: _plain(each) for name, each in kwargs.items()}
+    given = [each for each in (*args, *kwargs.values()) if isinstance(each, PaddedData)]
+    return _padded(_whole(token, weights, call), *given[:1])
+
+
+@torch._dynamo.nonstrict_trace
+def _whole(token: str, weights: list[Any], call: Any) -> Any:
+    return _run(token, weights, call)
+
+
+@torch.compiler.disable
+def _run(token: str, weights: list[Any], call: Any) -> Any:
+    sealed, (args, kwargs) = Attempts.owners[token], _restored(call)
+    # Real tensors come after a graph break, or from a backend that runs the graph as it is.
+    if not any(map(is_fake, pytree.tree_leaves(call))):
+        return _plain(sealed._eagerly(*args, **kwargs))
+    known, leaves = sealed._attempts, pytree.tree_leaves(call)
+    padded, checked = sealed._traced(args, kwargs, None)
+    # The hooks of a module that was sealed in place run around all this.
+    inner = [m for path, m in checked.program.modules.items() if path or not method_of(padded)]
+    if others_hooks(inner):
+        raise SealError("The hooks on its submodules would run only once.")
+    graph = _Graph(sealed, checked, known.layout(padded), *pytree.tree_flatten(call))
+    add_guard(graph.is_current, "the sealed module's settings, modes, hooks and repairs")
+    tensors = [each.detach() for each in leaves if isinstance(each, Tensor)]
+    counts = _check(graph.number, padded.host_counts, tensors, len(sequences(padded)))
+    places = [(t, name, t[name]) for t in known.tables for name in t if t[name] is not None]
+    try:
+        for (table, name, _), weight in zip(places, weights, strict=True):
+            table[name] = weight
+        padded = sealed._traced(args, kwargs, counts)[0]
+        result, graph.least = traced_pass(checked.program, padded, graph.follow_in_graph)
+    finally:
+        for table, name, weight in places:
+            table[name] = weight
+    return _plain(sealed._answer(result))
+
+
+@dataclass(eq=False)
+class _Graph:
+    """What one graph was traced for."""
+
+    sealed: Any
+    checked: CheckedProgram
+    layout: Any
+    leaves: list[Any]
+    spec: Any
+
+    def __post_init__(self) -> None:
+        if any(isinstance(each, torch.SymInt | torch.SymFloat) for each in self.leaves):
+            raise SealError("A number among its arguments changes from call to call.")
+        self.leaves = [Tensor if isinstance(each, Tensor) else each for each in self.leaves]
+        self.number, self.least, self._state = next(_numbers), [0], self._present()
+        self._followers: list[_Follower] = []
+        _graphs[self.number] = self
+        self.sealed._attempts.graphs.append(self)
+        self.sealed = weakref.proxy(self.sealed)
+
+    def _present(self) -> tuple[Any, ...]:
+        program = self.checked.program
+        return program.rungs, program.mode, hook_numbers(program.modules.values())
+
+    def is_current(self) -> bool:
+        try:
+            known = self.sealed._attempts
+        except ReferenceError:
+            return False
+        known.refresh(self.sealed.original)
+        return known.by_layout.get(self.layout) is self.checked and self._present() == self._state
+
+    def follow_in_graph(self, found: StageMap, given: PaddedData, size: int) -> Tensor:
+        self._followers.append(follower := _Follower(found))
+        return follow_compiled(given.host_counts, given.width, size, new_handle(follower))
+
+    def check(self, tensors: list[Tensor]) -> Tensor:
+        """Make the checks that are due before a pass. Returns the counts of each sequence."""
+        given = iter(tensors)
+        leaves = [next(given) if each is Tensor else each for each in self.leaves]
+        with serving(self.sealed.original), inside_seal():
+            padded = self.sealed._input(*_restored(pytree.tree_unflatten(leaves, self.spec)))
+            checked = self.sealed._prepared(padded, self.sealed._periodic())
+        counts = torch.stack([each.host_counts for each in sequences(padded)])
+        is_short = bool((counts.clamp(min=1).amin(1) < torch.tensor(self.least)).any())
+        if checked is not self.checked or self._present() != self._state or is_short:
+            raise SealError(
+                f"This batch, with counts from {int(counts.min())} to {int(counts.max())}, needs "
+                f"other repairs in {checked.program.title('')} than those that were compiled. "
+                "Run such a batch once before compiling, or do not compile this module."
+            )
+        return counts
+
+
+@dataclass(eq=False)
+class _Follower:
+    found: StageMap
+
+    def follow(self, counts: Tensor, width: int, size: int, ids: None) -> Tensor:
+        return torch.from_numpy(self.found.follow(counts.numpy(), width, size, ids))
+
+
+@torch.library.custom_op("lengthwise::check", mutates_args=())
+def _check(graph: int, rows: Tensor, tensors: list[Tensor], number: int) -> Tensor:
+    with with_autograd():
+        return _graphs[graph].check(tensors)
+
+
+@_check.register_fake
+def _(graph: int, rows: Tensor, tensors: list[Tensor], number: int) -> Tensor:
+    return rows.new_empty(number, rows.shape[0])

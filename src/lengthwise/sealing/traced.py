@@ -1,0 +1,112 @@
+"""A sealed pass for the compiler or the exporter: counts are tensors, and nothing is probed."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lengthwise.errors import SealError
+from lengthwise.nn.recurrence_op import traced_recurrence
+from lengthwise.padded import PaddedData
+from lengthwise.probing.arguments import sequences
+from lengthwise.probing.determinism import host_random_state
+from lengthwise.probing.observers import Site
+from lengthwise.probing.reachable import reachable
+from lengthwise.probing.state import Snapshot, own_generators
+from lengthwise.sealing.extents import Extents
+from lengthwise.sealing.operation import Extent, Unrepairable
+from lengthwise.sealing.plan import Plan
+from lengthwise.sealing.program import Program
+from lengthwise.sealing.repairing import Repairing
+from lengthwise.sealing.results import Result
+from lengthwise.tracking.recording import is_packed
+from lengthwise.tracking.stage_map import StageMap
+from lengthwise.tracking.steps import Formula
+
+# From an output's map, the input that it follows and the output's size, the output's counts.
+Follow = Callable[[StageMap, PaddedData, int], Tensor]
+
+
+class _TracedExtents(Extents):
+    """Takes every time axis for padded. `least` is the count from which its formulas hold."""
+
+    def __init__(self, plan: Plan, padded: PaddedData) -> None:
+        self.plan, self.counts, self._width = plan, padded.host_counts, padded.width  # type: ignore[assignment]
+        self.least = plan.output.min_length
+        self._by_formula: dict[Formula, Tensor] = {}
+        self._repeated, self._masks = {}, {}
+
+    def at(self, site: Site, position: int | str, tensor: Tensor | None) -> Extent | None:
+        axes = self.plan.known((site, position))
+        if axes is None and (site, position) not in self.plan.unplaced and _is_signal(tensor):
+            raise Unrepairable(f"it calls {site.function} only while it is traced, or at this size")
+        if axes is None or axes.batch_dim is None:
+            return None
+        self.least = max(self.least, axes.least)
+        extent = Extent(axes.batch_dim, {}, {}, axes.lost, axes.tiled, axes.folded, [*axes.time])
+        for axis, formula in axes.time.items():
+            if formula not in self._by_formula:
+                self._by_formula[formula] = formula(self.counts).clamp(min=0)
+            extent.counts[axis] = self._by_row(self._by_formula[formula], axes)
+            if axes.folded:
+                extent.sizes[axis] = formula.at(int(self._width))
+        return extent
+
+
+def _is_signal(tensor: Tensor | None) -> bool:
+    """Libraries build their masks in another way while they are traced."""
+    return tensor is None or (
+        tensor.ndim > 1 and (tensor.is_floating_point() or tensor.is_complex())
+    )
+
+
+class _TracedRepairing(Repairing):
+    def on_module(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self._require_no_checkpoint()
+        return super().on_module(module, run, args, kwargs)
+
+    def on_function(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if any(type(each) in (Tensor, nn.Parameter) and each.requires_grad for each in args):
+            raise Unrepairable("it uses a weight that none of its submodules holds")
+        if name in ("lstm", "gru") and not is_packed(args):
+            function = lambda *given: traced_recurrence(given, None)  # noqa: E731
+        return super().on_function(name, function, args, kwargs)
+
+    def _can_run_alone(self) -> bool:
+        return False
+
+
+def traced_pass(program: Program, padded: PaddedData, follow: Follow) -> tuple[Result, list[int]]:
+    """The result, and for each sequence the least count for which it is right."""
+    for path in program.alone_paths():
+        raise _refusal(program, path, f"it runs on each utterance alone: {program.reasons[path]}")
+    extents = [_TracedExtents(*pair) for pair in zip(program.plans, sequences(padded), strict=True)]
+    watched = program.plans[0].modules
+    repairing = _TracedRepairing(
+        extents, program.rungs, bool(program.mode), program.refusal, watched
+    )
+    owners, drawn = reachable(program.module), host_random_state()
+    # What a module caches now is no real tensor.
+    (before := Snapshot(owners)).lend(tensors=False)
+    try:
+        returned = program.repaired(padded, repairing)
+        if not torch.compiler.is_exporting() and before.is_outdated():
+            raise Unrepairable("it changes its own attributes as it runs")
+        if drawn != host_random_state() or (program.mode and own_generators(owners)):
+            raise Unrepairable("it draws random numbers outside torch's own generator")
+    except Unrepairable as error:
+        raise _refusal(program, vars(error).get("failed_in", ""), str(error)) from None
+    finally:
+        before.restore()
+    result = program.result(returned, padded, partial(_counts, follow))
+    return result, [each.least for each in extents]
+
+
+def _counts(follow: Follow, found: StageMap, given: PaddedData, output: Tensor) -> Tensor | None:
+    return None if found.time_dim is None else follow(found, given, output.shape[found.time_dim])
+
+
+def _refusal(program: Program, path: str, cause: str) -> SealError:
+    return SealError(f"Sealed {program.title(path)} cannot be made into a graph: {cause}.")

@@ -1,0 +1,64 @@
+"""Counts in an exported program, which has to work where this package is not installed."""
+
+from contextvars import ContextVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lengthwise.errors import LengthError
+from lengthwise.padded import PaddedData
+from lengthwise.probing.conventions import describe
+from lengthwise.tracking.stage_map import StageMap
+from lengthwise.tracking.steps import Counts
+
+_DENSE, _LONGEST = 20_000, 2**28
+# Set by one who will afterwards ask each stage about the counts that its formula leaves in doubt.
+doubted: ContextVar[list[tuple[StageMap, Counts]] | None] = ContextVar("doubted", default=None)
+
+
+def refuse_tracing(module: object) -> None:
+    """The old tracer would record one batch's counts as constants."""
+    if torch.jit.is_tracing():
+        raise LengthError(
+            f"{describe(module)} cannot be traced by torch.jit.trace or by the legacy ONNX "
+            "exporter, which would keep this batch's counts for good. Use lengthwise.export."
+        )
+
+
+def is_exporting(module: object) -> bool:
+    """Whether `torch.export` is running this code. Strict export only reads it, and is refused."""
+    if torch.compiler.is_exporting() and torch.compiler.is_dynamo_compiling():
+        raise LengthError(f"Export {describe(module)} with strict=False, or lengthwise.export.")
+    return torch.compiler.is_exporting()
+
+
+def assert_counts(counts: Tensor, least: int, name: str) -> None:
+    """Have the exported program refuse utterances whose counts are under `least`."""
+    if least > 1:
+        torch._assert_async((counts >= least).all(), f"{name} needs at least {least} steps.")
+
+
+def counts_to_try(least: int) -> Counts:
+    """Every count for a while, and then ever fewer, up to hours of audio."""
+    sparse = np.geomspace(least, _LONGEST, 4000).astype(np.int64)
+    return np.union1d(np.arange(least, least + _DENSE), sparse[sparse >= least])
+
+
+def exported_counts(found: StageMap, given: PaddedData, size: int) -> Tensor:
+    """The counts of a stage's output, by its formula."""
+    formula, counts, least = found.exact_formula(), given.host_counts, found.min_length
+    doubts, example = found.doubts(counts_to_try(least)), found.search.prober.example_length
+    if (noted := doubted.get()) is not None:
+        noted.append((found, doubts))
+    elif len(doubts):
+        least = int(doubts[doubts <= example].max(initial=least - 1)) + 1
+        most = int(doubts[doubts > example].min(initial=_LONGEST)) - 1
+        if least > example / 2 or most < 2 * example:
+            raise LengthError(
+                f"{found.name} works out its sizes by hand, and may round some in another way "
+                "than its formula does. Use lengthwise.export, which tries those."
+            )
+        torch._assert_async((counts <= most).all(), f"{found.name} takes at most {most} steps.")
+    assert_counts(counts, least, found.name)
+    return formula(counts).clamp(min=0)
