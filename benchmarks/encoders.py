@@ -1,7 +1,8 @@
 """What the audit finds in published architectures, what seals them, and what that costs.
 
 Each sealed model is compared with the plain one on each utterance alone, on batches of very
-unequal, nearly equal, longer and random lengths. With --write, the table in
+unequal, nearly equal, longer and random lengths. So are its exported files.
+With --write, the table in
 docs/architectures.md is replaced. Names on the command line pick the rows that contain them.
 """
 
@@ -9,6 +10,7 @@ import argparse
 import random
 import re
 import sys
+import tempfile
 import warnings
 from collections import Counter
 from pathlib import Path
@@ -20,8 +22,9 @@ sys.path.insert(0, str(ROOT))
 
 import lengthwise as lw  # noqa: E402
 from benchmarks.architectures import ARCHITECTURES, architecture  # noqa: E402
+from benchmarks.exported import loaded  # noqa: E402
 from benchmarks.timing import median_seconds  # noqa: E402
-from lengthwise.errors import LengthwiseError  # noqa: E402
+from lengthwise.errors import ExportError, LengthwiseError  # noqa: E402
 from lengthwise.probing.conventions import main_output, unwrap  # noqa: E402
 from lengthwise.probing.masks import resolved  # noqa: E402
 
@@ -77,6 +80,35 @@ def rung(repairs):
     return "masked" if "masked" in repairs.values() else "untouched"
 
 
+def exported(module, sealed, given, suffix):
+    """Whether the file is right on batches that `export` did not choose, or who was refused."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, f"model{suffix}")
+        try:
+            taken = lw.export(sealed, given.batch(), path)
+        except ExportError as refusal:
+            print(f"    {refusal}"[:300], file=sys.stderr)
+            layer = re.match(r"Cannot export layer '(.*?)'", str(refusal))
+            return f"refused: {listed([layer[1] if layer else ''])}"
+        run = loaded(path)
+
+        def from_file(padded):
+            data, *counts = run(padded.data, padded.counts)
+            like = sealed(padded)
+            return like.with_data(data, counts=counts[0]) if counts else data
+
+        usable = [b for b in batches(given) if b.counts.min() >= taken[0] and b.width <= taken[-1]]
+        worst = max(error(from_file, module, each) for each in usable)
+    return "right" if worst <= 1e-3 else f"WRONG by {worst:.1g}"
+
+
+def export_column(module, sealed, given):
+    pt2 = exported(module, sealed, given, ".pt2")
+    if pt2 != "right" or (onnx := exported(module, sealed, given, ".onnx")) == pt2:
+        return pt2
+    return f".pt2 right; .onnx {onnx}"
+
+
 @torch.no_grad()
 def measure(name):
     """The verdict, and the row of the table."""
@@ -86,13 +118,13 @@ def measure(name):
     try:
         worst = max(error(sealed, module, each) for each in batches(given))
     except LengthwiseError as refusal:
-        return "refused", f"| {name} | {found} | refused: {refusal} | |"
+        return "refused", f"| {name} | {found} | refused: {refusal} | | |"
     if worst > 1e-4:
-        return "wrong", f"| {name} | {found} | WRONG by {worst:.1g} | |"
+        return "wrong", f"| {name} | {found} | WRONG by {worst:.1g} | | |"
     plain = plain_call(module, padded)
     seconds = median_seconds({"plain": lambda: plain(padded), "sealed": lambda: sealed(padded)}, 7)
     ratio = seconds["sealed"] / seconds["plain"]
-    row = f"| {name} | {found} | {rung(sealed.repairs)} | {ratio:.1f} |"
+    row = f"| {name} | {found} | {rung(sealed.repairs)} | {ratio:.1f} | {export_column(module, sealed, given)} |"
     return "exact, with a fallback" if "alone" in sealed.repairs.values() else "exact", row
 
 
@@ -103,7 +135,7 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    lines = ["| architecture | the audit finds | rung | time |", "|---|---|---|---|"]
+    lines = ["| architecture | the audit finds | rung | time | export |", "|---|---|---|---|---|"]
     verdicts = Counter()
     for name in ARCHITECTURES:
         if not options.names or any(part in name for part in options.names):

@@ -14,7 +14,7 @@ ROWS = [
     {"nn", "losses", "compat", "masks"},
     {"data", "auditing"},
     {"sealing", "testing"},
-    {"resuming"},
+    {"resuming", "exporting"},
     {"datamodule", "callbacks"},
     {"recipes"},
     {"cli"},

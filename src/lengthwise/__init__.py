@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from lengthwise.compat import Seq2SeqCollater
     from lengthwise.data import Corpus
     from lengthwise.datamodule import SpeechDataModule
+    from lengthwise.exporting import export
     from lengthwise.padded import (
         PaddedBatch,
         PaddedData,
@@ -53,6 +54,7 @@ __all__ = [
     "compat",
     "data",
     "errors",
+    "export",
     "kaldi",
     "length_map",
     "length_to_mask",
@@ -81,6 +83,7 @@ _HOMES = {
     "WithRelative": "tracking",
     "audit": "auditing",
     "batch_pad_right": "padded",
+    "export": "exporting",
     "length_map": "tracking",
     "length_to_mask": "padded",
     "pad_right_to": "padded",

@@ -9,6 +9,7 @@ from types import ModuleType
 __all__ = [
     "ConfigError",
     "CorpusError",
+    "ExportError",
     "LengthError",
     "LengthwiseError",
     "MissingExtraError",
@@ -34,6 +35,10 @@ class ConfigError(LengthwiseError, ValueError):
 
 class SealError(LengthwiseError):
     """A layer that `seal` cannot make independent of padding."""
+
+
+class ExportError(LengthwiseError):
+    """A layer that cannot be exported, or a file that would differ from running alone."""
 
 
 class MissingExtraError(LengthwiseError, ImportError):

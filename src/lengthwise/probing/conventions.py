@@ -58,7 +58,8 @@ class Convention:
         if self.form is None:
             return lengths
         dtype, sizes, on_cpu = self.form
-        lengths = lengths[(slice(None), *[slice(None) if size < 0 else None for size in sizes])]
+        if sizes:
+            lengths = lengths[(slice(None), *[slice(None) if n < 0 else None for n in sizes])]
         return lengths.expand(-1, *sizes).to("cpu" if on_cpu else lengths.device, dtype)
 
     def accompanied(self, padded: PaddedData) -> PaddedData:

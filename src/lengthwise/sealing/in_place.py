@@ -151,6 +151,17 @@ def methods_of(module: nn.Module) -> list[Method]:
     return [each for each in vars(_target(module)).values() if isinstance(each, Method)]
 
 
+def declared_lengths(module: Any) -> Any:
+    """A module that was sealed in place, with what is known of its lengths: relative or counts."""
+    for method in methods_of(module) if isinstance(module, nn.Module) else ():
+        way = method.options["declared"] or method.stand_in.reader.latest_way
+        if method.__name__ == "forward" and way and way.kind in ("relative", "counts"):
+            return (WithCounts if way.kind == "counts" else WithRelative)(
+                method.module, way.argument
+            )
+    return _target(module) if isinstance(module, nn.Module) and methods_of(module) else module
+
+
 def _target(module: nn.Module) -> nn.Module:
     """Behind the wrappers that pass every argument on: those of torch.compile, DDP and PEFT."""
     if isinstance(module, nn.parallel.DistributedDataParallel | WithCounts | WithRelative):

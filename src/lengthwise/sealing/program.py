@@ -174,6 +174,7 @@ class Program:
         given = map_sequences(_cleared_copy, padded)
         if not self.true_lengths:
             given = given.with_data(given.data, counts=torch.full_like(given._counts, given.width))
+        repairing.begin(given)
         with inside_seal(), repairing.watching():
             return self.plans[0].convention.call(self.module, given)
 

@@ -43,6 +43,12 @@ class Reader:
         self._readings: dict[Hashable, Reading] = {}
         self._partners: dict[Hashable, dict[str, str]] = {}
 
+    @property
+    def latest_way(self) -> Convention | None:
+        """How the leading sequence has been handed its lengths, if it has been."""
+        ways = [next(iter(each.values()))[0] for each in self._readings.values() if each]
+        return ways[-1] if ways else None
+
     def named(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
         """The call's arguments as they are, the main input first."""
         order = binding.positional_names(self._parameters.values(), len(args))[: len(args)]

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils import checkpoint
 
 from lengthwise.errors import SealError
+from lengthwise.padded import PaddedData
 from lengthwise.probing.observers import Observer, Site
 from lengthwise.probing.threads import inside_seal
 from lengthwise.sealing import alone, sequences, singular, statistics, windows
@@ -69,6 +70,9 @@ class Repairing(Observer):
         self._may_recompute = training or torch.is_grad_enabled()
         self.masked: set[str] = set()
         self.spanning: set[str] = set()
+
+    def begin(self, given: PaddedData) -> None:
+        """Called with what the module is about to get."""
 
     def calls(self) -> Calls:
         """What each submodule called, and roughly how often, so that another path or loop shows."""

@@ -55,11 +55,15 @@ def multi_head_attention(operation: Operation) -> Any:
 def dot_product_attention(operation: Operation) -> Any:
     if not operation.get(5, "is_causal") and (found := _real_keys(operation, -2)):
         mask, given = found[1].mT, operation.get(3, "attn_mask")
-        if given is not None:
-            hidden = torch.finfo(given.dtype).min if given.is_floating_point() else False
-            mask = torch.where(mask, given, hidden)
-        operation.set(3, "attn_mask", mask)
+        operation.set(3, "attn_mask", mask if given is None else narrowed(given, mask))
     return operation.run()
+
+
+def narrowed(given: Tensor, real: Tensor) -> Tensor:
+    """An attention mask, boolean or additive, that also hides the keys which are not real."""
+    if given.is_floating_point():
+        return torch.where(real, given, torch.finfo(given.dtype).min)
+    return given & real
 
 
 def matrix_product(operation: Operation) -> Any:

@@ -27,6 +27,7 @@ from lengthwise.tracking.steps import Formula
 
 # From an output's map, the input that it follows and the output's size, the output's counts.
 Follow = Callable[[StageMap, PaddedData, int], Tensor]
+_COPIES = ("to", "clone", "long", "int", "cpu", "expand")
 
 
 class _TracedExtents(Extents):
@@ -63,6 +64,10 @@ def _is_signal(tensor: Tensor | None) -> bool:
 
 
 class _TracedRepairing(Repairing):
+    def begin(self, given: PaddedData) -> None:
+        # By `id`: the counts that the module gets, and their copies and maxima, with their width.
+        self._counted = {id(each._counts): (each._counts, each.width) for each in sequences(given)}
+
     def on_module(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._require_no_checkpoint()
         return super().on_module(module, run, args, kwargs)
@@ -70,6 +75,14 @@ class _TracedRepairing(Repairing):
     def on_function(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if any(type(each) in (Tensor, nn.Parameter) and each.requires_grad for each in args):
             raise Unrepairable("it uses a weight that none of its submodules holds")
+        if args and (counted := self._counted.get(id(args[0]))):
+            # A module that asks for the longest count wants the width of its mask.
+            if name in ("item", "__int__") and not counted[0].ndim:
+                return counted[1]
+            if name in _COPIES or (name in ("max", "amax") and len(args) == 1 and not kwargs):
+                result = function(*args, **kwargs)
+                self._counted[id(result)] = result, counted[1]
+                return result
         if name in ("lstm", "gru") and not is_packed(args):
             function = lambda *given: traced_recurrence(given, None)  # noqa: E731
         return super().on_function(name, function, args, kwargs)
@@ -109,4 +122,6 @@ def _counts(follow: Follow, found: StageMap, given: PaddedData, output: Tensor) 
 
 
 def _refusal(program: Program, path: str, cause: str) -> SealError:
-    return SealError(f"Sealed {program.title(path)} cannot be made into a graph: {cause}.")
+    error = SealError(f"Sealed {program.title(path)} cannot be made into a graph: {cause}.")
+    vars(error).update(cause=cause, within=path)
+    return error

@@ -12,7 +12,7 @@ from lengthwise.probing.conventions import describe
 from lengthwise.tracking.stage_map import StageMap
 from lengthwise.tracking.steps import Counts
 
-_DENSE, _LONGEST = 20_000, 2**28
+_DENSE, LONGEST = 20_000, 2**28
 # Set by one who will afterwards ask each stage about the counts that its formula leaves in doubt.
 doubted: ContextVar[list[tuple[StageMap, Counts]] | None] = ContextVar("doubted", default=None)
 
@@ -41,7 +41,7 @@ def assert_counts(counts: Tensor, least: int, name: str) -> None:
 
 def counts_to_try(least: int) -> Counts:
     """Every count for a while, and then ever fewer, up to hours of audio."""
-    sparse = np.geomspace(least, _LONGEST, 4000).astype(np.int64)
+    sparse = np.geomspace(least, LONGEST, 4000).astype(np.int64)
     return np.union1d(np.arange(least, least + _DENSE), sparse[sparse >= least])
 
 
@@ -53,7 +53,7 @@ def exported_counts(found: StageMap, given: PaddedData, size: int) -> Tensor:
         noted.append((found, doubts))
     elif len(doubts):
         least = int(doubts[doubts <= example].max(initial=least - 1)) + 1
-        most = int(doubts[doubts > example].min(initial=_LONGEST)) - 1
+        most = int(doubts[doubts > example].min(initial=LONGEST)) - 1
         if least > example / 2 or most < 2 * example:
             raise LengthError(
                 f"{found.name} works out its sizes by hand, and may round some in another way "

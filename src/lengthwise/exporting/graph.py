@@ -1,0 +1,165 @@
+"""Tracing a module into a graph from `(data, counts)`, and noting what each layer assumed."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._sympy.printers import PythonPrinter
+
+from lengthwise.errors import ExportError, LengthwiseError
+from lengthwise.nn.recurrence_op import traced_recurrence
+from lengthwise.padded import PaddedData
+from lengthwise.probing.conventions import describe, main_output
+from lengthwise.probing.nested import join
+from lengthwise.probing.observers import Observer
+from lengthwise.probing.reachable import modules_within, submodules
+from lengthwise.probing.symbolic import sizes_kept_symbolic
+from lengthwise.tracking.exported import LONGEST, doubted
+from lengthwise.tracking.recording import is_packed
+from lengthwise.tracking.stage_map import StageMap
+from lengthwise.tracking.steps import Counts
+
+_OUT_OF_RANGE = "Every count has to be from {} to the padded width, and that width at most {}."
+
+
+@dataclass(frozen=True)
+class Assumption:
+    """A condition on the batch size and the width, under which a layer's Python was followed."""
+
+    path: str
+    holds: Callable[[int, int], bool]
+
+
+class _Plain(nn.Module):
+    """The module on plain tensors: data and counts in, data and counts out."""
+
+    limits: Tensor
+
+    def __init__(self, module: nn.Module, time_dim: int, watcher: "_Watcher") -> None:
+        super().__init__()
+        self.module, self._time_dim, self._watch = module, time_dim, watcher.call
+        self.register_buffer("limits", torch.tensor([1, LONGEST]))
+
+    def forward(self, data: Tensor, counts: Tensor) -> Any:
+        width = torch.full_like(counts, data.shape[self._time_dim])
+        fits = (counts >= self.limits[0]) & (counts <= width) & (width <= self.limits[1])
+        torch._assert_async(fits.all(), _OUT_OF_RANGE)
+        # ONNX has no assertions, but its runtimes refuse an index that is out of bounds.
+        counts = counts + counts.new_zeros(1).index_select(0, (~fits).long())
+        output = main_output(self._watch(self.module, data, counts, self._time_dim))
+        return (output.data, output.host_counts) if isinstance(output, PaddedData) else output
+
+
+class _Watcher(Observer):
+    """Says in which submodule each assumption was made, and in which an error was raised."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(submodules(module))
+        self.assumptions: list[Assumption] = []
+
+    def call(self, module: nn.Module, data: Tensor, counts: Tensor, time_dim: int) -> Any:
+        nodes = [data.shape[axis].node for axis in (0, time_dim)]  # type: ignore[attr-defined]
+        self._guards, self._symbols = nodes[0].shape_env.guards, [str(n._expr) for n in nodes]
+        self._noted = len(self._guards)
+        with sizes_kept_symbolic(modules_within(module)), self.watching():
+            try:
+                return module(PaddedData.from_counts(data, counts, time_dim))
+            finally:
+                self._note()
+
+    def on_module(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self._note(next((p for p in _parents(self.path) if p in self.modules), ""))
+        try:
+            return run(*args, **kwargs)
+        except Exception as error:
+            vars(error).setdefault("layer", join(self.path, vars(error).get("within", "")))
+            raise
+        finally:
+            self._note(self.path)
+
+    def on_function(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if name in ("lstm", "gru") and not is_packed(args):
+            return traced_recurrence(args, None)
+        return function(*args, **kwargs)
+
+    def _note(self, path: str = "") -> None:
+        for guard in self._guards[self._noted :]:
+            if {str(each) for each in guard.expr.free_symbols} <= set(self._symbols):
+                text = f"lambda {', '.join(self._symbols)}: {PythonPrinter().doprint(guard.expr)}"
+                holds = eval(text, {"math": math, "torch": torch})
+                self.assumptions.append(Assumption(path, holds))
+        self._noted = len(self._guards)
+
+
+def _parents(path: str) -> list[str]:
+    return [path.rsplit(".", cut)[0] for cut in range(1, path.count(".") + 1)]
+
+
+class Graph:
+    """A module that takes a `PaddedData`, as `torch.export` sees it on the example.
+
+    Attributes:
+        program: The exported program, without torch's own checks of the input's sizes.
+        assumptions: What those checks were.
+        doubts: For each stage with a formula, the counts at which that may not hold.
+    """
+
+    def __init__(self, module: nn.Module, example: PaddedData) -> None:
+        self.module, watcher = module, _Watcher(module)
+        self.doubts: list[tuple[StageMap, Counts]] = []
+        plain, free = _Plain(module, example.time_dim, watcher), torch.export.Dim.AUTO
+        shapes = {"data": {0: free, example.time_dim: free}, "counts": {0: free}}
+        # The file keeps its example, which must not be anyone's speech.
+        given = torch.zeros(example.data.shape, dtype=example.data.dtype), example.host_counts
+        token = doubted.set(self.doubts)
+        try:
+            self.program = torch.export.export(plain, given, dynamic_shapes=shapes, strict=False)
+        except Exception as error:
+            raise self.refusal(
+                vars(error).get("layer", vars(error).get("within", "")), _cause(error)
+            ) from error
+        finally:
+            doubted.reset(token)
+        self.assumptions, self.program._guards_code = watcher.assumptions, []
+        for node in self.program.graph.nodes:
+            if getattr(node.target, "namespace", "aten") not in ("aten", "higher_order", "prims"):
+                if node.target is not torch.ops.lengthwise.recur.default:
+                    raise self.refusal_at(node, f"{node.target} is not a standard operator")
+
+    def limit(self, counts: range) -> None:
+        """Have the program refuse counts and widths outside this range."""
+        self.program.state_dict["limits"].copy_(torch.tensor([counts[0], counts[-1]]))
+        for node in self.program.graph.nodes:
+            if node.args[1:] == (_OUT_OF_RANGE,):
+                node.update_arg(1, _OUT_OF_RANGE.format(counts[0], counts[-1]))
+        self.program.graph_module.recompile()
+
+    def refusal(self, path: str, cause: str) -> ExportError:
+        layer = submodules(self.module).get(path)
+        whole = describe(getattr(self.module, "original", self.module))
+        place = whole if layer is None else f"layer {path!r} ({describe(layer)}) of {whole}"
+        return ExportError(f"Cannot export {place}: {cause}. No file was written.")
+
+    def refusal_at(self, node: Any, cause: str) -> ExportError:
+        """The refusal of the layer that made this node of the graph."""
+        paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+        return self.refusal_in(paths, cause)
+
+    def refusal_in(self, paths: list[str], cause: str) -> ExportError:
+        """The refusal of the innermost of these layers, named as the program names them."""
+        names = [".".join(p for p in path.split(".")[1:] if p != "original") for path in paths]
+        return self.refusal(
+            next((n for n in names[::-1] if n in submodules(self.module)), ""), cause
+        )
+
+
+def _cause(error: Exception) -> str:
+    first = str(error).strip().partition("\n")[0].rstrip(".")
+    if isinstance(error, LengthwiseError):
+        return vars(error).get("cause", first)
+    if "DataDependent" in type(error).__name__ or "data-dependent" in first:
+        return "its Python decides on a tensor's values, which a graph does not have"
+    return f"it fails while it is traced ({type(error).__name__}: {first})"
