@@ -125,9 +125,14 @@ class Graph:
             doubted.reset(token)
         self.assumptions, self.program._guards_code = watcher.assumptions, []
         for node in self.program.graph.nodes:
-            if getattr(node.target, "namespace", "aten") not in ("aten", "higher_order", "prims"):
-                if node.target is not torch.ops.lengthwise.recur.default:
-                    raise self.refusal_at(node, f"{node.target} is not a standard operator")
+            is_standard = getattr(node.target, "namespace", "aten") in (
+                "aten",
+                "higher_order",
+                "prims",
+            )
+            # The writers put a standard operator in the place of ours.
+            if not is_standard and node.target is not torch.ops.lengthwise.recur.default:
+                raise self.refusal_at(node, f"{node.target} is not a standard operator")
 
     def limit(self, counts: range) -> None:
         """Have the program refuse counts and widths outside this range."""

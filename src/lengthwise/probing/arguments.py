@@ -182,6 +182,11 @@ def outline(padded: PaddedData) -> tuple[tuple[Hashable, ...], dict[str, float]]
     return tuple(parts), numbers
 
 
+def values_of(padded: PaddedData) -> dict[str, Any]:
+    """The arguments in its company, by name."""
+    return padded.arguments.values if isinstance(padded, Accompanied) else {}
+
+
 def method_of(padded: PaddedData) -> str | None:
     """The method whose whole result the caller wants; None if only the main output counts."""
     return padded.arguments.method if isinstance(padded, Accompanied) else None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import ExitStack
+from itertools import chain
 from typing import Any
 
 from torch import nn
@@ -45,12 +46,13 @@ class Gate:
         return result
 
 
+def _all_tables(modules: Iterable[nn.Module]) -> list[dict[int, Any]]:
+    own = [table for each in modules for table in (each._forward_pre_hooks, each._forward_hooks)]
+    return [torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks, *own]
+
+
 def _tables(modules: Iterable[nn.Module]) -> list[dict[int, Any]]:
-    tables = [torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks]
-    tables += [
-        table for each in modules for table in (each._forward_pre_hooks, each._forward_hooks)
-    ]
-    return [table for table in tables if table]
+    return [table for table in _all_tables(modules) if table]
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -59,7 +61,17 @@ def has_hooks(module: nn.Module) -> bool:
 
 def hook_numbers(modules: Iterable[nn.Module]) -> list[int]:
     """Changes whenever a forward hook that these modules run is added or removed."""
-    return [number for table in _tables(modules) for number in table]
+    return HookNumbers(modules)()
+
+
+class HookNumbers:
+    """`hook_numbers` for modules that are asked about at every batch."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._tables = _all_tables(modules)
+
+    def __call__(self) -> list[int]:
+        return [*chain.from_iterable(filter(None, self._tables))]
 
 
 def others_hooks(modules: Sequence[nn.Module]) -> list[Any]:

@@ -21,6 +21,12 @@ def join(path: str, name: object) -> str:
     return f"{path}.{name}" if path and name != "" else f"{path}{name}"
 
 
+def lineage(path: str) -> list[str]:
+    """The paths from the whole module, which is empty, down to this one."""
+    parts = path.split(".") if path else []
+    return [".".join(parts[:depth]) for depth in range(len(parts) + 1)]
+
+
 def is_dense(value: object) -> bool:
     return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
 

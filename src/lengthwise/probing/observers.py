@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
 _TORCH_FOLDER = str(Path(torch.__file__).parent / "_")[:-1]
 _MODULE_CALL = nn.Module._call_impl.__code__
@@ -111,6 +111,16 @@ class Observer(TorchFunctionMode):
         finally:
             self.caller = None
             _unwrap(places)
+
+    def switch(self, is_on: bool, wanted: bool) -> bool:
+        """Start or stop seeing functions, unless another mode is in the way. Returns the state."""
+        if wanted and not is_on:
+            self.__enter__()
+        elif is_on and not wanted:
+            if _get_current_function_mode() is not self:
+                return True
+            self.__exit__(None, None, None)
+        return wanted
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")

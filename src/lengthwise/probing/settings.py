@@ -7,6 +7,7 @@ from typing import Any
 
 from lengthwise.probing.hooks import hook_numbers
 from lengthwise.probing.reachable import modules_within
+from lengthwise.probing.state import own_generators
 
 # A step counter looks like a setting. One that changed this often to no effect is left alone.
 _IDLE_CHANGES = 2
@@ -15,7 +16,11 @@ _HOOKS = (0, "hooks")
 
 
 class Settings:
-    """The numbers, flags, words and submodules of a stage and its configs, and `hooks` if asked."""
+    """The numbers, flags, words and submodules of a stage and its configs, and `hooks` if asked.
+
+    Attributes:
+        has_state: Whether it has step counters or random generators of its own.
+    """
 
     def __init__(self, stage: object, hooks: bool = False) -> None:
         self._stage, self._has_hooks = stage, hooks
@@ -41,6 +46,7 @@ class Settings:
         self._children = [m._modules for m in modules if isinstance(m._modules, dict)]
         self._structure, self._contents = self._present_structure(), repr(self._lists)
         self._hooks = self._present_hooks()
+        self.has_state = bool(self._idle.keys() - {_HOOKS} or own_generators(modules))
 
     def _present_structure(self) -> list[Any]:
         return [child for table in self._children if table for child in table.values()]

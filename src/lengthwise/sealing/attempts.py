@@ -63,6 +63,10 @@ class Attempts:
         if self.settings.changed() and self.by_layout:
             self.outdated, self.by_layout = self.by_layout, {}
 
+    def is_steady(self) -> bool:
+        """False if the module has step counters or generators, by which any part may decide."""
+        return self.settings is not None and not self.settings.has_state
+
     def offer(self, sealed: Any) -> None:
         """Let the compiler know that a program has run in the present mode for the first time."""
         token = self.tokens[sealed.original.training] = f"sealed {next(_tokens)}"

@@ -15,15 +15,16 @@ from lengthwise.probing import ranks
 from lengthwise.probing.arguments import callee, convention_for, method_of, sequences
 from lengthwise.probing.call import HALVES, autocast_type, in_float32, some_of
 from lengthwise.probing.conventions import Convention, describe, is_optional
-from lengthwise.probing.hooks import hook_numbers
+from lengthwise.probing.hooks import HookNumbers, hook_numbers
 from lengthwise.probing.masks import resolved
+from lengthwise.probing.nested import lineage
 from lengthwise.probing.sandbox import Sandbox
 from lengthwise.sealing import samples
 from lengthwise.sealing.alone import doubled
 from lengthwise.sealing.ladder import Faults, Ladder, failure
 from lengthwise.sealing.operation import Unrepairable
 from lengthwise.sealing.plan import Plan, output_map
-from lengthwise.sealing.program import EVAL, Mode, Program, lineage
+from lengthwise.sealing.program import EVAL, Mode, Program
 from lengthwise.sealing.repairing import ALONE, REPAIRS
 from lengthwise.sealing.results import Result
 from lengthwise.tracking.prober import Refusal
@@ -57,7 +58,8 @@ class CheckedProgram:
                 if earlier and self.ladder and (faults := earlier._later_faults(self.program)):
                     self.ladder.demote(faults, to_the_end=True)
                     self.ladder.check(box, [samples.pair(padded, 0)])
-        self._hooks, self._planned_hooks = hook_numbers(self.program.modules.values()), self._acting
+        self.hook_numbers = HookNumbers(self.program.modules.values())
+        self._hooks, self._planned_hooks = self.hook_numbers(), self._acting
 
     def _later_faults(self, new: Program) -> Faults:
         """Why submodules went alone after the first verification, if `new` still has them."""
@@ -98,7 +100,7 @@ class CheckedProgram:
 
     def has_same_hooks(self, padded: PaddedData) -> bool:
         """False if a hook that is part of the model has been added or removed."""
-        before, self._hooks = self._hooks, hook_numbers(self.program.modules.values())
+        before, self._hooks = self._hooks, self.hook_numbers()
         if before == self._hooks:
             return True
         with self._sandbox(padded):
@@ -139,13 +141,14 @@ class CheckedProgram:
         """None once the whole module runs alone, which needs no check."""
         return None if self.program.rungs.get("") == ALONE else self._ladder
 
-    def prepare(self, padded: PaddedData, periodic: int | None = None) -> None:
+    def prepare(self, padded: PaddedData, mode: Mode, periodic: int | None) -> None:
         """Make the checks that are due before a pass. `periodic` picks an utterance to compare."""
-        program, mode = self.program, self.program.mode
+        program = self.program
         if program.convention.kind != "padded":
             for output, each in zip(program.outputs, sequences(padded), strict=False):
                 output.check_minimum(each.host_counts.numpy(), padded.ids)
         program.require_meaning()
+        rungs = program.rungs
         if (ladder := self.ladder) and (periodic is not None or mode not in self._modes):
             with self._sandbox(padded, all_ranks=True) as box:
                 if mode not in self._modes:
@@ -155,7 +158,8 @@ class CheckedProgram:
             self._modes.add(mode)
         if ladder := self.ladder:
             self._check(padded, ladder.coverage[mode].samples(padded))
-        program.require_meaning()
+        if program.rungs is not rungs:
+            program.require_meaning()
         if not self.ladder and method_of(padded) and program.doubled is None:
             with self._sandbox(padded) as box:
                 program.doubled = doubled(box, self._convention, self._given(padded))
@@ -171,11 +175,12 @@ class CheckedProgram:
         with self._sandbox(padded, rejudge=hooks) as box:
             return ladder.check(box, batches, mode)
 
-    def attempt(self, padded: PaddedData) -> Result | None:
+    def attempt(self, padded: PaddedData, mode: Mode, may_be_light: bool) -> Result | None:
         """One real pass. None if its result does not stand, and a submodule has moved down."""
         ladder = self.ladder
+        is_light = may_be_light and self.program.may_be_light(padded, mode)
         try:
-            result, calls = self.program.run(padded)
+            result, calls = self.program.run(padded, is_light, mode)
         except Unrepairable as error:
             assert ladder is not None
             with self._sandbox(padded):
@@ -188,16 +193,19 @@ class CheckedProgram:
             if not self._check(padded, [_copy(padded)]):
                 raise
         else:
-            has_run = (mode := self.program.mode) in self.modes_run
+            has_run = mode in self.modes_run
             self.modes_run.add(mode)
             if ladder is None or not (new := calls - ladder.coverage[mode].calls):
                 return result
             batches = ladder.coverage[mode].samples(padded, is_new=True)
             # A hook that only watched so far may have begun to act.
             places = {self.program.modules[path] for path, _ in new}
+            busy = set(self.program.watchlist.busy)
             if not self._check(padded, batches, has_run and bool(hook_numbers(places))):
                 ladder.coverage[mode].calls |= calls if batches else set()
-                return result
+                # The new path may lead through a submodule that a light pass did not watch.
+                if not is_light or busy == self.program.watchlist.busy:
+                    return result
         self._require_repeatable()
         return None
 
@@ -205,7 +213,7 @@ class CheckedProgram:
         modules = self.program.modules.values()
         syncs = any(isinstance(each, nn.SyncBatchNorm) and each.training for each in modules)
         if is_distributed() and (syncs or any(map(ranks.is_sharded, modules))):
-            path, reason = next(reversed(self.program.reasons.items()))
+            path, reason = next(reversed(self.program.reasons.items()), ("", "it took a new path"))
             raise SealError(
                 f"Cannot seal {self.program.title(path)} for this batch: {reason}. The pass "
                 "communicates with other ranks, so this rank cannot repeat it. Give seal an "

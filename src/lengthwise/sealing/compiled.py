@@ -19,7 +19,7 @@ from lengthwise.errors import SealError
 from lengthwise.padded import PaddedData
 from lengthwise.probing.arguments import method_of, sequences
 from lengthwise.probing.guards import add_guard
-from lengthwise.probing.hooks import hook_numbers, others_hooks
+from lengthwise.probing.hooks import others_hooks
 from lengthwise.probing.observers import with_autograd
 from lengthwise.probing.threads import inside_seal, serving
 from lengthwise.sealing.attempts import Attempts
@@ -122,7 +122,7 @@ class _Graph:
 
     def _present(self) -> tuple[Any, ...]:
         program = self.checked.program
-        return program.rungs, program.mode, hook_numbers(program.modules.values())
+        return program.rungs, program.mode, self.checked.hook_numbers()
 
     def is_current(self) -> bool:
         try:
@@ -142,7 +142,7 @@ class _Graph:
         leaves = [next(given) if each is Tensor else each for each in self.leaves]
         with serving(self.sealed.original), inside_seal():
             padded = self.sealed._input(*_restored(pytree.tree_unflatten(leaves, self.spec)))
-            checked = self.sealed._prepared(padded, self.sealed._periodic())
+            checked, _ = self.sealed._prepared(padded, self.sealed._periodic())
         counts = torch.stack([each.host_counts for each in sequences(padded)])
         is_short = bool((counts.clamp(min=1).amin(1) < torch.tensor(self.least)).any())
         if checked is not self.checked or self._present() != self._state or is_short:

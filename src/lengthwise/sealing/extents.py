@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,7 +20,7 @@ class Extents:
     def __init__(self, plan: Plan, padded: PaddedData, training: bool) -> None:
         self.plan, self._training = plan, training
         self.counts, self._width = padded.host_counts.numpy(), padded.width
-        self._shortest = int(self.counts.min())
+        self._shortest = min(self.counts.tolist())
         self._mapped: dict[Formula, tuple[Tensor, int, int, int]] = {}
         self._repeated: dict[Hashable, Tensor] = {}
         self._masks: dict[Hashable, Tensor] = {}
@@ -38,6 +39,7 @@ class Extents:
         lost = axes.lost.union(axes.time) if self._shortest < axes.least else axes.lost
         lost = lost if self._shortest < self._width else frozenset()
         extent = Extent(axes.batch_dim, {}, {}, lost, axes.tiled, axes.folded, masks=self._masks)
+        extent.has_lost = bool(axes.lost)
         for axis, formula in axes.time.items():
             counts, size, shortest, _ = self._map(formula)
             extent.counts[axis] = self._by_row(counts, axes)
@@ -56,8 +58,8 @@ class Extents:
     def _map(self, formula: Formula) -> tuple[Tensor, int, int, int]:
         """The counts on an axis, its size, and the least and the greatest of the counts."""
         if (found := self._mapped.get(formula)) is None:
-            counts = formula(self.counts).clip(min=0)
-            ends = int(counts.min()), int(counts.max())
+            counts = np.maximum(formula(self.counts), 0)
+            ends = min(listed := counts.tolist()), max(listed)
             found = self._mapped[formula] = torch.from_numpy(counts), formula.at(self._width), *ends
         return found
 
@@ -77,6 +79,7 @@ def merged(first: Extent | None, second: Extent | None) -> Extent | None:
     both = first.counts.keys() & second.counts.keys()
     first.with_padding += [axis for axis in second.with_padding if axis not in first.with_padding]
     first.lost |= second.lost | both.intersection(first.with_padding)
+    first.has_lost |= second.has_lost
     first.counts.update(second.counts)
     first.sizes.update(second.sizes)
     return first

@@ -16,11 +16,12 @@ from lengthwise.padded import PaddedData
 from lengthwise.probing.call import Call, in_float32, some_of
 from lengthwise.probing.conventions import Convention
 from lengthwise.probing.determinism import FixedDraws
+from lengthwise.probing.nested import lineage
 from lengthwise.probing.sandbox import Sandbox
 from lengthwise.sealing import samples
 from lengthwise.sealing.alone import takes_statistics, utterances
 from lengthwise.sealing.operation import Unrepairable
-from lengthwise.sealing.program import EVAL, Mode, Program, lineage
+from lengthwise.sealing.program import EVAL, Mode, Program
 from lengthwise.sealing.repairing import ALONE, APART, UNTOUCHED, Calls
 from lengthwise.sealing.results import Result, error_of_the_rest
 

@@ -21,7 +21,8 @@ class Unrepairable(BaseException):
 class Extent:
     """`Axes` for one batch: for each time axis, host counts along the batch axis, and its size.
 
-    `was_needed` says that a repair has found padding on an axis that it works along.
+    `was_needed` says that a repair has found padding on an axis that it works along, and
+    `was_asked` that it works along a time axis at all.
     """
 
     batch_dim: Any
@@ -32,12 +33,16 @@ class Extent:
     folded: bool = False
     with_padding: list[int] = field(default_factory=list)
     was_needed: bool = False
+    was_asked: bool = False
+    # Whether it would have `lost` axes in a batch with padding.
+    has_lost: bool = False
     # The masks that this pass has made so far.
     masks: dict[Hashable, Tensor] = field(default_factory=dict)
 
     def padded(self, among: Iterable[int] | None = None) -> list[int]:
         """The time axes, among these, on which some utterance is padded."""
         axes = {*self.counts, *self.lost} - {self.batch_dim} if among is None else set(among)
+        self.was_asked |= not axes.isdisjoint(self.counts) or self.has_lost
         if axes & self.lost:
             raise Unrepairable("no formula says which steps of its input are real")
         found = [axis for axis in self.with_padding if axis in axes]

@@ -1,8 +1,10 @@
 """One way to run a module for one layout of input: its plan, its lengths and its rungs."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import compress
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -12,25 +14,29 @@ from lengthwise.errors import SealError
 from lengthwise.nn.functional import is_distributed
 from lengthwise.padded import PaddedData
 from lengthwise.probing.arguments import (
-    Accompanied,
     map_sequences,
     method_of,
     sequences,
     unaccompanied,
+    values_of,
 )
+from lengthwise.probing.call import autocast_type
 from lengthwise.probing.conventions import Convention, describe, main_output
+from lengthwise.probing.nested import lineage
 from lengthwise.probing.reachable import submodules
-from lengthwise.probing.threads import inside_seal, uncompiled
+from lengthwise.probing.threads import in_sandbox, inside_seal, uncompiled
 from lengthwise.sealing import alone
 from lengthwise.sealing.extents import Extents
 from lengthwise.sealing.plan import Plan
 from lengthwise.sealing.repairing import ALONE, MASKED, UNTOUCHED, Calls, Repairing
 from lengthwise.sealing.results import Result, joined_results, with_main
+from lengthwise.sealing.watchlist import Learning, Light, Watchlist
 from lengthwise.tracking.stage_map import StageMap
 
 # The modules that are in training mode.
 Mode = frozenset[nn.Module]
 EVAL: Mode = frozenset()
+_is_training = attrgetter("training")
 
 
 @dataclass
@@ -66,6 +72,7 @@ class Program:
         self.source = next((at for at, each in enumerate(self.outputs) if each.grows), 0)
         self.modules = {**submodules(self.module), "": self.module}
         self._everything = [*{inner for each in self.modules.values() for inner in each.modules()}]
+        self._watchlist: tuple[object, Watchlist] | None = None
         self._own_norms = [
             path
             for path, module in self.modules.items()
@@ -79,7 +86,19 @@ class Program:
 
     @property
     def mode(self) -> Mode:
-        return frozenset([module for module in self._everything if module.training])
+        return frozenset(compress(self._everything, map(_is_training, self._everything)))
+
+    @property
+    def watchlist(self) -> Watchlist:
+        """What the passes have shown since the rungs last changed."""
+        if self._watchlist is None or self._watchlist[0] is not self.rungs:
+            self._watchlist = self.rungs, Watchlist(self.plans[0])
+        return self._watchlist[1]
+
+    def may_be_light(self, padded: PaddedData, mode: Mode) -> bool:
+        """Whether a full pass has been made on such an occasion, and not too long ago."""
+        is_real = bool(self.plans) and not in_sandbox()
+        return is_real and self.watchlist.suffices(_occasion(padded, mode))
 
     def holder(self, path: str) -> str | None:
         """The outermost submodule, this or one around it, that runs alone."""
@@ -139,7 +158,7 @@ class Program:
 
     def _filler(self, padded: PaddedData) -> int:
         """The token with which Hugging Face's `generate` pads what it returns."""
-        given = padded.arguments.values if isinstance(padded, Accompanied) else {}
+        given = values_of(padded)
         configs = given.get("generation_config"), getattr(self.module, "generation_config", None)
         tokens = [given.get("pad_token_id"), *[getattr(c, "pad_token_id", None) for c in configs]]
         return next((token for token in tokens if token is not None), 0)
@@ -152,22 +171,30 @@ class Program:
         result = self.run(padded)[0]
         return result.whole if method_of(padded) else result.main
 
-    def run(self, padded: PaddedData) -> tuple[Result, Calls]:
+    def run(
+        self, padded: PaddedData, is_light: bool = False, mode: Mode | None = None
+    ) -> tuple[Result, Calls]:
         """The result with exact counts, and the calls that the pass made."""
-        rungs, training = self.rungs, bool(self.mode)
+        mode = self.mode if mode is None else mode
+        rungs, training = self.rungs, bool(mode)
         if not self.plans or rungs.get("") == ALONE:
             with inside_seal(), alone.guarded(training, partial(self.refusal, "")):
                 return self.alone(padded), set()
         pairs = zip(self.plans, sequences(padded), strict=True)
         extents = [Extents(plan, each, training) for plan, each in pairs]
-        repairing = Repairing(extents, rungs, training, self.refusal, self.plans[0].watched())
+        given = self.watchlist, extents, rungs, training, self.refusal
+        repairing = Light(*given) if is_light else Learning(*given, self.plans[0].watched())
         try:
             with uncompiled(), repairing.checkpoints_replayed():
                 returned = self.repaired(padded, repairing)
         finally:
             self.spanning |= repairing.spanning
         self.masked |= repairing.masked
-        return self.result(returned, padded, partial(self._counts, training)), repairing.calls()
+        calls = repairing.calls()
+        if isinstance(repairing, Learning):
+            repairing.note_draws("")
+            self.watchlist.add(calls, None if in_sandbox() else _occasion(padded, mode))
+        return self.result(returned, padded, partial(self._counts, training)), calls
 
     def repaired(self, padded: PaddedData, repairing: Repairing) -> Any:
         """What the module returns with these repairs."""
@@ -207,6 +234,12 @@ class Program:
         return torch.from_numpy(found.follow(counts, given.width, size, given.ids))
 
 
+def _occasion(padded: PaddedData, mode: Mode) -> Hashable:
+    given = [(each.host_counts.tolist(), each.width) for each in sequences(padded)]
+    sizes = [(len(counts), width.bit_length(), min(counts) < width) for counts, width in given]
+    return mode, torch.is_grad_enabled(), autocast_type(padded.data.device), *sizes
+
+
 def _cleared_copy(padded: PaddedData) -> PaddedData:
     # Always a copy: a pass may be made again, and the module may write to its input.
     cleared = padded.cleared()
@@ -216,9 +249,3 @@ def _cleared_copy(padded: PaddedData) -> PaddedData:
 def _axis_after_batch(found: StageMap) -> int:
     assert found.time_dim is not None
     return found.time_dim + (found.time_dim < found.batch_dim)
-
-
-def lineage(path: str) -> list[str]:
-    """The paths from the whole module, which is empty, down to this one."""
-    parts = path.split(".") if path else []
-    return [".".join(parts[:depth]) for depth in range(len(parts) + 1)]

@@ -120,7 +120,10 @@ class Repairing(Observer):
         told = self._plan.convention.kind != "tensor"
         locate = partial(self._extent, site)
         operation = Operation(name, function, args, kwargs, locate, self.caller, apart, told)
-        result = REPAIRS[name](operation)
+        return self._repair(operation, site)
+
+    def _repair(self, operation: Operation, site: Site) -> Any:
+        result = REPAIRS[operation.name](operation)
         if operation.spans_batch:
             self.spanning.add(self.path)
         if any(extent.was_needed for extent in operation.extents):
@@ -153,7 +156,7 @@ class Repairing(Observer):
     @contextmanager
     def checkpoints_replayed(self) -> Iterator[None]:
         """Have Hugging Face's gradient checkpointing repeat the repairs when it recomputes."""
-        held = [vars(module) for module in self.modules.values() if self._training]
+        held = [vars(module) for module in self._plan.modules.values()] if self._training else []
         originals = [(state, state.get(_HUGGING_FACE_CHECKPOINT)) for state in held]
         originals = [(state, original) for state, original in originals if original]
         for state, original in originals:

@@ -18,7 +18,7 @@ from lengthwise.probing.observers import observed_call
 from lengthwise.probing.threads import in_sandbox, inside_seal, serving
 from lengthwise.sealing.attempts import Attempts
 from lengthwise.sealing.checked import CheckedProgram
-from lengthwise.sealing.program import Program
+from lengthwise.sealing.program import Mode, Program
 from lengthwise.sealing.results import Result
 from lengthwise.sealing.traced import traced_pass
 from lengthwise.tracking.exported import (
@@ -133,9 +133,9 @@ class Sealed(nn.Module):
                 return checked.program(padded)
             periodic, result = self._periodic(), None
             while result is None:
-                checked = self._prepared(padded, periodic)
+                checked, mode = self._prepared(padded, periodic)
                 modes = len(checked.modes_run)
-                result = checked.attempt(padded)
+                result = checked.attempt(padded, mode, periodic is None and known.is_steady())
                 if len(checked.modes_run) > modes:
                     known.offer(self)
             return self._answer(result)
@@ -150,7 +150,9 @@ class Sealed(nn.Module):
         is_due, known.has_new_weights = not phase or known.has_new_weights, False
         return turn if is_due else None
 
-    def _prepared(self, padded: PaddedData, periodic: int | None = None) -> CheckedProgram:
+    def _prepared(
+        self, padded: PaddedData, periodic: int | None = None
+    ) -> tuple[CheckedProgram, Mode]:
         known, layout = self._attempts, self._attempts.layout(padded)
         if not len(padded.data):
             raise LengthError("A sealed module got a batch with no utterance.")
@@ -164,9 +166,9 @@ class Sealed(nn.Module):
             if known.settings and outdated and _outline(outdated) == _outline(checked):
                 known.settings.had_no_effect()
         known.latest = checked
-        checked.prepare(padded, periodic)
+        checked.prepare(padded, mode := checked.program.mode, periodic)
         self._announce(checked.program)
-        return checked
+        return checked, mode
 
     def _announce(self, program: Program) -> None:
         """Warn once of each fallback, or refuse it."""

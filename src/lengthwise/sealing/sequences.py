@@ -92,9 +92,14 @@ def einsum(operation: Operation) -> Any:
     return operation.run()
 
 
+def _is_its_own_mask(operation: Operation) -> bool:
+    """A mask is read from its end for its padding's sake: by flip, cumsum and flip, say."""
+    tensor = operation.input
+    return operation.module_has_lengths and not (tensor.is_floating_point() or tensor.is_complex())
+
+
 def flip(operation: Operation) -> Any:
-    # A mask is flipped for its padding's sake: Hugging Face builds one by flip, cumsum and flip.
-    if operation.module_has_lengths and not operation.input.is_floating_point():
+    if _is_its_own_mask(operation):
         return operation.run()
     tensor, extent = operation.input, operation.extent()
     dims = operation.get(1, "dims")
@@ -138,6 +143,8 @@ def concatenate(operation: Operation) -> Any:
 def index(operation: Operation) -> Any:
     """Counting from the end, as in `x[:, -1]`, has to count from each utterance's own end."""
     tensor, parts = operation.args
+    if _is_its_own_mask(operation):
+        return operation.run()
     parts = [part for part in (parts if isinstance(parts, tuple) else [parts]) if part is not None]
     if not all(isinstance(part, int | slice) or part is ... for part in parts):
         return operation.run()

@@ -107,7 +107,7 @@ def traced_pass(program: Program, padded: PaddedData, follow: Follow) -> tuple[R
         returned = program.repaired(padded, repairing)
         if not torch.compiler.is_exporting() and before.is_outdated():
             raise Unrepairable("it changes its own attributes as it runs")
-        if drawn != host_random_state() or (program.mode and own_generators(owners)):
+        if program.mode and (drawn != host_random_state() or own_generators(owners)):
             raise Unrepairable("it draws random numbers outside torch's own generator")
     except Unrepairable as error:
         raise _refusal(program, vars(error).get("failed_in", ""), str(error)) from None

@@ -118,7 +118,8 @@ class Formula:
 
     def at(self, count: int) -> int:
         """The output count for one input count."""
-        return int(self(np.array([count]))[0])
+        is_whole = all(type(step) is Stride for step in self.steps)
+        return int(self(count) if is_whole else self(np.array([count]))[0])
 
     def then(self, *later: Step) -> "Formula":
         """This formula followed by more steps, merged where they can be."""

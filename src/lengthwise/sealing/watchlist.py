@@ -1,0 +1,198 @@
+"""Passes that watch only the submodules which need it, as full passes have shown.
+
+Standing in for every torch function costs more than all the repairs together.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from torch import Tensor, nn
+
+from lengthwise.padded import PaddedData
+from lengthwise.probing.arguments import sequences, values_of
+from lengthwise.probing.determinism import host_random_state
+from lengthwise.probing.hooks import others_hooks
+from lengthwise.probing.nested import leaves, lineage
+from lengthwise.probing.observers import Site
+from lengthwise.sealing.operation import Operation
+from lengthwise.sealing.plan import Plan
+from lengthwise.sealing.repairing import ALONE, Calls, Repairing
+from lengthwise.sealing.sequences import narrowed
+
+# After one of these, a submodule's Python may take a path that no pass has shown.
+_READS = {"__bool__", "item", "__float__", "__int__", "__index__", "tolist", "numpy", "numel"}
+_READS |= {"equal", "allclose", "is_nonzero", "nonzero", "__contains__"}
+# Unwatched, these run one kernel in place of their submodules.
+_FUSING = nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder
+_ATTENTION = "scaled_dot_product_attention"
+# So many light passes at most lie between two full ones.
+_MOST_LIGHT = 100
+
+
+class Watchlist:
+    """What full passes have shown of each submodule's own code.
+
+    Attributes:
+        busy: The paths of those that need repairs, or whose Python decides on values or by chance.
+        masks: For those whose one repair is to an attention mask that they are given, its site,
+            the name or position of that argument, and the axes of the keys.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self.busy: set[str] = set()
+        self.attending: set[str] = set()
+        self.masks: dict[str, tuple[Site, int | str, str]] = {}
+        self.callees: dict[str, set[str]] = defaultdict(set)
+        self._seen: set[str] = set()
+        self._occasions: set[Hashable] = set()
+        self._passes, self._chosen = 0, None
+
+    def add(self, calls: Calls, occasion: Hashable | None) -> None:
+        """Note the calls of a full pass and, if it was a real one, on what occasion it was."""
+        self._seen |= {path for path, _ in calls}
+        self._occasions.add(occasion)
+        self._chosen = None
+
+    def suffices(self, occasion: Hashable) -> bool:
+        """Whether the next pass may be a light one."""
+        self._passes += 1
+        return occasion in self._occasions and self._passes % _MOST_LIGHT > 0
+
+    def chosen(self, rungs: dict[str, str]) -> tuple[dict[str, nn.Module], set[str]]:
+        """The submodules to tell apart, and those among them whose functions have to be seen."""
+        if self._chosen is None:
+            modules = {
+                p: m
+                for p, m in self._plan.watched().items()
+                if type(m).forward is not nn.Module.forward or p in self._seen
+            }
+            closed = self._plan.sound | {path for path in rungs if rungs[path] == ALONE}
+            unseen = {p for p in modules.keys() - self._seen if closed.isdisjoint(lineage(p))}
+            odd = {p for p, m in modules.items() if isinstance(m, _FUSING) or others_hooks([m])}
+            odd |= (
+                {""}
+                if isinstance(self._plan.module, _FUSING) or others_hooks([self._plan.module])
+                else set()
+            )
+            busy = (self.busy | unseen | odd | (self.attending - self.masks.keys())) - closed
+            callees = [self.callees[path] for path in busy | self.attending]
+            paths = busy.union(closed, self.attending, *callees)
+            self._chosen = {path: each for path, each in modules.items() if path in paths}, busy
+        return self._chosen
+
+
+class Learning(Repairing):
+    """A full pass, which adds to the watchlist."""
+
+    def __init__(self, watchlist: Watchlist, *args: Any) -> None:
+        super().__init__(*args)
+        self._list, self._given, self._drawn = watchlist, {}, host_random_state()
+        self._callers = [""]
+        # By `id`, the integers and flags that come from the signal or from chance. The others come
+        # from the lengths, and a batch with new extremes of those is checked in full anyway.
+        self._decisive: dict[int, Tensor] = {}
+
+    def begin(self, given: PaddedData) -> None:
+        self._decisive.update(
+            {id(t): t for _, t in leaves(values_of(given)) if isinstance(t, Tensor)}
+        )
+        self._decisive.update({id(each.data): each.data for each in sequences(given)})
+
+    def on_module(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self.note_draws(self._callers[-1])
+        self._list.callees[self._callers[-1]].add(self.path)
+        self._given[self.path] = {**dict(enumerate(args)), **kwargs}
+        self._callers = [*self._callers, self.path]
+        try:
+            return super().on_module(module, run, args, kwargs)
+        finally:
+            self._callers = self._callers[:-1]
+            self.note_draws(self.path)
+            self._given.pop(self.path, None)
+
+    def note_draws(self, path: str) -> None:
+        before, self._drawn = self._drawn, host_random_state()
+        if before != self._drawn:
+            self._list.busy.add(path)
+
+    def on_function(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        result = super().on_function(name, function, args, kwargs)
+        given = [each for _, each in leaves((args, kwargs)) if isinstance(each, Tensor)]
+        if "rand" in name or any(
+            t.is_floating_point() or t.is_complex() or id(t) in self._decisive for t in given
+        ):
+            if name in _READS and self._is_repairing:
+                self._list.busy.add(self.path)
+            made = [each for _, each in leaves(result) if isinstance(each, Tensor)]
+            self._decisive.update(
+                {id(t): t for t in made if not (t.is_floating_point() or t.is_complex())}
+            )
+        return result
+
+    def _repair(self, operation: Operation, site: Site) -> Any:
+        given = operation.get(3, "attn_mask") if operation.name == _ATTENTION else None
+        result = super()._repair(operation, site)
+        if operation.name == _ATTENTION and len(self._extents) == 1 and operation.extents:
+            self._note_mask(given, site)
+        elif operation.spans_batch or any(each.was_asked for each in operation.extents):
+            self._list.busy.add(self.path)
+        return result
+
+    def _note_mask(self, mask: Tensor | None, site: Site) -> None:
+        self._list.attending.add(self.path)
+        if mask is not None:
+            names = [name for name, each in self._given.get(self.path, {}).items() if each is mask]
+            found = site, (*names, "")[0], repr(self._plan.known((site, 1)))
+            if not names or self._list.masks.setdefault(self.path, found)[1:] != found[1:]:
+                self._list.busy.add(self.path)
+
+
+class Light(Repairing):
+    """A pass that sees functions in busy submodules only, and repairs masks as they go in."""
+
+    def __init__(self, watchlist: Watchlist, extents: Any, rungs: Any, *args: Any) -> None:
+        watched, self._busy = watchlist.chosen(rungs)
+        super().__init__(extents, rungs, *args, watched)
+        self.sees_functions = self._is_on = "" in self._busy
+        self._masks = watchlist.masks
+        self._exact: dict[Hashable, tuple[Any, Any]] = {}
+
+    def calls(self) -> Calls:
+        return {each for each in super().calls() if each[0] in self._busy}
+
+    def watching(self) -> Any:
+        self._is_on = self.sees_functions  # a checkpoint's replay starts afresh
+        return super().watching()
+
+    def on_module(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        is_busy = self.path in self._busy
+        if not is_busy and self._is_repairing and self.path in self._masks:
+            site, name, axes = self._masks[self.path]
+            given = kwargs.get(name) if isinstance(name, str) else (*args[name:], None)[0]
+            if (id(given), axes) not in self._exact:
+                self._exact[id(given), axes] = given, self._exact_mask(given, site)
+            if (exact := self._exact[id(given), axes][1]) is NotImplemented:
+                is_busy = True
+            elif isinstance(name, str) and exact is not given:
+                kwargs = {**kwargs, name: exact}
+            elif exact is not given:
+                args = (*args[:name], exact, *args[name + 1 :])
+        was_on, self._is_on = self._is_on, self.switch(self._is_on, is_busy and self._is_repairing)
+        try:
+            return super().on_module(module, run, args, kwargs)
+        finally:
+            self._is_on = self.switch(self._is_on, was_on)
+
+    def _exact_mask(self, given: Any, site: Site) -> Any:
+        """The mask with no padded key; NotImplemented if it has to be repaired at its use."""
+        extent = self._extent(site, 1, None)
+        if extent is None or extent.lost or extent.batch_dim != 0 or extent.counts.keys() != {2}:
+            return NotImplemented
+        if not extent.padded():
+            return given
+        is_plain = isinstance(given, Tensor) and given.ndim == 4 and not given.requires_grad
+        if not is_plain or given.shape[3] != extent.sizes[2]:
+            return NotImplemented
+        return narrowed(given, extent.mask(given, [2]).mT)
