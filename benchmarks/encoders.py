@@ -103,10 +103,11 @@ def exported(module, sealed, given, suffix):
 
 
 def export_column(module, sealed, given):
-    pt2 = exported(module, sealed, given, ".pt2")
-    if pt2 != "right" or (onnx := exported(module, sealed, given, ".onnx")) == pt2:
-        return pt2
-    return f".pt2 right; .onnx {onnx}"
+    """ONNX is made from the program that .pt2 holds, so .pt2 is tried only where ONNX fails."""
+    onnx = exported(module, sealed, given, ".onnx")
+    if onnx == "right" or (pt2 := exported(module, sealed, given, ".pt2")) == onnx:
+        return onnx
+    return f".pt2 {pt2}; .onnx {onnx}"
 
 
 @torch.no_grad()

@@ -16,7 +16,7 @@ PINNED = ROOT / "tests" / "public_api.txt"
 SUBMODULES = "auditing callbacks cli compat data data.augment errors kaldi losses masks nn recipes"
 MODULES = ["lengthwise", *(f"lengthwise.{name}" for name in [*SUBMODULES.split(), "testing"])]
 ONLY_RETURNED = ["lengthwise.Corpus", "lengthwise.auditing.Finding", "lengthwise.auditing.Report"]
-COMMANDS = ["demo", "audit", "inspect", "pack", "features"]
+COMMANDS = ["demo", "audit", "export", "inspect", "pack", "features"]
 
 
 def exports():

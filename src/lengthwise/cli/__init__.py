@@ -21,6 +21,7 @@ _COMMANDS = {
     "demo": "train a recogniser on the embedded corpus; needs no download",
     **_TRAINER_COMMANDS,
     "audit": "compare a configured model in batches with each utterance alone",
+    "export": "write a checkpoint's model as .pt2 or .onnx",
     "inspect": "describe and check a corpus",
     "pack": "write a corpus as WebDataset shards",
     "features": "write a corpus's features as Kaldi tables",

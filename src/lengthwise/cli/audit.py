@@ -47,6 +47,13 @@ def run(argv: list[str]) -> int:
     return 0 if report.ok else 1
 
 
+def first_batch(cli: SpeechCLI) -> Any:
+    """That of the first split that has data."""
+    given = cli.trainer, cli.model, *_first_split(cli)
+    _prepare(*given)
+    return next(iter(_batches(*given)))
+
+
 def _first_split(cli: SpeechCLI) -> tuple[Any, str]:
     """What gives the batches, a data module or the model itself, and its first split."""
     if cli.splits:

@@ -81,5 +81,6 @@ def merged(first: Extent | None, second: Extent | None) -> Extent | None:
     first.lost |= second.lost | both.intersection(first.with_padding)
     first.has_lost |= second.has_lost
     first.counts.update(second.counts)
+    first.formulas.update(second.formulas)
     first.sizes.update(second.sizes)
     return first

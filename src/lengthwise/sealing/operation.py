@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lengthwise.padded import pad_right_to
 from lengthwise.tracking.recording import OUTPUT
+from lengthwise.tracking.steps import Formula
 
 
 class Unrepairable(BaseException):
@@ -36,6 +37,9 @@ class Extent:
     was_asked: bool = False
     # Whether it would have `lost` axes in a batch with padding.
     has_lost: bool = False
+    # In a traced pass: the formulas of the counts, and the least input count that it takes.
+    formulas: dict[int, Formula] = field(default_factory=dict)
+    least: int = 0
     # The masks that this pass has made so far.
     masks: dict[Hashable, Tensor] = field(default_factory=dict)
 

@@ -10,6 +10,9 @@ from lengthwise.nn.recurrence_op import traced_recurrence
 from lengthwise.sealing.operation import Extent, Operation, Repair, Unrepairable
 from lengthwise.tracking.recording import RECURRENT, is_packed
 
+# In a traced pass, a size is a symbol.
+Whole = int | torch.SymInt
+
 
 def recurrent(operation: Operation) -> Any:
     if is_packed(operation.args) or not (extent := operation.extent()):
@@ -116,7 +119,7 @@ def flip(operation: Operation) -> Any:
 def roll(operation: Operation) -> Any:
     tensor, extent = operation.input, operation.extent()
     shift, dim = operation.get(1, "shifts"), operation.get(2, "dims")
-    if not isinstance(shift, int) or not isinstance(dim, int):
+    if not isinstance(shift, Whole) or not isinstance(dim, int):
         return operation.run()
     if extent is None or not extent.padded([dim % tensor.ndim]):
         return operation.run()
@@ -146,13 +149,13 @@ def index(operation: Operation) -> Any:
     if _is_its_own_mask(operation):
         return operation.run()
     parts = [part for part in (parts if isinstance(parts, tuple) else [parts]) if part is not None]
-    if not all(isinstance(part, int | slice) or part is ... for part in parts):
+    if not all(isinstance(part, Whole | slice) or part is ... for part in parts):
         return operation.run()
     if ... in parts:
         at = parts.index(...)
         parts[at : at + 1] = [slice(None)] * (tensor.ndim - len(parts) + 1)
     starts = [part.start if isinstance(part, slice) else part for part in parts]
-    backward = [axis for axis, start in enumerate(starts) if isinstance(start, int) and start < 0]
+    backward = [axis for axis, start in enumerate(starts) if isinstance(start, Whole) and start < 0]
     if backward and (extent := operation.extent()):
         for axis in extent.padded(backward):
             steps, counts = extent.steps(axis, tensor)

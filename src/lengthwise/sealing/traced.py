@@ -47,6 +47,7 @@ class _TracedExtents(Extents):
             return None
         self.least = max(self.least, axes.least)
         extent = Extent(axes.batch_dim, {}, {}, axes.lost, axes.tiled, axes.folded, [*axes.time])
+        extent.formulas, extent.least = dict(axes.time), self.least
         for axis, formula in axes.time.items():
             if formula not in self._by_formula:
                 self._by_formula[formula] = formula(self.counts).clamp(min=0)

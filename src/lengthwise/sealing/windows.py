@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -12,6 +13,7 @@ from lengthwise.sealing.operation import Extent, Operation, Repair
 from lengthwise.tracking.recording import CONVOLUTIONS
 
 _RANKS = (1, 2, 3)
+_COUNTS_TRIED = 20_000
 
 
 def convolution(operation: Operation) -> Any:
@@ -100,8 +102,12 @@ def pad(operation: Operation) -> Any:
 
 def _reaches_past_end(extent: Extent, output: Extent | None, axis: int, left: int) -> bool:
     # Not read off the amount: padding up to a multiple may be 0 for the batch and more alone.
-    if output is None or axis not in output.counts or torch.compiler.is_compiling():
+    if output is None or axis not in output.counts:
         return True
+    if axis in extent.formulas:  # traced, it has to hold for all counts
+        counts = np.arange(extent.least, extent.least + _COUNTS_TRIED)
+        before, after = extent.formulas[axis](counts), output.formulas[axis](counts)
+        return not isinstance(left, int) or bool((after > before + left).any())
     return bool((output.counts[axis] > extent.counts[axis] + left).any())
 
 

@@ -11,7 +11,6 @@ from torch import nn
 from lengthwise.errors import LengthError
 from lengthwise.padded import PaddedData
 from lengthwise.padded.data import require_padded
-from lengthwise.probing.call import autocast_type
 from lengthwise.probing.conventions import Function, Stage, layout_of, unwrap
 from lengthwise.probing.threads import serving
 from lengthwise.tracking.exported import is_exporting, refuse_tracing
@@ -91,7 +90,7 @@ class Chain(nn.Sequential):
         """Run the stages. The result has exact counts, and relative lengths derived from them."""
         links = {name: self._link(name) for name in list(self._modules)}
         padded = require_padded(padded, "Chain")
-        occasion = *layout_of(padded), autocast_type(padded.data.device)
+        occasion = *layout_of(padded), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled()
         if not torch.compiler.is_compiling():
             refuse_tracing(self)
             with serving(self):
