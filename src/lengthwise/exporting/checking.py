@@ -42,6 +42,10 @@ class Checker:
         width, graph = self._width, self._graph
         self._require_formulas()
         self._require(run, [tuple(self._example.host_counts.tolist())], "the graph")
+        for assumption in graph.assumptions:
+            sizes = [size for size in _BATCH_SIZES if not _holds(assumption, size, width)]
+            if any(self._problem(run, (width,) * size) for size in sizes[:2]):
+                raise graph.refusal(assumption.path, "its Python depends on the batch size")
         least, most = self._least(run), LONGEST
         widths = counts_to_try(least)
         for assumption in graph.assumptions:
@@ -58,11 +62,6 @@ class Checker:
                     f"its Python takes the width for a constant, or branches on it, so that the "
                     f"graph is right only from {least} to {most} steps",
                 )
-            sizes = [size for size in _BATCH_SIZES if not _holds(assumption, size, width)]
-            short = max(width // 8, least)
-            for size in {*sizes[:1], *sizes[-1:]}:
-                if self._problem(run, tuple([short + row for row in range(size)][::-1])):
-                    raise graph.refusal(assumption.path, "its Python depends on the batch size")
         return range(least, most + 1)
 
     def require_right(self, run: Run, limits: range, subject: str) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import GraphModule, Node
 from torch.utils._sympy.printers import PythonPrinter
 
 from lengthwise.errors import ExportError, LengthwiseError
@@ -124,7 +125,7 @@ class Graph:
         finally:
             doubted.reset(token)
         self.assumptions, self.program._guards_code = watcher.assumptions, []
-        for node in self.program.graph.nodes:
+        for node in self.nodes():
             is_standard = getattr(node.target, "namespace", "aten") in (
                 "aten",
                 "higher_order",
@@ -133,6 +134,13 @@ class Graph:
             # The writers put a standard operator in the place of ours.
             if not is_standard and node.target is not torch.ops.lengthwise.recur.default:
                 raise self.refusal_at(node, f"{node.target} is not a standard operator")
+
+    def parts(self) -> list[GraphModule]:
+        """The whole, and the blocks that run without gradients or autocast."""
+        return [m for m in self.program.graph_module.modules() if isinstance(m, GraphModule)]
+
+    def nodes(self) -> list[Node]:
+        return [node for part in self.parts() for node in part.graph.nodes]
 
     def limit(self, counts: range) -> None:
         """Have the program refuse counts and widths outside this range."""
@@ -148,7 +156,7 @@ class Graph:
         place = whole if layer is None else f"layer {path!r} ({describe(layer)}) of {whole}"
         return ExportError(f"Cannot export {place}: {cause}. No file was written.")
 
-    def refusal_at(self, node: Any, cause: str) -> ExportError:
+    def refusal_at(self, node: Node, cause: str) -> ExportError:
         """The refusal of the layer that made this node of the graph."""
         paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
         return self.refusal_in(paths, cause)

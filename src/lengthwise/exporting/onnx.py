@@ -63,7 +63,7 @@ def _refusal(graph: Graph, error: BaseException) -> Exception:
     names = re.findall(r"aten[.:]+(\w+)", " ".join(texts[::-1]))
     cause = f"it does not reach ONNX ({texts[-1].strip().partition(chr(10))[0][:200]})"
     for name in names:
-        for node in graph.program.graph.nodes:
+        for node in graph.nodes():
             if str(node.target).startswith(f"aten.{name}."):
                 return graph.refusal_at(node, cause)
     return graph.refusal("", cause)

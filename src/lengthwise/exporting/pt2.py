@@ -17,14 +17,15 @@ def runner(program: torch.export.ExportedProgram) -> Run:
 
 def write(graph: Graph, path: Path) -> Run:
     """Save the graph, and return what runs the saved file."""
-    _use_torchs_recurrence(graph.program)
+    for part in graph.parts():
+        _use_torchs_recurrence(part)
     torch.export.save(graph.program, path)
     return runner(torch.export.load(path))
 
 
-def _use_torchs_recurrence(program: torch.export.ExportedProgram) -> None:
+def _use_torchs_recurrence(part: torch.fx.GraphModule) -> None:
     """Traced, torch's operators would have fixed the width. Put in afterwards, they do not."""
-    aten, graph = torch.ops.aten, program.graph
+    aten, graph = torch.ops.aten, part.graph
     for node in graph.find_nodes(op="call_function", target=torch.ops.lengthwise.recur.default):
         x, start, weights, _ = node.args
         with graph.inserting_before(node):
@@ -37,4 +38,4 @@ def _use_torchs_recurrence(program: torch.export.ExportedProgram) -> None:
             call = graph.call_function(layer.input, (x, state, weights, *options))
         call.meta = {**node.meta, "val": (node.meta["val"], *[p.meta["val"] for p in parts])}
         node.target, node.args = operator.getitem, (call, 0)
-    program.graph_module.recompile()
+    part.recompile()

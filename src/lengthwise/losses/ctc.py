@@ -81,9 +81,7 @@ class CTCLoss(ReducedLoss):
 
     def forward(self, logits: PaddedData, targets: PaddedData) -> Tensor:
         """The loss. Both arguments carry their own counts."""
-        # torch's CTC ends a graph anyway, and the screening reads the counts and the ids.
-        run = torch.compiler.disable(self._loss) if torch.compiler.is_compiling() else self._loss
-        return run(logits, targets)
+        return inputs.outside_graphs(self._loss)(logits, targets)
 
     def _loss(self, logits: PaddedData, targets: PaddedData) -> Tensor:
         logits, targets = (inputs.time_first(each, "CTCLoss") for each in (logits, targets))

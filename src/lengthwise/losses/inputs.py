@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -36,6 +36,11 @@ def warn_of_logits(log_probs: PaddedData, receiver: str) -> None:
             "the loss and its gradient are wrong. Apply log_softmax(-1) to the logits first.",
             stacklevel=3,
         )
+
+
+def outside_graphs(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For a loss that reads counts and ids, for which the compiler would make ever new graphs."""
+    return torch.compiler.disable(loss) if torch.compiler.is_compiling() else loss
 
 
 def time_first(value: object, receiver: str) -> PaddedData:

@@ -57,6 +57,9 @@ class TransducerLoss(ReducedLoss):
 
     def forward(self, logits: PaddedData, targets: PaddedData) -> Tensor:
         """The loss. `logits` carries the counts of frames, and `targets` those of tokens."""
+        return inputs.outside_graphs(self._loss)(logits, targets)
+
+    def _loss(self, logits: PaddedData, targets: PaddedData) -> Tensor:
         logits, targets = (inputs.time_first(each, "TransducerLoss") for each in (logits, targets))
         return self._reduce(_totals(logits, targets, self.blank), inputs.is_filler(logits, targets))
 

@@ -1,5 +1,6 @@
 """Recurrent layers whose backward direction starts at each utterance's own end."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -39,9 +40,18 @@ class _Recurrent(Layer):
             dropout=dropout if num_layers > 1 else 0.0,
             bidirectional=bidirectional,
         )
-        # The compiler breaks its graph on touching a torch.nn.LSTM, even to read an attribute.
-        self._weights: dict[str, Any] = self.rnn._parameters
+        self._hold_weights()
         self._num_layers, self._bidirectional, self._dropout = num_layers, bidirectional, dropout
+
+    def _hold_weights(self) -> None:
+        # The compiler breaks its graph on touching a torch.nn.LSTM, even to read an attribute.
+        # Not a bare dictionary, which torch.export would replace by a copy.
+        self._held = SimpleNamespace(weights=self.rnn._parameters)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state.pop("_weights", None)  # where the first release held them
+        super().__setstate__(state)
+        self._hold_weights()
 
     def forward(self, features: PaddedData) -> PaddedData:
         padded = inputs.frames(self, features, self.input_size)
@@ -71,8 +81,10 @@ class _Recurrent(Layer):
 
     def _one_way(self, x: Tensor, suffix: str) -> Tensor:
         names = [f"{name}_{suffix}" for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")]
-        compiling = torch.compiler.is_compiling()
-        weights = [self._weights[name] if compiling else getattr(self.rnn, name) for name in names]
+        compiling = torch.compiler.is_dynamo_compiling()
+        weights = [
+            self._held.weights[name] if compiling else getattr(self.rnn, name) for name in names
+        ]
         # Under autocast, torch asks for half-precision kernels that many CPUs do not have.
         with without_autocast(x):
             return one_way(x.to(weights[0].dtype), weights, self.training)
