@@ -125,7 +125,8 @@ def measure(name):
     plain = plain_call(module, padded)
     seconds = median_seconds({"plain": lambda: plain(padded), "sealed": lambda: sealed(padded)}, 7)
     ratio = seconds["sealed"] / seconds["plain"]
-    row = f"| {name} | {found} | {rung(sealed.repairs)} | {ratio:.1f} | {export_column(module, sealed, given)} |"
+    export = export_column(module, sealed, given)
+    row = f"| {name} | {found} | {rung(sealed.repairs)} | {ratio:.1f} | {export} |"
     return "exact, with a fallback" if "alone" in sealed.repairs.values() else "exact", row
 
 

@@ -4,9 +4,11 @@ With --recordings MANIFEST, 300 of its recordings are transcribed alone and in b
 """
 
 import argparse
+import copy
 import random
 import statistics
 import time
+from functools import partial
 
 import torch
 import torchaudio
@@ -55,6 +57,37 @@ def speed(model):
         compare(name, conformer, lambda x: conformer(x.data, x.counts)[0], frames, 9, training)
 
 
+def tiny_wav2vec2():
+    """Twelve layers that do almost no arithmetic, and two utterances."""
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32}
+    config = Wav2Vec2Config(**sizes, conv_dim=[16] * 7, num_conv_pos_embedding_groups=2)
+    wav = lw.PaddedData.from_counts(torch.randn(2, 16000), [16000, 12000]).cleared()
+    return Wav2Vec2ForCTC(config), wav
+
+
+@torch.no_grad()
+def overhead():
+    model, wav = tiny_wav2vec2()
+    sealed, in_place = lw.seal(model.eval()), lw.seal_(copy.deepcopy(model))
+
+    def given_a_mask(module):
+        return lambda: module(wav.data, wav.mask().long())
+
+    for name, wrap in (
+        ("eager", lambda m: m),
+        ("compiled", partial(torch.compile, fullgraph=True)),
+    ):
+        steps = {
+            "unsealed": given_a_mask(wrap(model)),
+            "seal": partial(wrap(sealed), wav),
+            "seal_": given_a_mask(wrap(in_place)),
+        }
+        seconds = median_seconds(steps, 301)
+        plain = seconds.pop("unsealed")
+        ratios = ", ".join(f"{key} {value / plain:.2f}" for key, value in seconds.items())
+        print(f"a tiny wav2vec 2.0, {name:14} unsealed {plain * 1e3:.1f} ms; times that: {ratios}")
+
+
 def periodic_check(name, module, padded, steps=300):
     """Two runs differ by more than the checks cost, so one run's steps are timed one by one."""
     sealed = lw.seal(module.train(), padded)
@@ -71,15 +104,13 @@ def periodic_check(name, module, padded, steps=300):
 
 
 def periodic_checks():
+    overhead()
     counts = list(range(200, 160, -5))
     frames = lw.PaddedData.from_counts(torch.randn(8, 200, 144), counts).cleared()
     periodic_check(
         "torchaudio's Conformer", torchaudio.models.Conformer(144, 4, 576, 4, 31), frames
     )
-    sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32}
-    config = Wav2Vec2Config(**sizes, conv_dim=[16] * 7, num_conv_pos_embedding_groups=2)
-    wav = lw.PaddedData.from_counts(torch.randn(2, 16000), [16000, 12000]).cleared()
-    periodic_check("a tiny wav2vec 2.0, 2 utterances", Wav2Vec2ForCTC(config), wav)
+    periodic_check("a tiny wav2vec 2.0, 2 utterances", *tiny_wav2vec2())
 
 
 @torch.no_grad()

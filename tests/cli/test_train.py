@@ -9,6 +9,7 @@ import pytest
 import torch
 import yaml
 
+from lengthwise import PaddedData
 from lengthwise.cli import main
 from lengthwise.cli.configs import packaged_configs, read_config, with_configs_found
 from lengthwise.cli.train import SpeechCLI, build
@@ -74,6 +75,17 @@ def trained(tmp_path_factory):
     train.unlink()
     assert {path.name for path in (folder / "checkpoints").iterdir()} == {"best.ckpt", "last.ckpt"}
     return str(folder / "tiny.yaml"), str(folder / "checkpoints" / "best.ckpt")
+
+
+def test_export_needs_only_the_checkpoint(trained, capsys):
+    assert main(["export", "--ckpt_path", trained[1], "--output", "out/model.pt2"]) == 0
+    assert "Wrote out/model.pt2: data (batch, time) and counts from" in capsys.readouterr().out
+    model, wav = build(["--ckpt_path", trained[1]]).model.eval(), torch.randn(2, 5000)
+    logits, counts = torch.export.load("out/model.pt2").module()(wav, torch.tensor([5000, 901]))
+    alone = model(PaddedData(wav[1:, :901], [1.0])).data[0]
+    torch.testing.assert_close(logits[1, : counts[1]], alone, atol=1e-3, rtol=1e-3)
+    assert main(["export", "--ckpt_path", trained[1], "--output=a.pt2", "--module=enc"]) == 2
+    assert "no submodule 'enc'. Try encoder, output, loss" in capsys.readouterr().err
 
 
 def test_test_and_predict_work_from_a_checkpoint_on_another_manifest(trained, tmp_path, capsys):

@@ -74,11 +74,24 @@ def sharded(shard, rank):
     return max(errors)
 
 
+def in_place_under_ddp(rank):
+    """How far the gradients are from the mean over the ranks of those that utterances give alone."""
+    torch.manual_seed(0)
+    plain = nn.Sequential(zoo.conv(3, padding=1), zoo.flip(), zoo.conv(3, 2, 1))
+    model = nn.parallel.DistributedDataParallel(lw.seal_(copy.deepcopy(plain)))
+    batches = [zoo.batch([40 + 9 * each, 17]) for each in (0, 1)]
+    model(batches[rank]).sum().backward()
+    (sum(each.sum() for padded in batches for each in alone(plain, padded)) / 2).backward()
+    pairs = zip(model.parameters(), plain.parameters(), strict=True)
+    return max(float((a.grad - b.grad).abs().max()) for a, b in pairs)
+
+
 def main(rank, folder):
     warnings.simplefilter("ignore")
     store, patience = (folder / "store").as_uri(), timedelta(seconds=120)
     dist.init_process_group("gloo", store, patience, world_size=2, rank=rank)
     seen = {"alone": on_one_rank()} if rank == 0 else {}
+    seen["ddp"] = in_place_under_ddp(rank)
     mesh = init_device_mesh("cpu", (2,))
     seen["fully_shard"] = sharded(lambda module: fully_shard(module, mesh=mesh), rank)
     cpu = torch.device("cpu")

@@ -49,6 +49,7 @@ class Checker:
         least, most = self._least(run), LONGEST
         widths = counts_to_try(least)
         for assumption in graph.assumptions:
+            before = least, most
             holds = np.array([_holds(assumption, len(self._example.data), n) for n in widths])
             below, above = widths[~holds & (widths < width)], widths[~holds & (widths > width)]
             if len(below) and not self._is_right(run, below[[-1, len(below) // 2, 0]]):
@@ -56,7 +57,9 @@ class Checker:
             near = above[above <= _REACH * width]
             if len(above) and not (len(near) and self._is_right(run, near[[0, -1]])):
                 most = min(most, int(widths[widths < above[0]][-1]))
-            if least > width // 2 or most < width * 3 // 2:
+            if (least, most) != before and (
+                least > max(width // 2, before[0]) or most < width * 3 // 2
+            ):
                 raise graph.refusal(
                     assumption.path,
                     f"its Python takes the width for a constant, or branches on it, so that the "

@@ -58,8 +58,8 @@ def write(graph: Graph, path: Path) -> Run:
 
 def _refusal(graph: Graph, error: BaseException) -> Exception:
     texts = [str(error)]
-    while error.__cause__ is not None:
-        texts.append(str(error := error.__cause__))
+    while (inner := error.__cause__) is not None:
+        texts.append(str(error := inner))
     names = re.findall(r"aten[.:]+(\w+)", " ".join(texts[::-1]))
     cause = f"it does not reach ONNX ({texts[-1].strip().partition(chr(10))[0][:200]})"
     for name in names:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -55,7 +56,8 @@ def to_relative(counts: Lengths, size: int) -> Tensor:
     device = counts.device if isinstance(counts, Tensor) else "cpu"
     is_narrow = torch.compiler.is_exporting() or size <= _EXACT_UP_TO[torch.float32]
     dtype = torch.float32 if is_narrow else torch.float64
-    return (checked_counts(counts, size).double() / torch.sym_max(size, 1)).to(device, dtype)
+    width: Any = torch.sym_max(size, 1)
+    return (checked_counts(counts, size).double() / width).to(device, dtype)
 
 
 def checked_counts(counts: Lengths, size: int | None = None) -> Tensor:

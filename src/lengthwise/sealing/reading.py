@@ -63,27 +63,32 @@ class Reader:
             return None if known else self._read_as_before(call)
         values, ways = dict(call.values), {}
         for name, argument in self._lengths_names(call.values).items():
-            value, given = call.values[name], call.values.get(argument)
-            given = torch.tensor(given) if is_number_list(given) else given
-            if not isinstance(value, PaddedData) and known:
+            value = call.values[name]
+            found, way = value if isinstance(value, PaddedData) else None, None
+            if known and not found:
                 found = known.find(value, self._axes.get((name, value.ndim)))
-            else:
-                found = value if isinstance(value, PaddedData) else None
-            way = None
-            if is_dense(given) and (way := self._way_of(value.data, argument, given)):
-                axis = found.time_dim if found else self._axis(call, name, way, given)
-                own = axis and self._counted(name, value, way, given, axis)
+            if stated := self._stated(call, name, argument, found and found.time_dim):
+                own, way = stated
                 # Lengths that were scaled to another rate are off by a little.
-                is_near = (
-                    own and found and (own.host_counts - found.host_counts).abs().max() <= SLACK
-                )
-                found = found if is_near or found is value else own or found
-                way = way if own else None
+                is_near = found and (own.host_counts - found.host_counts).abs().max() <= SLACK
+                found = found if is_near or found is value else own
             if found:
                 values[name], self._axes[name, found.data.ndim] = found, found.time_dim
-                ways[name] = way or self._unsaid(name, call, given is not None)
+                ways[name] = way or self._unsaid(name, call, bool(argument))
         self._readings[_form_of(call)] = {n: (w, values[n].time_dim) for n, w in ways.items()}
         return self.assembled(call, values, ways) if ways else None
+
+    def _stated(
+        self, call: Arguments, name: str, argument: str, axis: Any
+    ) -> tuple[PaddedData, Convention] | None:
+        """A sequence with the counts that `argument` gives it, and the kind of those lengths."""
+        value, given = call.values[name], call.values.get(argument)
+        given = torch.tensor(given) if is_number_list(given) else given
+        if not isinstance(given, Tensor) or not (way := self._way_of(value.data, argument, given)):
+            return None
+        axis = axis or self._axis(call, name, way, given)
+        own = axis and self._counted(name, value, way, given, axis)
+        return (own, way) if own else None
 
     def _read_as_before(self, call: Arguments) -> PaddedData | None:
         """Traced tensors have no values, so go by the latest real call of the same form."""
@@ -224,7 +229,7 @@ def counts_in(way: Convention, given: Tensor) -> Tensor:
         return (
             given.flatten().round().long() if given.is_floating_point() else given.flatten().long()
         )
-    rows = given[(slice(None), *[0] * (given.ndim - 2))]
+    rows = given.flatten(1, -2)[:, 0] if given.ndim > 2 else given
     return (rows != 0 if way.kind == "true_for_real" else rows == 0).sum(1)
 
 
@@ -238,7 +243,7 @@ def looks_padded(call: Arguments) -> bool:
     return any(each.any() for each in flat)
 
 
-def _form_of(call: Arguments) -> Hashable:
+def _form_of(call: Arguments) -> tuple[Any, ...]:
     forms = [
         (n, v.ndim, v.dtype) if isinstance(v, Tensor) else (n, type(v))
         for n, v in call.values.items()

@@ -93,7 +93,7 @@ def joined_results(results: Sequence[Any], doubled: Any = None, fill: float = 0)
             "The utterances were run alone, and their results have different parts, such as a "
             "score for each step, which cannot be joined. Pass one utterance at a time."
         )
-    one, two = (dict(leaves(each)) for each in doubled or ({}, {}))
+    one, two = (dict(leaves(doubled[at])) if doubled else {} for at in (0, 1))
 
     def join(path: str, first: Any) -> Any:
         parts = [each[path] for each in flat]

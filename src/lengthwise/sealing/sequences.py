@@ -50,7 +50,9 @@ def multi_head_attention(operation: Operation) -> Any:
         given = operation.get(14, "key_padding_mask")
         if given is None:
             given = torch.zeros_like(padding, dtype=operation.input.dtype)
-        mask = given.masked_fill(padding, -torch.inf if given.is_floating_point() else True)
+        mask = (
+            given.masked_fill(padding, -torch.inf) if given.is_floating_point() else given | padding
+        )
         operation.set(14, "key_padding_mask", mask)
     return operation.run()
 

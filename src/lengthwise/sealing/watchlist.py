@@ -15,6 +15,7 @@ from lengthwise.probing.determinism import host_random_state
 from lengthwise.probing.hooks import others_hooks
 from lengthwise.probing.nested import leaves, lineage
 from lengthwise.probing.observers import Site
+from lengthwise.probing.threads import in_sandbox
 from lengthwise.sealing.operation import Operation
 from lengthwise.sealing.plan import Plan
 from lengthwise.sealing.repairing import ALONE, Calls, Repairing
@@ -35,6 +36,8 @@ class Watchlist:
 
     Attributes:
         busy: The paths of those that need repairs, or whose Python decides on values or by chance.
+        attending: The paths of those that call `scaled_dot_product_attention`.
+        callees: By path, the submodules that each has called.
         masks: For those whose one repair is to an attention mask that they are given, its site,
             the name or position of that argument, and the axes of the keys.
     """
@@ -47,7 +50,8 @@ class Watchlist:
         self.callees: dict[str, set[str]] = defaultdict(set)
         self._seen: set[str] = set()
         self._occasions: set[Hashable] = set()
-        self._passes, self._chosen = 0, None
+        self._passes = 0
+        self._chosen: tuple[dict[str, nn.Module], set[str]] | None = None
 
     def add(self, calls: Calls, occasion: Hashable | None) -> None:
         """Note the calls of a full pass and, if it was a real one, on what occasion it was."""
@@ -63,23 +67,17 @@ class Watchlist:
     def chosen(self, rungs: dict[str, str]) -> tuple[dict[str, nn.Module], set[str]]:
         """The submodules to tell apart, and those among them whose functions have to be seen."""
         if self._chosen is None:
-            modules = {
-                p: m
-                for p, m in self._plan.watched().items()
-                if type(m).forward is not nn.Module.forward or p in self._seen
-            }
+            modules = self._plan.watched()
             closed = self._plan.sound | {path for path in rungs if rungs[path] == ALONE}
-            unseen = {p for p in modules.keys() - self._seen if closed.isdisjoint(lineage(p))}
-            odd = {p for p, m in modules.items() if isinstance(m, _FUSING) or others_hooks([m])}
-            odd |= (
-                {""}
-                if isinstance(self._plan.module, _FUSING) or others_hooks([self._plan.module])
-                else set()
-            )
-            busy = (self.busy | unseen | odd | (self.attending - self.masks.keys())) - closed
+            busy = self.busy | (self.attending - self.masks.keys())
+            for path, module in {**modules, "": self._plan.module}.items():
+                is_stage = type(module).forward is not nn.Module.forward
+                is_unseen = is_stage and path not in self._seen and closed.isdisjoint(lineage(path))
+                if is_unseen or isinstance(module, _FUSING) or others_hooks([module]):
+                    busy.add(path)
             callees = [self.callees[path] for path in busy | self.attending]
             paths = busy.union(closed, self.attending, *callees)
-            self._chosen = {path: each for path, each in modules.items() if path in paths}, busy
+            self._chosen = {p: each for p, each in modules.items() if p in paths}, busy - closed
         return self._chosen
 
 
@@ -88,17 +86,16 @@ class Learning(Repairing):
 
     def __init__(self, watchlist: Watchlist, *args: Any) -> None:
         super().__init__(*args)
-        self._list, self._given, self._drawn = watchlist, {}, host_random_state()
-        self._callers = [""]
-        # By `id`, the integers and flags that come from the signal or from chance. The others come
+        self._list, self._callers = watchlist, [""]
+        self._given: dict[str, dict[int | str, Any]] = {}
+        self._drawn = None if in_sandbox() else host_random_state()
+        # By `id`, the integers and flags that come from the input or from chance. The others come
         # from the lengths, and a batch with new extremes of those is checked in full anyway.
         self._decisive: dict[int, Tensor] = {}
 
     def begin(self, given: PaddedData) -> None:
-        self._decisive.update(
-            {id(t): t for _, t in leaves(values_of(given)) if isinstance(t, Tensor)}
-        )
-        self._decisive.update({id(each.data): each.data for each in sequences(given)})
+        tensors = _tensors([values_of(given), *[each.data for each in sequences(given)]])
+        self._decisive = {id(each): each for each in tensors}
 
     def on_module(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self.note_draws(self._callers[-1])
@@ -113,22 +110,20 @@ class Learning(Repairing):
             self._given.pop(self.path, None)
 
     def note_draws(self, path: str) -> None:
-        before, self._drawn = self._drawn, host_random_state()
-        if before != self._drawn:
+        if self._drawn and self._drawn != (drawn := host_random_state()):
+            self._drawn = drawn
             self._list.busy.add(path)
 
     def on_function(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         result = super().on_function(name, function, args, kwargs)
-        given = [each for _, each in leaves((args, kwargs)) if isinstance(each, Tensor)]
-        if "rand" in name or any(
-            t.is_floating_point() or t.is_complex() or id(t) in self._decisive for t in given
-        ):
-            if name in _READS and self._is_repairing:
-                self._list.busy.add(self.path)
-            made = [each for _, each in leaves(result) if isinstance(each, Tensor)]
-            self._decisive.update(
-                {id(t): t for t in made if not (t.is_floating_point() or t.is_complex())}
-            )
+        parts = result if isinstance(result, tuple) else (result,)
+        made = [each for each in parts if isinstance(each, Tensor) and not _is_real(each)]
+        if made or name in _READS:
+            given = _tensors((args, kwargs))
+            if "rand" in name or any(_is_real(t) or id(t) in self._decisive for t in given):
+                self._decisive.update({id(each): each for each in made})
+                if name in _READS and self._is_repairing:
+                    self._list.busy.add(self.path)
         return result
 
     def _repair(self, operation: Operation, site: Site) -> Any:
@@ -149,12 +144,22 @@ class Learning(Repairing):
                 self._list.busy.add(self.path)
 
 
+def _tensors(value: object) -> list[Tensor]:
+    return [each for _, each in leaves(value) if isinstance(each, Tensor)]
+
+
+def _is_real(tensor: Tensor) -> bool:
+    return tensor.dtype.is_floating_point or tensor.dtype.is_complex
+
+
 class Light(Repairing):
     """A pass that sees functions in busy submodules only, and repairs masks as they go in."""
 
-    def __init__(self, watchlist: Watchlist, extents: Any, rungs: Any, *args: Any) -> None:
+    def __init__(
+        self, watchlist: Watchlist, extents: Any, rungs: Any, training: bool, refuse: Any
+    ) -> None:
         watched, self._busy = watchlist.chosen(rungs)
-        super().__init__(extents, rungs, *args, watched)
+        super().__init__(extents, rungs, training, refuse, watched)
         self.sees_functions = self._is_on = "" in self._busy
         self._masks = watchlist.masks
         self._exact: dict[Hashable, tuple[Any, Any]] = {}
@@ -175,9 +180,9 @@ class Light(Repairing):
                 self._exact[id(given), axes] = given, self._exact_mask(given, site)
             if (exact := self._exact[id(given), axes][1]) is NotImplemented:
                 is_busy = True
-            elif isinstance(name, str) and exact is not given:
+            elif exact is not given and isinstance(name, str):
                 kwargs = {**kwargs, name: exact}
-            elif exact is not given:
+            elif exact is not given and isinstance(name, int):
                 args = (*args[:name], exact, *args[name + 1 :])
         was_on, self._is_on = self._is_on, self.switch(self._is_on, is_busy and self._is_repairing)
         try:

@@ -85,7 +85,7 @@ def interpolate(operation: Operation) -> Any:
 
 def pad(operation: Operation) -> Any:
     tensor, extent, output = operation.input, operation.extent(), operation.output_extent()
-    amounts = [n.item() if isinstance(n, Tensor) else n for n in operation.get(1, "pad")]
+    amounts: list[Any] = [n.item() if isinstance(n, Tensor) else n for n in operation.get(1, "pad")]
     mode = operation.get(2, "mode", default="constant")
     for pair in range(len(amounts) // 2):
         axis, (left, right) = tensor.ndim - 1 - pair, amounts[2 * pair : 2 * pair + 2]
