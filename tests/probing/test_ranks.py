@@ -22,3 +22,7 @@ def test_sharded_blocks_are_exact_though_the_ranks_probe_at_different_times(rank
 
 def test_a_layer_with_sharded_weights_is_not_run_alone(ranks):
     assert all("its weights are sharded" in rank["refusal"] for rank in ranks)
+
+
+def test_a_model_that_was_sealed_in_place_trains_under_ddp_as_alone(ranks):
+    assert max(each["ddp"] for each in ranks) < 1e-4
