@@ -92,3 +92,28 @@ def test_a_stage_whose_counts_are_unknown_says_so_and_a_wrong_name_is_refused():
         ConfigError, match="'frnt', which is no submodule of Classifier. It has front"
     ):
         trainer(Seal(["frnt"])).predict(model, loader(batches))
+
+
+@pytest.mark.parametrize("gives_counts", [True, False])
+def test_rows_that_the_step_has_reordered_do_not_get_the_batchs_counts(gives_counts):
+    class Stage(nn.GroupNorm):
+        def forward(self, x, lengths=None):
+            return super().forward(x)
+
+    class Sorting(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.norm = Stage(1, 1)
+
+        def predict_step(self, batch):
+            counts, order = batch["wav_lens"].sort(descending=True)
+            return self.norm(batch["wav"][order, None], counts if gives_counts else None)
+
+    model, padded = Sorting(), batch([38, 40, 37])
+    if gives_counts:
+        (found,) = trainer(Seal()).predict(model, loader([padded]))
+        torch.testing.assert_close(found[1:2, :, :38], model.norm(padded.data[:1, None, :38]))
+    else:
+        with pytest.warns(UserWarning, match="no lengths that it can read"):
+            (found,) = trainer(Seal()).predict(model, loader([padded]))
+        torch.testing.assert_close(found[:1], model.norm(padded.data[1:2, None]))

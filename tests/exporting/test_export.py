@@ -106,6 +106,22 @@ def test_a_chain_that_leaks_is_refused(tmp_path):
         lw.export(front_end(), batch([900]), tmp_path / "a.pt")
 
 
+def test_it_is_of_eval_mode_whatever_that_means_to_the_module(tmp_path):
+    class Pool(nn.MaxPool1d):
+        def train(self, mode=True):
+            self.gain = 3.0 if mode else 1.0
+            return super().train(mode)
+
+        def forward(self, x):
+            return self.gain * super().forward(x)
+
+    model, padded = Pool(3, 2, 1).train(), batch([77, 12], 2, time_dim=2)
+    lw.export(model, batch([40], 2, time_dim=2), tmp_path / "a.pt2")
+    assert model.training and model.gain == 3
+    outputs = exported.loaded(tmp_path / "a.pt2")(padded.data, padded.counts)
+    assert_as_alone(outputs, lw.Chain(model.eval()), padded)
+
+
 def test_a_branch_on_the_width_limits_what_the_file_takes(tmp_path):
     model = Step(lambda x: x + 1 if 10 <= x.shape[1] <= 120 else x)
     assert lw.export(lw.Chain(model), batch([50]), tmp_path / "a.pt2") == range(10, 121)
@@ -113,7 +129,7 @@ def test_a_branch_on_the_width_limits_what_the_file_takes(tmp_path):
         exported.loaded(tmp_path / "a.pt2")(torch.ones(1, 121), torch.tensor([50]))
 
 
-@pytest.mark.parametrize("wrap", [lw.Chain, lw.seal])
+@pytest.mark.parametrize("wrap", [lw.Chain, lw.seal, lambda conv: lw.Chain(lw.seal_(conv))])
 def test_the_users_own_export_is_right_or_refused(wrap):
     class Plain(nn.Module):
         def __init__(self):

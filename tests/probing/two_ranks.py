@@ -75,7 +75,7 @@ def sharded(shard, rank):
 
 
 def in_place_under_ddp(rank):
-    """How far the gradients are from the mean over the ranks of those that utterances give alone."""
+    """How far the gradients are from the ranks' mean of those that utterances give alone."""
     torch.manual_seed(0)
     plain = nn.Sequential(zoo.conv(3, padding=1), zoo.flip(), zoo.conv(3, 2, 1))
     model = nn.parallel.DistributedDataParallel(lw.seal_(copy.deepcopy(plain)))

@@ -1,7 +1,5 @@
 """A sealed module under `torch.compile`, against its own eager pass and running alone."""
 
-import warnings
-
 import pytest
 import torch
 from torch import nn
@@ -11,7 +9,7 @@ import lengthwise as lw
 from benchmarks.architectures import batch
 from lengthwise.errors import SealError
 from lengthwise.nn.recurrence_op import traced_recurrence
-from tests.sealing.test_in_place import Codec, ctc_model
+from tests.sealing.test_in_place import Codec, Net, ctc_model
 from tests.sealing.test_sealed import alone, features, network
 
 
@@ -93,6 +91,7 @@ class Counting(nn.Conv1d):
         return super().forward(x)
 
 
+@pytest.mark.filterwarnings("ignore:Sealed")
 def test_what_a_graph_would_lose_runs_eagerly():
     counting, hooked, calls, padded = Counting(), network().eval(), [], features()
     hooked[0].register_forward_hook(lambda *_: calls.append(1))
@@ -101,13 +100,13 @@ def test_what_a_graph_would_lose_runs_eagerly():
         torch.compiler.reset()
         (sealed := lw.seal(module))(padded)
         fast, _ = compiled(sealed, fullgraph=False)
-        log.clear(), fast(padded), fast(padded)
+        log.clear()
+        with pytest.warns(UserWarning, match="cannot be compiled, and runs eagerly"):
+            fast(padded), fast(padded)
         assert log == [1, 1]
     for function in (lambda x: (x * gain).flip(2), lambda x: torch.fft.fft(x * gain).real):
         torch.compiler.reset()
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            expected = (sealed := lw.seal(function))(padded).data.sum()
+        expected = (sealed := lw.seal(function))(padded).data.sum()
         found = compiled(sealed, fullgraph=False)[0](padded).data.sum()
         torch.testing.assert_close(*[torch.autograd.grad(each, gain) for each in (found, expected)])
 
@@ -147,3 +146,17 @@ def test_the_traced_recurrence_equals_torchs_on_each_utterance(kind, bias):
         expected, true = rnn(each, tuple(state[:, :, row]) if kind is nn.LSTM else state[0, :, row])
         torch.testing.assert_close(output[: len(each), row], expected)
         torch.testing.assert_close([s[:, row] for s in last], true if kind is nn.LSTM else [true])
+
+
+@pytest.mark.filterwarnings("ignore:Sealed")
+def test_a_scheduled_value_is_never_frozen_in_a_graph():
+    model, padded = Net(lambda m, x, y: (y * m.table["gain"] * m.window / m.heat, None)), features()
+    model.table, model.heat, model.window = {"gain": 1.0}, 1.0, torch.ones(3, 1)
+    lw.seal_(model)(padded)
+    strict, fast = compiled(model)[0], compiled(model, fullgraph=False)[0]
+    assert strict(padded)[1] is None
+    for step in range(5):
+        if step:
+            model.heat *= 0.8
+        model.table["gain"] += not step
+        torch.testing.assert_close(fast(padded)[0], model(padded)[0])

@@ -253,3 +253,81 @@ def test_what_cannot_be_read_for_sure_is_refused(pair, wav):
         lw.seal_(model)(data, lengths)
     found = lw.seal_(model, time_dim=-1)(data, lengths)
     torch.testing.assert_close(found[1:, ..., :10], model(data[1:, ..., :10], lengths[:1]))
+
+
+class Net(nn.Module):
+    """A leaky body, and whatever `finish` makes of its input and its result."""
+
+    def __init__(self, finish=lambda m, x, y: y):
+        super().__init__()
+        self.body, self.finish = nn.Sequential(nn.Conv1d(3, 3, 1), nn.GroupNorm(1, 3)), finish
+        self.register_buffer("step", torch.tensor(0))
+
+    def forward(self, x, mask=None, lengths=None, gains=None):
+        return self.finish(self, x, self.body(x))
+
+    def embed(self, x, lengths):
+        return self(x).mean(2)
+
+
+def each_alone(model, padded):
+    return [model(each[None]) for each in padded.unpad()]
+
+
+@pytest.mark.filterwarnings("ignore:Sealed")
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda m, x, y: functional.mse_loss(y, x) if m.training else torch.zeros(()),
+        lambda m, x, y: torch.stack([functional.mse_loss(y, x), functional.l1_loss(y, x)]),
+        lambda m, x, y: float(functional.mse_loss(y, x).detach()) + y.sum().item() * 0,
+    ],
+)
+def test_no_form_of_loss_counts_the_padding(loss):
+    model, padded = Net(lambda m, x, y: (y, loss(m, x, y))).train(), features()
+    expected = sum(each[1] for each in each_alone(model, padded)) / 3
+    torch.testing.assert_close(lw.seal_(model)(padded)[1], expected)
+
+
+@pytest.mark.filterwarnings("ignore:Sealed")
+def test_outputs_that_lose_their_batch_axis_alone_are_compared_or_refused():
+    model, padded = (
+        Net(lambda m, x, y: (y, (y.abs().sum((1, 2)) / y.shape[2]).squeeze())),
+        features(),
+    )
+    expected = torch.stack([each[1] for each in each_alone(model, padded)])
+    torch.testing.assert_close(lw.seal_(model)(padded)[1], expected)
+    with pytest.raises(SealError, match="differ in `1`, which is neither by utterance"):
+        lw.seal_(Net(lambda m, x, y: (y / y.shape[2], y.shape[2])))(padded)
+    with pytest.raises(SealError, match="`gains` is a list with an entry for each utterance"):
+        lw.seal_(Net(lambda m, x, y: y / y.shape[2]))(padded, gains=[1, 2, 3])
+
+
+def test_a_method_that_calls_the_module_and_a_mask_with_a_feature_axis():
+    model, padded = Net(), batch([40, 31, 18], 3)
+    expected = torch.cat([model.embed(each[None].mT, None) for each in padded.unpad()])
+    torch.testing.assert_close(lw.seal_(model).embed(padded.data.mT, padded.counts), expected)
+    model.body.insert(0, nn.Linear(3, 3))
+    model.body[0].forward = lambda x: x.mT
+    expected = [each[0] for each in each_alone(model, padded)]
+    assert_starts_with(model(padded.data, padded.mask()[..., None]), expected, 1)
+
+
+def test_a_branch_on_a_buffer_is_watched_on_every_pass():
+    model = Net()
+    model.body.append(inner := Net(lambda m, x, y: x - x.mean(2, True) if m.step > 2 else x))
+    plain, padded = copy.deepcopy(model), features()
+    lw.seal_(model, check_every=0)
+    for step in range(5):
+        inner.step.fill_(step), plain.body[2].step.fill_(step)
+        assert_starts_with(model(padded), [each[0] for each in each_alone(plain, padded)], 1)
+
+
+def test_lengths_and_masks_of_something_else_are_not_taken_for_padding():
+    x, hidden = torch.randn(3, 3, 40), ~features().mask()
+    with pytest.raises(LengthError, match="`lengths` of at most 10 .* do not look padded"):
+        lw.seal_(Net())(x, lengths=torch.tensor([10, 8, 5]))
+    model = Net()
+    expected = model(x)
+    with pytest.warns(UserWarning, match="no lengths that it can read"):
+        assert lw.seal_(model)(x, mask=hidden).equal(expected)

@@ -104,8 +104,9 @@ def test_a_second_signal_that_has_to_be_as_long_is_cut_with_the_first(as_tensor)
     sealed, second = lw.seal(module, fallback=False), clean.data if as_tensor else clean
     torch.testing.assert_close(sealed(noisy, second).unpad(), each_alone(module, noisy, clean))
     assert not lw.audit(module, noisy, second).ok
-    with pytest.raises(LengthError, match="needs `clean` to be as long as `noisy`"):
-        sealed(noisy, sound(39, 31, 18).data if as_tensor else sound(40, 30, 18))
+    if not as_tensor:
+        with pytest.raises(LengthError, match="needs `clean` to be as long as `noisy`"):
+            sealed(noisy, sound(40, 30, 18))
 
 
 def test_gradients_reach_every_sequence_on_the_last_rung_too():
@@ -153,3 +154,13 @@ def test_a_loss_that_comes_first_is_not_taken_for_the_result():
     padded = sound(20, 13)
     expected = each_alone(lambda x: codec(x)[1], padded)
     torch.testing.assert_close(lw.seal(codec)(padded).unpad(), expected)
+
+
+def test_a_track_with_no_counts_of_its_own_is_cut_with_the_signal():
+    def steered(x, pitch):
+        return x * pitch.mean(2, keepdim=True)
+
+    x, pitch = sound(40, 31, 18), sound(40, 31, 18)
+    torch.testing.assert_close(
+        lw.seal(steered)(x, pitch.data).unpad(), each_alone(steered, x, pitch)
+    )

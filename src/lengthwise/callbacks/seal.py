@@ -13,7 +13,6 @@ from lengthwise.errors import ConfigError
 from lengthwise.probing.reachable import shown_name
 from lengthwise.sealing.in_place import methods_of, seal_, unseal_
 from lengthwise.sealing.known_lengths import KnownLengths
-from lengthwise.sealing.plan import INERT
 from lengthwise.sealing.sealed import CHECK_EVERY, require_interval
 
 
@@ -101,9 +100,9 @@ class Seal(L.Callback):
 
 
 def _stages(parent: nn.Module) -> Iterator[nn.Module]:
-    """The outermost submodules that can be called and may look across time."""
+    """The outermost submodules that can be called. Pointwise ones too, to pass the counts on."""
     for child in parent.children():
         if type(child).forward is nn.Module.forward:  # a list or a dictionary of them
             yield from _stages(child)
-        elif not (is_loss(child) or type(child) in INERT or hasattr(type(child), "original_name")):
+        elif not (is_loss(child) or hasattr(type(child), "original_name")):
             yield child

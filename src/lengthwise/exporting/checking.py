@@ -72,7 +72,7 @@ class Checker:
         width, least = self._width, limits[0]
         batches = [
             [width * 5 // 7],
-            [min(width * 2 + 1, limits[-1]), width // 3],
+            [min(width * _REACH + 1, limits[-1]), width // 3],
             [width - 1, width - 2, width * 9 // 10, width // 2, least],
             [least],
         ]

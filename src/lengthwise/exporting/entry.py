@@ -93,5 +93,9 @@ def _ready(module: nn.Module | Stage, stack: ExitStack) -> nn.Module:
     assert isinstance(ready, nn.Module)
     for each in modules_within(ready):
         stack.callback(setattr, each, "training", each.training)
-        each.training = False
+    # Through `train`, which a module may have overridden to do more.
+    for each in modules_within(ready):
+        if each.training:
+            stack.callback(each.train)
+            each.eval()
     return ready

@@ -11,15 +11,14 @@ from torch.fx import GraphModule, Node
 from torch.utils._sympy.printers import PythonPrinter
 
 from lengthwise.errors import ExportError, LengthwiseError
-from lengthwise.nn.recurrence_op import traced_recurrence
 from lengthwise.padded import PaddedData
 from lengthwise.probing.conventions import describe, main_output
 from lengthwise.probing.nested import join
 from lengthwise.probing.observers import Observer
 from lengthwise.probing.reachable import modules_within, submodules
 from lengthwise.probing.symbolic import sizes_kept_symbolic
+from lengthwise.sealing.traced import in_any_width
 from lengthwise.tracking.exported import LONGEST, doubted
-from lengthwise.tracking.recording import is_packed
 from lengthwise.tracking.stage_map import StageMap
 from lengthwise.tracking.steps import Counts
 
@@ -67,7 +66,7 @@ class _Watcher(Observer):
         self._noted = len(self._guards)
         with sizes_kept_symbolic(modules_within(module)), self.watching():
             try:
-                return module(PaddedData.from_counts(data, counts, time_dim))
+                return module(PaddedData.from_counts(data, counts, time_dim).cleared())
             finally:
                 self._note()
 
@@ -82,9 +81,7 @@ class _Watcher(Observer):
             self._note(self.path)
 
     def on_function(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if name in ("lstm", "gru") and not is_packed(args):
-            return traced_recurrence(args, None)
-        return function(*args, **kwargs)
+        return in_any_width(name, function, args)(*args, **kwargs)
 
     def _note(self, path: str = "") -> None:
         for guard in self._guards[self._noted :]:

@@ -167,7 +167,7 @@ def outline(padded: PaddedData) -> tuple[tuple[Hashable, ...], dict[str, float]]
     if not isinstance(padded, Accompanied):
         return layout_of(padded), {}
     arguments, size = padded.arguments, padded.data.shape[0]
-    parts: list[Any] = [arguments.method, *arguments.ways.items()]
+    parts: list[Any] = [arguments.method, *arguments.ways.items(), *arguments.tied.items()]
     numbers = {}
     for path, leaf in leaves(arguments.values):
         if isinstance(leaf, PaddedData):

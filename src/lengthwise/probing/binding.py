@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lengthwise.errors import LengthError
 from lengthwise.padded import PaddedData
-from lengthwise.probing.arguments import Accompanied, Arguments, convention_for
+from lengthwise.probing.arguments import Accompanied, Arguments, convention_for, values_of
 from lengthwise.probing.call import some_of
 from lengthwise.probing.conventions import Convention, Kind, Stage, describe, parameters_of
 from lengthwise.probing.nested import leaves
@@ -68,23 +68,28 @@ def bind(
     return arguments.of()
 
 
-def find_ties(stage: Stage, padded: PaddedData) -> dict[str, int]:
-    """By name, the time axis of each argument that has to be as long as the leading sequence.
-
-    A clean signal or a label for each step is. An enrolment may be as long by chance.
-    """
-    if not isinstance(padded, Accompanied) or padded.width < 2:
-        return {}
+def as_long(padded: PaddedData) -> dict[str, int]:
+    """By name, the time axis of each other argument that is as long as the leading sequence."""
     alike = {}
-    for name, value in padded.arguments.values.items():
+    for name, value in values_of(padded).items():
         if isinstance(value, PaddedData):
-            if name != padded.name and value.host_counts.equal(padded.host_counts):
+            is_other = isinstance(padded, Accompanied) and name != padded.name
+            if is_other and value.host_counts.equal(padded.host_counts):
                 alike[name] = value.time_dim
         elif isinstance(value, Tensor) and value.ndim and len(value) == len(padded.data):
             axes = [axis for axis in range(1, value.ndim) if value.shape[axis] == padded.width]
             if axes:
                 alike[name] = padded.time_dim if padded.time_dim in axes else axes[-1]
-    if not alike:
+    return alike
+
+
+def find_ties(stage: Stage, padded: PaddedData) -> dict[str, int]:
+    """Those of `as_long` that are to be cut with the leading sequence.
+
+    A clean signal or a label for each step has to be, and a pitch track that has no counts of its
+    own can be. An enrolment or an embedding may be as long by chance.
+    """
+    if not (alike := as_long(padded)) or padded.width < 2:
         return {}
     rows, count = [int(padded.host_counts.argmax())] * 2, padded.width * 3 // 4
     shorter = some_of(padded, rows, [count] * 2, count)
@@ -92,21 +97,16 @@ def find_ties(stage: Stage, padded: PaddedData) -> dict[str, int]:
     def is_enough(names: Collection[str]) -> bool:
         return runs(stage, with_ties(shorter, {name: alike[name] for name in names}))
 
-    if is_enough(()) or not is_enough(alike):
+    if not is_enough(alike):
         return {}
-    return {name: axis for name, axis in alike.items() if not is_enough(alike.keys() - {name})}
-
-
-def require_ties(padded: Accompanied, ties: dict[str, int], receiver: str) -> None:
-    """Refuse a batch in which what was tied to the leading sequence is not as long as that."""
-    for name, axis in ties.items():
-        value = padded.arguments.values[name]
-        differs = isinstance(value, PaddedData) and not value.host_counts.equal(padded.host_counts)
-        if differs or value.data.shape[axis] != padded.width:
-            raise LengthError(
-                f"{receiver} needs `{name}` to be as long as `{padded.name}` in each utterance, "
-                "and in this batch it is not. Cut or pad the two to the same counts."
-            )
+    signals = [
+        n for n, v in values_of(padded).items() if isinstance(v, Tensor) and v.is_floating_point()
+    ]
+    return {
+        name: axis
+        for name, axis in alike.items()
+        if name in signals or not is_enough(alike.keys() - {name})
+    }
 
 
 def with_ties(padded: PaddedData, ties: dict[str, int]) -> PaddedData:

@@ -6,6 +6,7 @@ from collections import Counter
 from typing import Any
 
 from lengthwise.probing.hooks import hook_numbers
+from lengthwise.probing.nested import is_column, leaves
 from lengthwise.probing.reachable import modules_within
 from lengthwise.probing.state import own_generators
 
@@ -18,12 +19,14 @@ _HOOKS = (0, "hooks")
 class Settings:
     """The numbers, flags, words and submodules of a stage and its configs, and `hooks` if asked.
 
+    With `containers`, also its lists and dictionaries of such values.
+
     Attributes:
         has_state: Whether it has step counters or random generators of its own.
     """
 
-    def __init__(self, stage: object, hooks: bool = False) -> None:
-        self._stage, self._has_hooks = stage, hooks
+    def __init__(self, stage: object, hooks: bool = False, containers: bool = False) -> None:
+        self._stage, self._has_hooks, self._has_containers = stage, hooks, containers
         self._idle: Counter[tuple[int, str]] = Counter()
         self._latest: list[tuple[int, str]] = []
         self._read()
@@ -42,6 +45,7 @@ class Settings:
         self._names = [name for _, name in self._places]
         self._values = list(map(dict.get, self._owners, self._names))
         self._lists = [each for each in self._values if type(each) is list]
+        self._lists += [each for _, each in attributes if self._has_containers and _is_table(each)]
         self._texts = list(map(repr, self._values))
         self._children = [m._modules for m in modules if isinstance(m._modules, dict)]
         self._structure, self._contents = self._present_structure(), repr(self._lists)
@@ -70,8 +74,9 @@ class Settings:
         ]
         counters = [(owner, name) for owner, name in changed if not _is_declared(owner, name)]
         self._latest = [(id(owner), name) for owner, name in counters] + [_HOOKS] * new_hooks
+        is_edited = self._has_containers and repr(self._lists) != self._contents
         self._read()
-        return bool(changed) or new_hooks or not same_structure
+        return bool(changed) or is_edited or new_hooks or not same_structure
 
     def had_no_effect(self) -> None:
         """Note that probing found the same after the latest change."""
@@ -89,6 +94,13 @@ def _is_declared(owner: object, name: str) -> bool:
 def _is_config(name: str, value: object) -> bool:
     is_named = name.strip("_") in ("config", "cfg") or dataclasses.is_dataclass(value)
     return is_named and isinstance(getattr(value, "__dict__", None), dict)
+
+
+def _is_table(value: Any) -> bool:
+    is_container = type(value) in (list, dict) and len(value) > 0
+    return is_container and all(
+        type(each) in _PLAIN or is_column(each) for _, each in leaves(value)
+    )
 
 
 def _is_setting(name: str, value: Any) -> bool:

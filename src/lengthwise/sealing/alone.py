@@ -12,7 +12,7 @@ from lengthwise.errors import SealError
 from lengthwise.nn import GlobalNorm
 from lengthwise.padded import PaddedData
 from lengthwise.probing import ranks
-from lengthwise.probing.arguments import in_company, unaccompanied
+from lengthwise.probing.arguments import in_company, unaccompanied, values_of
 from lengthwise.probing.call import some_of
 from lengthwise.probing.conventions import Convention, main_output
 from lengthwise.probing.determinism import FixedDraws
@@ -69,6 +69,16 @@ def guarded(training: bool, refuse: Callable[[str], SealError]) -> Iterator[None
         if ranks.has_process_group():
             stack.enter_context(ranks.Collectives(collective))
         yield
+
+
+def require_no_lists(padded: PaddedData, refuse: Callable[[str], SealError]) -> None:
+    """What is no tensor is shared, but a list as long as the batch may not be meant so."""
+    for path, leaf in leaves(values_of(padded)):
+        if isinstance(leaf, list) and len(leaf) == len(padded.data) > 1:
+            raise refuse(
+                f"`{path}` is a list with an entry for each utterance. Give a tensor or, to share "
+                "it, a tuple"
+            )
 
 
 def utterances(padded: PaddedData) -> list[PaddedData]:

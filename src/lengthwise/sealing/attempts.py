@@ -6,10 +6,14 @@ from collections import defaultdict
 from collections.abc import Hashable
 from typing import Any, ClassVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from lengthwise.errors import LengthError
 from lengthwise.padded import PaddedData
-from lengthwise.probing.arguments import outline
+from lengthwise.probing.arguments import Accompanied, outline
+from lengthwise.probing.binding import as_long, find_ties
+from lengthwise.probing.conventions import describe
 from lengthwise.probing.reachable import modules_within
 from lengthwise.probing.settings import Settings
 from lengthwise.sealing.checked import CheckedProgram
@@ -24,7 +28,7 @@ class Attempts:
     Attributes:
         tokens: By whether it is training, a name that changes when a new program has run.
             Compiled code finds its module by it, and is compiled again when it changes.
-        tables: The weights and buffers of every submodule, for compiled code.
+        places: Where the submodules hold their weights, buffers and other tensors.
     """
 
     owners: ClassVar["weakref.WeakValueDictionary[str, Any]"] = weakref.WeakValueDictionary()
@@ -37,9 +41,10 @@ class Attempts:
         self.batches = 0
         self.has_new_weights = False
         self.announced: set[str | None] = set()
-        self.ties: dict[Hashable, dict[str, int]] = {}
+        # By a call's structure, and by which of its arguments were as long as the first.
+        self._ties: dict[Hashable, dict[Hashable, dict[str, int]]] = defaultdict(dict)
         self.tokens = {False: "", True: ""}
-        self.tables: list[dict[str, Any]] = []
+        self.places: list[tuple[dict[str, Any], str]] = []
         self.graphs: list[object] = []
         self._numbers: dict[str, set[float]] = defaultdict(set)
 
@@ -57,6 +62,22 @@ class Attempts:
             for path, number in numbers.items()
         ]
 
+    def ties_for(self, module: nn.Module, padded: Accompanied) -> dict[str, int]:
+        """The arguments to cut with the leading sequence. A traced call gets the latest."""
+        known = self._ties[outline(padded)[0]]
+        if torch.compiler.is_compiling():
+            return next(reversed(known.values()), {})
+        alike = as_long(padded)
+        for name in {name for ties in known.values() for name in ties} - alike.keys():
+            if isinstance(padded.arguments.values[name], PaddedData):
+                raise LengthError(
+                    f"{describe(module)} needs `{name}` to be as long as `{padded.name}` in each "
+                    "utterance, and in this batch it is not. Cut or pad the two to the same counts."
+                )
+        ties = known.pop(key := tuple(alike.items()), None)
+        known[key] = find_ties(module, padded) if ties is None else ties
+        return known[key]
+
     def refresh(self, module: nn.Module) -> None:
         """Set the programs aside if the module's settings or submodules have changed."""
         self.settings = self.settings or Settings(module)
@@ -64,12 +85,21 @@ class Attempts:
             self.outdated, self.by_layout = self.by_layout, {}
 
     def is_steady(self) -> bool:
-        """False if the module has step counters or generators, by which any part may decide."""
-        return self.settings is not None and not self.settings.has_state
+        """False if the module has or gets step counters or generators, by which it may decide."""
+        has_steps = any(len(seen) > _MOST_VALUES for seen in self._numbers.values())
+        return self.settings is not None and not (self.settings.has_state or has_steps)
 
     def offer(self, sealed: Any) -> None:
         """Let the compiler know that a program has run in the present mode for the first time."""
         token = self.tokens[sealed.original.training] = f"sealed {next(_tokens)}"
         self.owners[token] = sealed
-        tables = [t for m in modules_within(sealed.original) for t in (m._parameters, m._buffers)]
-        self.tables = [table for table in tables if isinstance(table, dict) and table]
+        modules = modules_within(sealed.original)
+        tables = [t for m in modules for t in (m._parameters, m._buffers, vars(m))]
+        self.places = [
+            (table, name)
+            for table in tables
+            if isinstance(table, dict)
+            for name, value in table.items()
+            # What a hook computes from the weights is computed again in the graph.
+            if isinstance(value, Tensor) and value.grad_fn is None
+        ]

@@ -6,6 +6,7 @@ operator in it makes the checks that depend on each batch's counts.
 """
 
 import itertools
+import warnings
 import weakref
 from dataclasses import dataclass
 from typing import Any
@@ -18,9 +19,11 @@ from torch.utils import _pytree as pytree
 from lengthwise.errors import SealError
 from lengthwise.padded import PaddedData
 from lengthwise.probing.arguments import method_of, sequences
+from lengthwise.probing.conventions import describe
 from lengthwise.probing.guards import add_guard
 from lengthwise.probing.hooks import others_hooks
 from lengthwise.probing.observers import with_autograd
+from lengthwise.probing.settings import Settings
 from lengthwise.probing.threads import inside_seal, serving
 from lengthwise.sealing.attempts import Attempts
 from lengthwise.sealing.checked import CheckedProgram
@@ -30,26 +33,27 @@ from lengthwise.tracking.stage_map import StageMap
 
 _graphs: "weakref.WeakValueDictionary[int, _Graph]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
-# The compiler passes on any constant but None.
-_NONE = "lengthwise: None"
-_PADDED = "lengthwise: PaddedData"
+# Marks what stands for a `PaddedData` or for None, neither of which the compiler passes on.
+_PLAIN = "lengthwise"
 
 
 def _plain(value: Any) -> Any:
     """A `PaddedData` goes without its ids, which are no constant."""
     if not isinstance(value, PaddedData):
-        return _NONE if value is None else value
-    return {_PADDED: (value.data, value._counts, value.time_dim, value.is_filler)}
+        return {_PLAIN: ()} if value is None else value
+    return {_PLAIN: (value.data, value._counts, value.time_dim, value.is_filler)}
 
 
-def _is_padded(value: Any) -> bool:
-    return type(value) is dict and _PADDED in value
+def _is_plain(value: Any) -> bool:
+    return type(value) is dict and _PLAIN in value
 
 
 def _padded(value: Any, like: PaddedData | None = None) -> Any:
-    if not _is_padded(value):
-        return None if isinstance(value, str) and value == _NONE else value
-    data, counts, time_dim, is_filler = value[_PADDED]
+    if not _is_plain(value):
+        return value
+    if not value[_PLAIN]:
+        return None
+    data, counts, time_dim, is_filler = value[_PLAIN]
     if like is not None:
         return like.with_data(data, counts=counts, time_dim=time_dim)
     return PaddedData.from_counts(data, counts, time_dim)._as_filler(is_filler)
@@ -61,10 +65,13 @@ def _restored(call: Any) -> tuple[list[Any], dict[str, Any]]:
 
 def compiled_call(known: Attempts, token: str, args: Any, kwargs: Any) -> Any:
     """The part that the compiler reads."""
-    weights = [each for table in known.tables for each in table.values() if each is not None]
+    weights = [table[name] for table, name in known.places]
     call = [_plain(each) for each in args], {name: _plain(each) for name, each in kwargs.items()}
     given = [each for each in (*args, *kwargs.values()) if isinstance(each, PaddedData)]
-    return _padded(_whole(token, weights, call), *given[:1])
+    result = _whole(token, weights, call)
+    if _is_plain(result):
+        return _padded(result, *given[:1])
+    return pytree.tree_map(_padded, result, is_leaf=_is_plain)
 
 
 @torch._dynamo.nonstrict_trace
@@ -77,18 +84,32 @@ def _run(token: str, weights: list[Any], call: Any) -> Any:
     sealed, (args, kwargs) = Attempts.owners[token], _restored(call)
     # Real tensors come after a graph break, or from a backend that runs the graph as it is.
     if not any(map(is_fake, pytree.tree_leaves(call))):
-        return _plain(sealed._eagerly(*args, **kwargs))
+        return _result(sealed._eagerly(*args, **kwargs))
+    try:
+        return _traced(sealed, weights, call)
+    except Exception as error:
+        # The compiler would hide the cause.
+        cause = vars(error).get("cause") or str(error).partition("\n")[0].rstrip(".")
+        name = describe(sealed.original) + f" at {vars(error).get('within')!r}" * bool(
+            vars(error).get("within")
+        )
+        warnings.warn(f"Sealed {name} cannot be compiled, and runs eagerly: {cause}.", stacklevel=1)
+        raise
+
+
+def _traced(sealed: Any, weights: list[Any], call: Any) -> Any:
+    args, kwargs = _restored(call)
     known, leaves = sealed._attempts, pytree.tree_leaves(call)
     padded, checked = sealed._traced(args, kwargs, None)
     # The hooks of a module that was sealed in place run around all this.
     inner = [m for path, m in checked.program.modules.items() if path or not method_of(padded)]
-    if others_hooks(inner):
-        raise SealError("The hooks on its submodules would run only once.")
+    if others_hooks(inner) or not known.is_steady():
+        raise SealError("A graph would lose its submodules' hooks, step counters or generators.")
     graph = _Graph(sealed, checked, known.layout(padded), *pytree.tree_flatten(call))
     add_guard(graph.is_current, "the sealed module's settings, modes, hooks and repairs")
     tensors = [each.detach() for each in leaves if isinstance(each, Tensor)]
     counts = _check(graph.number, padded.host_counts, tensors, len(sequences(padded)))
-    places = [(t, name, t[name]) for t in known.tables for name in t if t[name] is not None]
+    places = [(table, name, table[name]) for table, name in known.places]
     try:
         for (table, name, _), weight in zip(places, weights, strict=True):
             table[name] = weight
@@ -97,7 +118,18 @@ def _run(token: str, weights: list[Any], call: Any) -> Any:
     finally:
         for table, name, weight in places:
             table[name] = weight
-    return _plain(sealed._answer(result))
+    answer = sealed._answer(result)
+    if any(
+        map(
+            pytree.is_namedtuple_instance, pytree.tree_leaves(answer, pytree.is_namedtuple_instance)
+        )
+    ):
+        raise SealError("The compiler cannot take a named tuple from it.")
+    return _result(answer)
+
+
+def _result(answer: Any) -> Any:
+    return pytree.tree_map(_plain, answer, is_leaf=lambda each: isinstance(each, PaddedData))
 
 
 @dataclass(eq=False)
@@ -115,6 +147,8 @@ class _Graph:
             raise SealError("A number among its arguments changes from call to call.")
         self.leaves = [Tensor if isinstance(each, Tensor) else each for each in self.leaves]
         self.number, self.least, self._state = next(_numbers), [0], self._present()
+        # Whatever Python value the graph has taken in, and not only those that change the counts.
+        self._settings: Settings | None = Settings(self.sealed.original, containers=True)
         self._followers: list[_Follower] = []
         _graphs[self.number] = self
         self.sealed._attempts.graphs.append(self)
@@ -129,7 +163,9 @@ class _Graph:
             known = self.sealed._attempts
         except ReferenceError:
             return False
-        known.refresh(self.sealed.original)
+        if self._settings is None or self._settings.changed():
+            self._settings = None
+            return False
         return known.by_layout.get(self.layout) is self.checked and self._present() == self._state
 
     def follow_in_graph(self, found: StageMap, given: PaddedData, size: int) -> Tensor:

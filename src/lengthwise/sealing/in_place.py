@@ -1,8 +1,11 @@
 """Sealing a module where it stands, so that the code around it stays as it is."""
 
+import dis
 import inspect
+import re
 import warnings
 from collections.abc import Callable
+from itertools import pairwise
 from types import CodeType
 from typing import Any, TypeVar
 
@@ -18,13 +21,13 @@ from lengthwise.probing.observers import observed_call
 from lengthwise.probing.reachable import is_sealed
 from lengthwise.probing.threads import in_sandbox, in_seal, inside_seal
 from lengthwise.sealing.known_lengths import KnownLengths
-from lengthwise.sealing.reading import Reader, looks_padded
+from lengthwise.sealing.reading import Reader
 from lengthwise.sealing.results import Result
 from lengthwise.sealing.sealed import CHECK_EVERY, Sealed, require_interval
 
 Module = TypeVar("Module", bound=nn.Module)
 
-_FRAMEWORKS = ("torch", "lightning", "pytorch_lightning")
+_FRAMEWORKS = re.compile(r"(torch|(pytorch_)?lightning|huggingface_hub)\.|transformers\.(?!models)")
 
 
 class _StandIn(Sealed):
@@ -50,7 +53,10 @@ class _StandIn(Sealed):
         if args and isinstance(args[0], Accompanied):
             return self._tied(args[0])
         if (padded := self.reader.read(self.reader.named(args, kwargs), self.known)) is None:
-            raise SealError(f"Sealed {self.reader.title} got no lengths that it can read.")
+            raise SealError(
+                f"Sealed {self.reader.title} got no lengths that it has read before. "
+                "Run it on one batch first, with its lengths."
+            )
         return self._tied(padded)
 
     def _eagerly(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -60,12 +66,13 @@ class _StandIn(Sealed):
                 return self._answer(Result(*[method.unsealed(*args, **kwargs)] * 2))
             padded = self.reader.read(call := self.reader.named(args, kwargs), self.known)
         if padded is None:
-            if not (method.options.get("has_warned") or in_sandbox()) and looks_padded(call):
+            is_due = not (method.options.get("has_warned") or in_sandbox())
+            if is_due and self.reader.may_be_padded(call, self.known):
                 method.options["has_warned"] = True
                 warnings.warn(
-                    f"Sealed {self.reader.title} got a batch that looks padded, with no lengths, "
-                    "so it cannot be repaired. Pass its mask or lengths, or a PaddedData in place "
-                    "of the tensor.",
+                    f"Sealed {self.reader.title} got a batch that looks padded, with no lengths "
+                    "that it can read, so it cannot be repaired. Pass its counts or its mask of "
+                    "zeros and ones, or a PaddedData in place of the tensor.",
                     stacklevel=4,
                 )
             return method.unsealed(*args, **kwargs)
@@ -94,6 +101,10 @@ class Method:
     @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.unsealed)
+
+    @property
+    def __code__(self) -> CodeType:  # torch.export reads it
+        return inspect.unwrap(self.unsealed).__code__
 
     @property
     def stand_in(self) -> _StandIn:
@@ -126,18 +137,29 @@ class Method:
             return self.unsealed(*args, **kwargs)
 
 
-def _names_in(code: CodeType) -> set[str]:
-    inner = [_names_in(each) for each in code.co_consts if isinstance(each, CodeType)]
-    return set(code.co_names).union(*inner)
+def _names_in(code: CodeType, own: str) -> set[str]:
+    inner = [_names_in(each, own) for each in code.co_consts if isinstance(each, CodeType)]
+    steps = list(dis.get_instructions(code))
+    # Where `self` is used whole, it may be called.
+    calls = any(
+        a.argval == own
+        and a.opname.startswith("LOAD")
+        and not b.opname.endswith(("_ATTR", "_METHOD"))
+        for a, b in pairwise(steps)
+    )
+    return set(code.co_names).union(*inner, ["forward"] * calls)
 
 
 def _entries(module: nn.Module) -> list[str]:
-    """`forward`, `generate`, and the public methods that take an input and name a submodule."""
+    """`forward`, `generate`, and the public methods that run it or a submodule on an input."""
     classes = type(module).__mro__
-    given = {n for c in classes if c.__module__.split(".")[0] in _FRAMEWORKS for n in vars(c)}
+    given = {n for c in classes if _FRAMEWORKS.match(c.__module__) for n in vars(c)} - {"generate"}
     functions = {n: f for c in classes[::-1] for n, f in vars(c).items() if inspect.isfunction(f)}
     codes = {n: inspect.unwrap(f).__code__ for n, f in functions.items() if n not in given}
-    uses, reaching = {name: _names_in(code) for name, code in codes.items()}, set(module._modules)
+    uses, reaching = (
+        {name: _names_in(code, (*code.co_varnames, "")[0]) for name, code in codes.items()},
+        {"forward", *module._modules},
+    )
     while more := {name for name in uses.keys() - reaching if uses[name] & reaching}:
         reaching |= more
     return ["forward"] + [

@@ -2,6 +2,7 @@
 
 import weakref
 
+import torch
 from torch import Tensor
 
 from lengthwise.padded import PaddedData
@@ -22,18 +23,49 @@ class KnownLengths:
             outline = padded.data.new_empty(()).expand(padded.data.shape)
             self._known.append((weakref.ref(padded.data), PaddedData.with_data(padded, outline)))
 
-    def find(self, tensor: Tensor, time_dim: int | None) -> PaddedData | None:
-        """`tensor` with the counts of the one signal that is as wide, on `time_dim` if known."""
+    def find(
+        self, tensor: Tensor, time_dim: int | None, relative: Tensor | None = None
+    ) -> PaddedData | None:
+        """`tensor` with its counts, on `time_dim` if that is known.
+
+        The step may have reordered the rows, or this may be another signal of the same width. So
+        it takes the same tensor, padding where the counts put it, or the step's word that the
+        batch's `relative` lengths still hold.
+        """
         for source, padded in self._known:
-            if source() is tensor:
+            if source() is tensor and (relative is None or self._has(relative)):
                 return padded.with_data(tensor)
+        if relative is not None and not self._has(relative):
+            return None
         found = {}
-        for _, padded in self._known if tensor.is_floating_point() or tensor.is_complex() else ():
-            # A vector for each utterance, made of frames, has no time axis whatever its size.
-            if len(tensor) != len(padded.data) or tensor.ndim < min(padded.data.ndim, 3):
-                continue
-            axes = [time_dim] if time_dim else [*range(1, tensor.ndim)]
-            if axes := [axis for axis in axes if tensor.shape[axis] == padded.width]:
-                axis = padded.time_dim if padded.time_dim in axes else axes[0]
-                found[tuple(padded.host_counts.tolist())] = padded.with_data(tensor, time_dim=axis)
+        for each in self.as_wide(tensor, time_dim):
+            is_full = time_dim and bool((each.host_counts == each.width).all())
+            if (relative is not None and time_dim) or is_full or is_padded_so(each):
+                found[each.time_dim, tuple(each.host_counts.tolist())] = each
         return next(iter(found.values())) if len(found) == 1 else None
+
+    def as_wide(self, tensor: Tensor, time_dim: int | None = None) -> list[PaddedData]:
+        """`tensor` with the counts of each known signal that is as wide as one of its axes."""
+        if not (tensor.is_floating_point() or tensor.is_complex()):
+            return []
+        return [
+            padded.with_data(tensor, time_dim=axis)
+            for _, padded in self._known
+            # A vector for each utterance, made of frames, has no time axis whatever its size.
+            if len(tensor) == len(padded.data) and tensor.ndim >= min(padded.data.ndim, 3)
+            for axis in ([time_dim] if time_dim else range(1, tensor.ndim))
+            if tensor.shape[axis] == padded.width
+        ]
+
+    def _has(self, relative: Tensor) -> bool:
+        given = relative.flatten().double().cpu()
+        known = [each.host_counts / max(each.width, 1) for _, each in self._known]
+        return any(len(k) == len(given) and torch.allclose(k.double(), given) for k in known)
+
+
+def is_padded_so(padded: PaddedData) -> bool:
+    """Whether there is padding, and it repeats one step, as what came of zeros does."""
+    steps = padded.data.detach().movedim(padded.time_dim, 1)[~padded.mask()]
+    if len(steps) < 2:
+        return len(steps) == 1 and not steps.any()
+    return bool(torch.isclose(steps, steps[0], 1e-4, 1e-6, equal_nan=True).all())

@@ -23,7 +23,7 @@ from lengthwise.sealing.alone import takes_statistics, utterances
 from lengthwise.sealing.operation import Unrepairable
 from lengthwise.sealing.program import EVAL, Mode, Program
 from lengthwise.sealing.repairing import ALONE, APART, UNTOUCHED, Calls
-from lengthwise.sealing.results import Result, error_of_the_rest
+from lengthwise.sealing.results import Result, compare_the_rest, differ
 
 # By path, why a submodule's present rung will not do.
 Faults = dict[str, str]
@@ -253,7 +253,8 @@ class Ladder:
         try:
             result = self._result(box, self._run, batch, mode)
             found, tolerance = result.rows(), self._tolerance(truth)
-            if not mode and self._loss_counts_padding(box, batch, result, tolerance):
+            rest, shared = compare_the_rest(result, truth, tolerance, self.program.is_relative)
+            if shared and self._count_padding(box, batch, result, shared, tolerance, mode):
                 return {"": "a loss that it returns counts the padding"}, 0
         except SealError:
             raise
@@ -263,19 +264,26 @@ class Ladder:
         if any(row >= len(found) or found[row].shape != true[row].shape for row in true):
             return _RESIZED, 0
         gaps = [difference(found[row], true[row], tolerance, None) for row in true]
-        rest = error_of_the_rest(result, truth, tolerance, self.program.is_relative)
         return {}, max([rest, *(gap.relative for gap in gaps if gap)])
 
-    def _loss_counts_padding(
-        self, box: Sandbox, batch: PaddedData, result: Result, tolerance: float
+    def _count_padding(
+        self,
+        box: Sandbox,
+        batch: PaddedData,
+        result: Result,
+        paths: list[str],
+        tolerance: float,
+        mode: Mode,
     ) -> bool:
         """A loss has no row to compare with running alone, but more padding must not change it."""
-        if not (losses := result.losses()):
-            return False
         counts = batch.host_counts.tolist()
         wider = some_of(batch, range(len(counts)), counts, batch.width * 9 // 8 + 8)
-        again = self._result(box, lambda given: self.program.run(given)[0], wider, EVAL).losses()
-        return any(difference(again[path], losses[path], tolerance, None) for path in losses)
+        again = self._result(box, lambda given: self.program.run(given)[0], wider, mode)
+        # What it draws in training may depend on the width, and then nothing can be told.
+        if mode and any(map(partial(differ, tolerance=tolerance), again.rows(), result.rows())):
+            return False
+        before, after = result.tensors(), again.tensors()
+        return any(differ(after[path], before[path], tolerance) for path in paths)
 
     def _faults(self, box: Sandbox, batch: PaddedData, truth: Truth) -> Faults:
         faults, error = self._compare(box, batch, truth)

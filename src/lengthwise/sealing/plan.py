@@ -18,7 +18,7 @@ from lengthwise.tracking.stage_map import StageMap
 from lengthwise.tracking.steps import Stride
 
 _EDGES_THAT_PIN = 2
-INERT = (nn.Linear, nn.Dropout, nn.Identity, nn.ReLU, nn.GELU, nn.SiLU, nn.ModuleList)
+_INERT = (nn.Linear, nn.Dropout, nn.Identity, nn.ReLU, nn.GELU, nn.SiLU, nn.ModuleList)
 
 
 def output_map(
@@ -62,7 +62,7 @@ class Plan:
             raise LengthError("the length of its result depends on the values, or on chance")
         self.extend(0)
         busy = {site.module for site, _ in self._axes if site.function != "forward"}
-        self._inert = {p for p, m in self.modules.items() if type(m) in INERT and p not in busy}
+        self._inert = {p for p, m in self.modules.items() if type(m) in _INERT and p not in busy}
         self.called = {site.module for site, _ in self._axes if site.function == "forward"}
         self.strided = {site.module for (site, _), axes in self._axes.items() if _is_strided(axes)}
 

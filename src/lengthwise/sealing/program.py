@@ -140,6 +140,7 @@ class Program:
 
     def alone(self, padded: PaddedData) -> Result:
         """What the untouched module gives each utterance alone: the truth."""
+        alone.require_no_lists(padded, partial(self.refusal, ""))
         results = [self.convention.call(self.module, each) for each in alone.utterances(padded)]
         if not self.outputs:
             return Result(None, joined_results(results, self.doubled, self._filler(padded)))

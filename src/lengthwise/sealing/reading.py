@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lengthwise.auditing.drift import SLACK
 from lengthwise.errors import LengthError
 from lengthwise.padded import PaddedData
 from lengthwise.probing import binding
@@ -16,7 +15,7 @@ from lengthwise.probing.call import some_of
 from lengthwise.probing.conventions import Convention, convention_of, describe, parameters_of
 from lengthwise.probing.length_detection import is_of_audio
 from lengthwise.probing.nested import is_dense, is_number_list
-from lengthwise.sealing.known_lengths import KnownLengths
+from lengthwise.sealing.known_lengths import KnownLengths, is_padded_so
 
 # By name, how a sequence is handed its lengths, and its time axis.
 Reading = dict[str, tuple[Convention, int]]
@@ -40,6 +39,7 @@ class Reader:
         self._parameters = {each.name: each for each in parameters_of(self._function)}
         self._time_dim, self.title = time_dim, f"{describe(module)}.{method}"
         self._axes: dict[tuple[str, int], int] = {}
+        self._other_masks: set[str] = set()
         self._readings: dict[Hashable, Reading] = {}
         self._partners: dict[Hashable, dict[str, str]] = {}
 
@@ -64,19 +64,34 @@ class Reader:
         values, ways = dict(call.values), {}
         for name, argument in self._lengths_names(call.values).items():
             value = call.values[name]
-            found, way = value if isinstance(value, PaddedData) else None, None
-            if known and not found:
-                found = known.find(value, self._axes.get((name, value.ndim)))
-            if stated := self._stated(call, name, argument, found and found.time_dim):
-                own, way = stated
-                # Lengths that were scaled to another rate are off by a little.
-                is_near = found and (own.host_counts - found.host_counts).abs().max() <= SLACK
-                found = found if is_near or found is value else own
+            found = value if isinstance(value, PaddedData) else None
+            own, way = self._stated(call, name, argument, found and found.time_dim) or (None, None)
+            # Relative lengths go stale at the first stride. Counts are taken at their word.
+            if known and not found and (way is None or way.kind == "relative"):
+                relative = torch.as_tensor(call.values[argument]) if way else None
+                axis = own.time_dim if own else self._axes.get((name, value.ndim))
+                found = known.find(value, axis, relative)
+            found = found or own
             if found:
                 values[name], self._axes[name, found.data.ndim] = found, found.time_dim
-                ways[name] = way or self._unsaid(name, call, bool(argument))
+                ways[name] = way or self._unsaid(name, call, values.get(argument) is not None)
         self._readings[_form_of(call)] = {n: (w, values[n].time_dim) for n, w in ways.items()}
         return self.assembled(call, values, ways) if ways else None
+
+    def may_be_padded(self, call: Arguments, known: KnownLengths | None) -> bool:
+        """Whether there is a sign of padding in a call in which `read` found no lengths."""
+        name, data = next(iter(call.values.items()), ("", None))
+        if not isinstance(data, Tensor) or not _is_batch(data) or len(data) < 2:
+            return False
+        given = call.values.get(self._lengths_names(call.values).get(name, ""))
+        if (
+            isinstance(given, Tensor)
+            and given.shape[:1] == (len(data),)
+            and (given != given[0]).any()
+        ):
+            return True
+        alike = known.as_wide(data, self._axes.get((name, data.ndim))) if known else []
+        return any(each.host_counts.min() < each.width for each in alike) or _ends_flat(data)
 
     def _stated(
         self, call: Arguments, name: str, argument: str, axis: Any
@@ -145,9 +160,13 @@ class Reader:
         sizes, kind = list(given.shape[1:]), "counts"
         if given.numel() == len(given) and "mask" not in argument:
             kind = "relative" if given.is_floating_point() and given.max() <= 1 + 1e-6 else kind
-        elif sizes and sizes[-1] in data.shape[1:] and given.ndim <= data.ndim:
+        elif (
+            sizes
+            and sizes[at := _mask_axis(given) - 1] in data.shape[1:]
+            and given.ndim <= data.ndim
+        ):
             is_real = "attention_mask" in argument or bool(given.flatten()[0])
-            sizes[-1], kind = -1, "true_for_real" if is_real else "true_for_padding"
+            sizes[at], kind = -1, "true_for_real" if is_real else "true_for_padding"
         else:
             return None
         return Convention(kind, argument, (given.dtype, tuple(sizes), given.is_cpu))  # type: ignore[arg-type]
@@ -159,16 +178,34 @@ class Reader:
         data = value.data if isinstance(value, PaddedData) else value
         if way.kind == "relative":
             return PaddedData(data, given.flatten(), axis)
+        if way.kind == "counts" and isinstance(value, PaddedData):  # are they this sequence's?
+            return value if (given.flatten().cpu() - value.host_counts).abs().max() <= 1 else None
         counts = counts_in(way, given).cpu()
         if counts.max() > data.shape[axis] or (
-            way.kind != "counts" and given.shape[-1] != data.shape[axis]
+            way.kind != "counts" and given.shape[_mask_axis(given)] != data.shape[axis]
         ):
             return None
         padded = PaddedData.from_counts(data, counts, axis)
-        if way.kind == "counts" or way.lengths(padded).equal(given):
+        argument, longest = str(way.argument), int(counts.max())
+        if way.kind == "counts":
+            if 3 * longest <= 2 * padded.width and not is_padded_so(padded):
+                raise LengthError(
+                    f"{self.title} got `{argument}` of at most {longest} for `{name}`, whose "
+                    f"{padded.width} steps do not look padded from there on. If those are counts "
+                    "of something else, pass a PaddedData in place of the tensor."
+                )
             return padded
-        if "attention_mask" not in str(way.argument) and "pad" not in str(way.argument):
-            return None  # a mask for something else
+        is_prefix = way.lengths(padded).equal(given)
+        if "attention_mask" not in argument and "pad" not in argument:
+            # It may be for something else, and hide the ends of the rows by chance.
+            keeps_longest = longest == padded.width and (
+                way.kind == "true_for_real" or not given.any()
+            )
+            if not is_prefix or not (keeps_longest or is_padded_so(padded)):
+                self._other_masks.add(argument)
+            return None if argument in self._other_masks else padded
+        if is_prefix:
+            return padded
         raise LengthError(
             f"{self.title} got an `{way.argument}` that does not keep the first steps of each row "
             f"of `{name}` and hide the rest. A sealed module needs padding on the right, and a "
@@ -182,7 +219,9 @@ class Reader:
             return self._time_dim % data.ndim
         if (name, data.ndim) in self._axes or data.ndim == 2:
             return self._axes.get((name, data.ndim), 1)
-        longest = {"relative": 2, "counts": int(given.max())}.get(way.kind, given.shape[-1])
+        longest = {"relative": 2, "counts": int(given.max())}.get(way.kind) or given.shape[
+            _mask_axis(given)
+        ]
         axes = [axis for axis in range(1, data.ndim) if data.shape[axis] >= longest]
         if way.kind.startswith("true"):
             axes = [axis for axis in axes if data.shape[axis] == longest]
@@ -229,14 +268,19 @@ def counts_in(way: Convention, given: Tensor) -> Tensor:
         return (
             given.flatten().round().long() if given.is_floating_point() else given.flatten().long()
         )
-    rows = given.flatten(1, -2)[:, 0] if given.ndim > 2 else given
+    rows = given.movedim(_mask_axis(given), -1)
+    rows = rows.flatten(1, -2)[:, 0] if given.ndim > 2 else rows
     return (rows != 0 if way.kind == "true_for_real" else rows == 0).sum(1)
 
 
-def looks_padded(call: Arguments) -> bool:
-    """Whether, on some axis of the main input, some rows end by repeating a step and others not."""
-    data: Any = next(iter(call.values.values()), None)
-    if not is_dense(data) or not data.is_floating_point() or data.ndim < 2 or len(data) < 2:
+def _mask_axis(mask: Tensor) -> int:
+    """Time is last, but for an axis of size 1 that lines the mask up with the features."""
+    return mask.ndim - 1 - (mask.ndim > 2 and mask.shape[-1] == 1)
+
+
+def _ends_flat(data: Tensor) -> bool:
+    """Whether on some axis some row ends by repeating a step."""
+    if not data.is_floating_point():
         return False
     ends = [data.movedim(axis, 1) for axis in range(1, data.ndim) if data.shape[axis] > 2]
     flat = [(each[:, -1] == each[:, -2]).reshape(len(data), -1).all(1) for each in ends]

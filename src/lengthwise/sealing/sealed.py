@@ -11,8 +11,8 @@ from lengthwise.errors import ConfigError, LengthError, SealError
 from lengthwise.nn.functional import is_recomputing
 from lengthwise.padded import PaddedData
 from lengthwise.padded.data import require_padded
-from lengthwise.probing.arguments import Accompanied, leading, outline, sequences
-from lengthwise.probing.binding import bind, find_ties, require_ties, with_ties
+from lengthwise.probing.arguments import Accompanied, leading, sequences
+from lengthwise.probing.binding import bind, with_ties
 from lengthwise.probing.conventions import Convention, Function, Stage, describe, unwrap
 from lengthwise.probing.observers import observed_call
 from lengthwise.probing.threads import in_sandbox, inside_seal, serving
@@ -91,13 +91,7 @@ class Sealed(nn.Module):
     def _tied(self, padded: PaddedData) -> PaddedData:
         if not isinstance(padded, Accompanied):
             return padded
-        known, structure = self._attempts.ties, outline(padded)[0]
-        if torch.compiler.is_compiling():
-            return with_ties(padded, known.get(structure, {}))
-        if structure not in known:
-            known[structure] = find_ties(self.original, padded)
-        require_ties(padded, known[structure], describe(self.original))
-        return with_ties(padded, known[structure])
+        return with_ties(padded, self._attempts.ties_for(self.original, padded))
 
     def _traced(
         self, args: Any, kwargs: Any, counts: Tensor | None

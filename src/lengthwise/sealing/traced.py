@@ -12,6 +12,7 @@ from lengthwise.nn.recurrence_op import traced_recurrence
 from lengthwise.padded import PaddedData
 from lengthwise.probing.arguments import sequences
 from lengthwise.probing.determinism import host_random_state
+from lengthwise.probing.nested import leaves
 from lengthwise.probing.observers import Site
 from lengthwise.probing.reachable import reachable
 from lengthwise.probing.state import Snapshot, own_generators
@@ -74,8 +75,10 @@ class _TracedRepairing(Repairing):
         return super().on_module(module, run, args, kwargs)
 
     def on_function(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if any(type(each) in (Tensor, nn.Parameter) and each.requires_grad for each in args):
-            raise Unrepairable("it uses a weight that none of its submodules holds")
+        # An exported program keeps a real tensor as a constant.
+        is_real = any(type(each) in (Tensor, nn.Parameter) for _, each in leaves((args, kwargs)))
+        if is_real and not torch.compiler.is_exporting():
+            raise Unrepairable("it uses a tensor that none of its submodules holds")
         if args and (counted := self._counted.get(id(args[0]))):
             # A module that asks for the longest count wants the width of its mask.
             if name in ("item", "__int__") and not counted[0].ndim:
@@ -84,12 +87,38 @@ class _TracedRepairing(Repairing):
                 result = function(*args, **kwargs)
                 self._counted[id(result)] = result, counted[1]
                 return result
-        if name in ("lstm", "gru") and not is_packed(args):
-            function = lambda *given: traced_recurrence(given, None)  # noqa: E731
-        return super().on_function(name, function, args, kwargs)
+        return super().on_function(name, in_any_width(name, function, args), args, kwargs)
 
     def _can_run_alone(self) -> bool:
         return False
+
+
+def in_any_width(name: str, function: Callable[..., Any], args: Any) -> Callable[..., Any]:
+    """The function or, if tracing it would take the width for a constant, one that is equal."""
+    if name in ("lstm", "gru") and not is_packed(args):
+        return lambda *given: traced_recurrence(given, None)
+    return _max_pool if name == "max_pool1d" else function
+
+
+def _max_pool(
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Tensor:
+    def planar(size: Any, across: int) -> list[int]:
+        return [across, size[0] if isinstance(size, tuple | list) else size]
+
+    sizes = (
+        planar(kernel_size, 1),
+        planar(stride or kernel_size, 1),
+        planar(padding, 0),
+        planar(dilation, 1),
+    )
+    return torch.max_pool2d(input.unsqueeze(-2), *sizes, ceil_mode).squeeze(-2)
 
 
 def traced_pass(program: Program, padded: PaddedData, follow: Follow) -> tuple[Result, list[int]]:

@@ -3,6 +3,7 @@
 Standing in for every torch function costs more than all the repairs together.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lengthwise.padded import PaddedData
-from lengthwise.probing.arguments import sequences, values_of
+from lengthwise.probing.arguments import sequences
 from lengthwise.probing.determinism import host_random_state
 from lengthwise.probing.hooks import others_hooks
 from lengthwise.probing.nested import leaves, lineage
@@ -24,6 +25,7 @@ from lengthwise.sealing.sequences import narrowed
 # After one of these, a submodule's Python may take a path that no pass has shown.
 _READS = {"__bool__", "item", "__float__", "__int__", "__index__", "tolist", "numpy", "numel"}
 _READS |= {"equal", "allclose", "is_nonzero", "nonzero", "__contains__"}
+_DRAWS = re.compile("rand|normal|uniform|bernoulli|multinomial|poisson|exponential")
 # Unwatched, these run one kernel in place of their submodules.
 _FUSING = nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder
 _ATTENTION = "scaled_dot_product_attention"
@@ -89,13 +91,12 @@ class Learning(Repairing):
         self._list, self._callers = watchlist, [""]
         self._given: dict[str, dict[int | str, Any]] = {}
         self._drawn = None if in_sandbox() else host_random_state()
-        # By `id`, the integers and flags that come from the input or from chance. The others come
-        # from the lengths, and a batch with new extremes of those is checked in full anyway.
-        self._decisive: dict[int, Tensor] = {}
+        # By `id`, the tensors that come from the lengths alone. To decide on those is harmless,
+        # since a batch with new extremes of them is checked in full anyway.
+        self._of_lengths: dict[int, Tensor] = {}
 
     def begin(self, given: PaddedData) -> None:
-        tensors = _tensors([values_of(given), *[each.data for each in sequences(given)]])
-        self._decisive = {id(each): each for each in tensors}
+        self._of_lengths = {id(each._counts): each._counts for each in sequences(given)}
 
     def on_module(self, module: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self.note_draws(self._callers[-1])
@@ -116,14 +117,18 @@ class Learning(Repairing):
 
     def on_function(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         result = super().on_function(name, function, args, kwargs)
-        parts = result if isinstance(result, tuple) else (result,)
-        made = [each for each in parts if isinstance(each, Tensor) and not _is_real(each)]
-        if made or name in _READS:
-            given = _tensors((args, kwargs))
-            if "rand" in name or any(_is_real(t) or id(t) in self._decisive for t in given):
-                self._decisive.update({id(each): each for each in made})
-                if name in _READS and self._is_repairing:
-                    self._list.busy.add(self.path)
+        known = self._of_lengths
+        is_other = bool(args) and isinstance(args[0], Tensor) and id(args[0]) not in known
+        if not is_other:
+            is_other = _DRAWS.search(name) is not None or any(
+                id(each) not in known for each in _tensors((args, kwargs))
+            )
+            if not is_other:
+                known.update({id(each): each for each in _tensors(result)})
+            elif args and (name == "__setitem__" or result is args[0]):  # written to in place
+                known.pop(id(args[0]), None)
+        if is_other and name in _READS and self._is_repairing:
+            self._list.busy.add(self.path)
         return result
 
     def _repair(self, operation: Operation, site: Site) -> Any:
@@ -146,10 +151,6 @@ class Learning(Repairing):
 
 def _tensors(value: object) -> list[Tensor]:
     return [each for _, each in leaves(value) if isinstance(each, Tensor)]
-
-
-def _is_real(tensor: Tensor) -> bool:
-    return tensor.dtype.is_floating_point or tensor.dtype.is_complex
 
 
 class Light(Repairing):
