@@ -16,7 +16,7 @@ ROWS = [
     {"sealing", "testing"},
     {"resuming", "exporting"},
     {"datamodule", "callbacks"},
-    {"recipes"},
+    {"recipes", "pl"},
     {"cli"},
     {"__main__"},
 ]
@@ -48,7 +48,8 @@ def test_imports_point_downward():
 
 def test_each_dependency_stays_in_its_packages():
     allowed = {
-        "lightning": {"datamodule", "callbacks", "recipes", "cli"},
+        "lightning": {"datamodule", "callbacks", "pl", "recipes", "cli"},
+        "pytorch_lightning": {"pl"},
         "pyarrow": {"data"},
         "speechbrain": set(),
         "lhotse": set(),

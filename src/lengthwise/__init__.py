@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         losses,
         masks,
         nn,
+        pl,
         recipes,
         testing,
     )
@@ -62,6 +63,7 @@ __all__ = [
     "masks",
     "nn",
     "pad_right_to",
+    "pl",
     "recipes",
     "seal",
     "seal_",

@@ -13,6 +13,7 @@ from lightning.pytorch import LightningDataModule
 from lengthwise.data.corpus import Corpus
 from lengthwise.data.io.remote import is_url
 from lengthwise.data.loading import BatchLoader, Skipped
+from lengthwise.data.loading.agreement import agree
 from lengthwise.data.loading.options import Options
 from lengthwise.data.loading.pipeline import Pipeline
 from lengthwise.data.loading.schedule import Driver
@@ -35,6 +36,7 @@ _SPLITS_OF_STAGE = {
     "test": ("test",),
     "predict": ("predict",),
 }
+_SETTABLE = ("batch_size", "batch_seconds")
 
 
 def _no_split(split: str) -> ConfigError:
@@ -44,9 +46,14 @@ def _no_split(split: str) -> ConfigError:
 class _NoValidation:
     """A hook that Lightning takes for absent; it would warn of an empty list of loaders."""
 
-    __wrapped__ = staticmethod(LightningDataModule.val_dataloader)
+    def __init__(self, lightnings_own: Any) -> None:
+        self.__wrapped__ = lightnings_own
+        self.driver: TrainerDriver | None = None
 
-    def __call__(self) -> None:
+    def __call__(self) -> list[Any]:
+        # The Tuner asks all the same.
+        if self.driver is not None and self.driver.is_fitting:
+            return []
         raise _no_split("val")
 
 
@@ -98,6 +105,8 @@ class SpeechDataModule(LightningDataModule):
         pin_memory: By default, on when training on CUDA.
         prefetch_factor: Batches that each worker keeps ready; 2 by default.
         vocabulary_from: A checkpoint whose tokenizer and classes to use.
+
+    `batch_size` and `batch_seconds` can also be set later, as Lightning's `Tuner` does.
     """
 
     def __init__(
@@ -144,15 +153,43 @@ class SpeechDataModule(LightningDataModule):
         options = Options(**{field.name: given[field.name] for field in fields(Options)})
         self._pipeline = Pipeline(given, options, tokenizer, vocabulary_from)
         self._driver: TrainerDriver | None = None
+        self._plain_driver = Driver()
+        self._agreed: set[str | None] = set()
+        for name in _SETTABLE:
+            vars(self).setdefault(name, given[name])
         is_inherited = type(self).val_dataloader is SpeechDataModule.val_dataloader
         if is_inherited and not self._pipeline.splits.has("val"):
-            self.__dict__["val_dataloader"] = _NoValidation()
+            self.__dict__["val_dataloader"] = _NoValidation(super().val_dataloader.__func__)  # type: ignore[attr-defined]
         # Anything but builtins would stop the checkpoint from loading with weights_only. Left to
         # find the frame itself, Lightning keeps the caller's variables alive in a cycle.
         objects = [name for name, value in given.items() if not is_plain(value)]
-        self.save_hyperparameters(ignore=objects, logger=False, frame=inspect.currentframe())
+        # By class, since that of `pytorch_lightning` would find no arguments in this frame.
+        LightningDataModule.save_hyperparameters(
+            self, ignore=objects, logger=False, frame=inspect.currentframe()
+        )
         for name in [name for name, value in self.hparams.items() if not is_plain(value)]:
             del self.hparams[name]
+
+    # No properties, because a subclass may keep these names before it calls the constructor.
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _SETTABLE and "_pipeline" in vars(self):
+            self._pipeline.set_budget(name, value)
+            if is_plain(value):
+                self.hparams[name] = value
+        super().__setattr__(name, value)
+
+    def set_ranks(self, rank: int, world_size: int) -> None:
+        """Give the data-parallel rank and size, where no `Trainer` does.
+
+        By default they are those of `torch.distributed`, which is wrong where several processes
+        share one copy of the model.
+        """
+        if not (type(rank) is type(world_size) is int and 0 <= rank < world_size):
+            raise ConfigError(
+                f"A rank is a whole number from 0 and below world_size, but got rank={rank!r} "
+                f"and world_size={world_size!r}."
+            )
+        self._plain_driver.given_ranks = rank, world_size
 
     @property
     def sample_rate(self) -> int:
@@ -252,23 +289,37 @@ class SpeechDataModule(LightningDataModule):
             _ = self.tokenizer
 
     def setup(self, stage: str | None = None) -> None:
-        """Read the splits of this stage: fit, validate, test or predict; by default, all."""
+        """Read the splits of this stage: fit, validate, test or predict; by default, all.
+
+        When a `Trainer` calls it, the ranks also make sure that they have the same data.
+        """
         trainer, skip_file = self._running, None
         if trainer is not None and stage == "fit":
-            self._driver = None
+            self._driver = TrainerDriver(trainer)
+            if isinstance(hook := self.val_dataloader, _NoValidation):
+                hook.driver = self._driver
         if trainer is not None and self._pipeline.options.on_error == "skip":
             folder = str(trainer.log_dir)
             skip_file = None if is_url(folder) else Path(folder, "skipped.jsonl")
-        for split in self._splits(stage):
-            self._pipeline.read(split, self._current_driver(), skip_file)
-            is_training = "train" in self._splits(stage) and self._pipeline.splits.has("train")
-            self._pipeline.check_prefixes(
-                split, self._pipeline.vocabulary.early_tokenizer(is_training)
-            )
+        pipeline, splits = self._pipeline, self._splits(stage)
+        is_training = "train" in splits and pipeline.splits.has("train")
+
+        def read() -> None:
+            for split in splits:
+                pipeline.read(split, self._current_driver(), skip_file)
+                pipeline.check_prefixes(split, pipeline.vocabulary.early_tokenizer(is_training))
+
+        # Only the trainer's own call, which passes its own enum, is sure to come on every rank.
+        is_collective = trainer is not None and stage is trainer.state.fn and trainer.world_size > 1
+        if is_collective and stage not in self._agreed and torch.distributed.is_initialized():
+            agree(pipeline, splits, read)
+            self._agreed.add(stage)
+        else:
+            read()
 
     def _current_driver(self) -> Driver:
         if self._running is None:
-            return Driver()
+            return self._plain_driver
         if self._driver is None or self._driver.trainer is not self._running:
             self._driver = TrainerDriver(self._running)
         return self._driver
@@ -277,9 +328,8 @@ class SpeechDataModule(LightningDataModule):
         if not self._pipeline.splits.has(split):
             raise _no_split(split)
         trainer, pin_memory = self._running, self._pipeline.options.pin_memory
-        if pin_memory is None:
-            on_cuda = trainer is None or trainer.strategy.root_device.type == "cuda"
-            pin_memory = on_cuda and torch.cuda.is_available()
+        if pin_memory is None and trainer is not None:
+            pin_memory = trainer.strategy.root_device.type == "cuda"
         if trainer is None:  # A trainer has called `prepare_data`.
             self._pipeline.cache_audio(split)
         loaders = self._pipeline.loaders(

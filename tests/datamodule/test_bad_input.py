@@ -3,6 +3,7 @@ import pytest
 import soundfile
 
 from lengthwise import SpeechDataModule
+from lengthwise.data.augment import AddNoise, Reverberate
 from lengthwise.errors import ConfigError, CorpusError
 from tests.datamodule.kit import write_corpus
 
@@ -125,3 +126,27 @@ def test_rows_skipped_while_reading_do_not_count_against_a_held_out_share(tmp_pa
     )
     data.setup("fit")
     assert [(each.split, each.id) for each in data.skipped] == [("train", "train20")]
+
+
+@pytest.mark.filterwarnings("ignore:Skipping")
+def test_a_file_that_fails_in_other_words_each_epoch_counts_once(tmp_path):
+    write_corpus(tmp_path, 20)
+    path = tmp_path / "train3.wav"
+    soundfile.write(path, np.full(soundfile.info(path).frames, np.nan), 16000, "FLOAT")
+    options = {"on_error": "skip", "max_skipped": 0.05, "crop_seconds": 0.05}
+    data = SpeechDataModule(tmp_path / "train.csv", **options)
+    loader = data.train_dataloader()
+    assert [sum(map(len, loader)) for _ in range(4)] == [19] * 4
+    assert [each.id for each in data.skipped] == ["train3"]
+
+
+@pytest.mark.parametrize("kind", [AddNoise, Reverberate])
+def test_a_bad_noise_costs_no_utterance(train, tmp_path, kind):
+    noises = write_corpus(tmp_path, 2)
+    spoil(tmp_path, [0])
+    data = SpeechDataModule(train, augment=[kind(noises)], on_error="skip")
+    with pytest.warns(UserWarning, match="Drawing another.*train0.wav is not audio") as said:
+        assert sum(map(len, data.train_dataloader())) == 41
+    assert len(said) == 1 and not data.skipped
+    with pytest.raises(CorpusError, match="train0.wav is not audio"):
+        list(SpeechDataModule(train, augment=[kind(noises)]).train_dataloader())

@@ -6,8 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import lightning as L
 import torch.distributed as dist
-from lightning.pytorch import strategies
-from lightning.pytorch.loggers import TensorBoardLogger
 
 from lengthwise.auditing import Finding
 from lengthwise.auditing.steps.check import NO_INPUTS, StepCheck
@@ -19,15 +17,16 @@ if TYPE_CHECKING:
 # Of the utterances with wrong values, this many are traced to the stages at fault. Once a leak
 # has been reported, one is enough to show any other.
 _MOST_TRACED = 3
-_SHARDING = (
-    strategies.FSDPStrategy,
-    strategies.DeepSpeedStrategy,
-    strategies.ModelParallelStrategy,
-)
+_SHARDING = ("FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy")
 
 
-def tensorboards(trainer: L.Trainer) -> list[TensorBoardLogger]:
-    return [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
+def _is_a(value: object, *names: str) -> bool:
+    """`isinstance` by name, since `pytorch_lightning` has a copy of each of Lightning's classes."""
+    return any(base.__name__ in names for base in type(value).__mro__)
+
+
+def tensorboards(trainer: L.Trainer) -> list[Any]:
+    return [logger for logger in trainer.loggers if _is_a(logger, "TensorBoardLogger")]
 
 
 def run_checked(
@@ -76,7 +75,7 @@ class Round:
 
     def _find_inputs(self, step: Callable[..., Any]) -> StepCheck | None:
         scope = self.team[0]._scope
-        if isinstance(self.trainer.strategy, _SHARDING):
+        if _is_a(self.trainer.strategy, *_SHARDING):
             return self._skip("The weights are sharded. Run `lengthwise audit` on one device.")
         try:
             padded = scope.fields.read(self.batch)

@@ -114,12 +114,13 @@ class PaddedData:
     @property
     def counts(self) -> Tensor:
         """A copy of the counts, as int64 on the device of `data`."""
-        return self._counts.to(self.data.device, non_blocking=True, copy=True)
+        return self._counts.to(self.data.device, non_blocking=self.data.is_cuda, copy=True)
 
     @property
     def lengths(self) -> Tensor:
         """Relative lengths on the device of `data`: float32, or float64 above 2^23 steps."""
-        return to_relative(self._counts, self.width).to(self.data.device, non_blocking=True)
+        relative = to_relative(self._counts, self.width)
+        return relative.to(self.data.device, non_blocking=self.data.is_cuda)
 
     @property
     def time_dim(self) -> int:
@@ -263,6 +264,13 @@ def move(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     device, dtype, non_blocking, layout = torch._C._nn._parse_to(*args, **kwargs)
     if dtype is not None and not (tensor.is_floating_point() and dtype.is_floating_point):
         dtype = tensor.dtype
+    if device is not None and device.type == "cuda":
+        # Lightning asks this of plain tensors only, and pinning gains nothing without it.
+        non_blocking = non_blocking or (not torch.compiler.is_compiling() and tensor.is_pinned())
+    elif device is not None and device.type == "mps":
+        # There such a copy may read freed memory (pytorch#139550), and float64 is refused.
+        non_blocking = False
+        dtype = torch.float32 if (dtype or tensor.dtype) == torch.float64 else dtype
     return tensor.to(device, dtype, non_blocking, copy, memory_format=layout)
 
 

@@ -7,7 +7,6 @@ import numpy as np
 
 from lengthwise.data.augment.degradation import Degradation
 from lengthwise.data.augment.transform import Example, power
-from lengthwise.errors import CorpusError
 
 
 class Reverberate(Degradation):
@@ -28,12 +27,7 @@ class Reverberate(Degradation):
     def _degrade(
         self, example: Example, fields: Sequence[str], rng: np.random.Generator
     ) -> Example:
-        response = self._pool.draw(example, rng, channel=0)
-        if not response.any():
-            raise CorpusError(
-                f"Reverberate drew a silent impulse response from {self._pool.load().name}, "
-                "which would erase the speech. Remove the silent recordings from that corpus."
-            )
+        response = self._pool.draw(example, rng, channel=0, may_be_silent=False)
         return {name: _convolve(example[name], response) for name in fields}
 
 

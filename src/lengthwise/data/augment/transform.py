@@ -14,8 +14,9 @@ class Transform:
     """A change to one example. Any callable with the same arguments will do as well.
 
     The example holds `id`, `text`, the corpus's other columns, each audio field as float32 mono
-    samples, their names in `audio_fields`, and `sample_rate`. Draw only from the generator that
-    is passed: it depends on the seed, the epoch and the utterance, and not on workers or ranks.
+    samples, their names in `audio_fields`, and the data module's `sample_rate` and `on_error`. Draw
+    only from the generator that is passed: it depends on the seed, the epoch and the utterance,
+    and not on workers or ranks.
 
     Attributes:
         max_stretch: Audio of `n` samples comes out with at most `ceil(n * max_stretch)`.

@@ -176,6 +176,8 @@ class BatchMaker:
         """Each row as an example, and the least width of each padded field."""
         rate = self._options.sample_rate
         widths = dict.fromkeys(audio, width)
+        on_error = self._options.on_error
+        context = {"sample_rate": rate, "audio_fields": tuple(audio), "on_error": on_error}
 
         def make_example(at: int) -> dict[str, Any]:
             example = {name: data[at, : counts[at]] for name, (data, counts) in audio.items()}
@@ -186,8 +188,7 @@ class BatchMaker:
                 widths.update(feats=frames, alignments=frames)
             if not self._transforms:
                 return example
-            arguments = (self._transforms, keys[at], rate, tuple(audio))
-            return one_by_one.apply_transforms(example, *arguments)
+            return one_by_one.apply_transforms(example, self._transforms, keys[at], context)
 
         return _for_each(make_example, range(len(rows))), widths
 

@@ -2,7 +2,7 @@
 
 Fresh shared pages cost more than decoding PCM does, and handing one over costs a socket
 connection. So a worker keeps a few slots, each of which crosses over once. A slot's first byte
-says whether it is in use; the main process clears it when the last tensor on it is gone.
+says whether it is in use; the main process frees it when the last tensor on it is gone.
 """
 
 import math
@@ -21,12 +21,27 @@ _SHARED_FROM_BYTES = 1 << 16
 _MOST_SLOTS = 24
 _HEADER_BYTES = 64
 _HEADROOM = 1.25
+# A slot is retired if a forked process may still read it. The worker then makes a new one.
+_FREE, _IN_USE, _RETIRED = range(3)
 
 _pools: "weakref.WeakValueDictionary[str, BufferPool]" = weakref.WeakValueDictionary()
+_forks = 0
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_count_fork)
 
 
 class _Slot:
     def __init__(self, number: int, size: int) -> None:
+        # Memory with a name, as under `file_system`, outlives its worker. Only workers get here.
+        if "file_descriptor" in torch.multiprocessing.get_all_sharing_strategies():
+            torch.multiprocessing.set_sharing_strategy("file_descriptor")
         storage = torch.UntypedStorage._new_shared(_HEADER_BYTES + int(size * _HEADROOM))
         self.tensor = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
         self.memory = self.tensor.numpy()
@@ -34,14 +49,14 @@ class _Slot:
         self.is_mapped = False
 
     def holds(self, size: int) -> bool:
-        return len(self.memory) >= _HEADER_BYTES + size
+        return self.memory[0] == _FREE and len(self.memory) >= _HEADER_BYTES + size
 
 
 class Lease:
     """An array in a worker's slot. It unpickles in the main process onto the same pages."""
 
     def __init__(self, token: str, slot: _Slot, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        slot.memory[0] = 1
+        slot.memory[0] = _IN_USE
         self._token, self._slot, self._is_sent = token, slot, False
         self._array = _view(slot.memory, shape, dtype)
 
@@ -56,11 +71,11 @@ class Lease:
 
     def __del__(self) -> None:
         if not self._is_sent:
-            self._slot.memory[0] = 0
+            self._slot.memory[0] = _FREE
 
 
 class BufferPool:
-    """One loader's slots: in a worker its own, and in the main process those of all workers."""
+    """The slots of one set of workers: in a worker its own, and in the main process all."""
 
     def __init__(self, token: str | None = None) -> None:
         self._token = token or uuid.uuid4().hex
@@ -71,12 +86,9 @@ class BufferPool:
     def __reduce__(self) -> tuple[Any, ...]:
         return BufferPool, (self._token,)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "BufferPool":
-        return BufferPool()
-
     def lease(self, shape: tuple[int, ...], dtype: np.dtype) -> Lease | None:
         size = math.prod(shape) * dtype.itemsize
-        free = [slot for slot in self._slots if not slot.memory[0]]
+        free = [slot for slot in self._slots if slot.memory[0] != _IN_USE]
         slot = next((slot for slot in free if slot.holds(size)), None)
         if slot is None:
             number = free[0].number if free else len(self._slots)
@@ -115,11 +127,11 @@ def _receive(
         mapped[key] = tensor.numpy()
     # A tensor made from this very array keeps it alive; a NumPy view of it would not.
     array = _view(mapped[key], shape, dtype)
-    weakref.finalize(array, _release, mapped[key], os.getpid()).atexit = False
+    weakref.finalize(array, _release, mapped[key], os.getpid(), _forks).atexit = False
     return array
 
 
-def _release(memory: np.ndarray, owner: int) -> None:
+def _release(memory: np.ndarray, owner: int, forks: int) -> None:
     # A process forked meanwhile drops its copy of the batch while the owner still reads it.
     if os.getpid() == owner:
-        memory[0] = 0
+        memory[0] = _FREE if forks == _forks else _RETIRED

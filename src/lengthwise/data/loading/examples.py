@@ -34,17 +34,15 @@ def apply_transforms(
     example: Example,
     transforms: Sequence[Transform],
     key: int,
-    sample_rate: int,
-    audio_fields: tuple[str, ...],
+    context: Mapping[str, Any],
 ) -> Example:
     """Run the transforms, holding each to the length that the budget allowed for."""
     rng = np.random.default_rng(key)
-    context = {"sample_rate": sample_rate, "audio_fields": audio_fields}
-    utterance = example["id"]
+    utterance, audio_fields = example["id"], context["audio_fields"]
     hidden = {name: example[name] for name in context if name in example}
     for transform in transforms:
         before = {name: len(example[name]) for name in audio_fields if name in example}
-        result = transform(example | context, rng)
+        result = transform({**example, **context}, rng)
         if not isinstance(result, Mapping):
             raise ConfigError(
                 f"The transform {name_of(transform)} must return the example, a dictionary, but "

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 
 from lengthwise.data.loading.assembly import BatchMaker
@@ -12,7 +13,7 @@ from lengthwise.data.loading.buffers import BufferPool
 from lengthwise.data.loading.origins import Origins
 from lengthwise.data.loading.parcel import Parcel
 from lengthwise.data.loading.schedule import Schedule
-from lengthwise.data.loading.skipping import SkipRecord
+from lengthwise.data.loading.skipping import Key, SkipRecord
 from lengthwise.data.readers.report import shown
 from lengthwise.errors import LengthwiseError
 from lengthwise.padded import PaddedBatch
@@ -21,9 +22,11 @@ from lengthwise.padded import PaddedBatch
 class Feed:
     """The dataset of a `BatchLoader`: it takes a list of corpus rows."""
 
-    def __init__(self, maker: BatchMaker, record: SkipRecord, unknown: Counter[str]) -> None:
-        self.maker, self.record, self.unknown = maker, record, unknown
-        self.buffers = BufferPool()
+    def __init__(
+        self, maker: BatchMaker, record: SkipRecord, unknown: Counter[str], pins: bool | None
+    ) -> None:
+        self.maker, self.record, self.unknown, self.pins = maker, record, unknown, pins
+        self.buffers: BufferPool | None = None
 
     def __len__(self) -> int:
         return len(self.maker.corpus)
@@ -47,32 +50,53 @@ class BatchLoader(DataLoader):
 
     dataset: Feed  # type: ignore[assignment]
     sampler: Schedule
-    _delivered = 0
+    _passes = 0
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the following passes."""
-        self.sampler.set_epoch(epoch)
+        schedule = self.sampler
+        schedule.go_to(epoch, schedule.step if epoch == schedule.epoch else 0)
+        schedule.is_epoch_set = True
 
     # A generator, because Lightning asks for an iterator before it has restored its position.
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        schedule, feed = self.sampler, self.dataset
+        schedule, corpus = self.sampler, self.dataset.maker.corpus
         world_size = schedule.driver.ranks()[1]
-        self._delivered = schedule.step
-        feed.record.start_pass()
-        for parcel in super().__iter__():
-            schedule.step = 0
-            self._check(parcel, world_size)
-            batch = parcel.batch
-            has_audio = isinstance(batch, PaddedBatch) and feed.maker.corpus.audio_fields
-            if has_audio and "origins" not in parcel.fields:
-                batch.origins = Origins(feed.maker.corpus, parcel.rows, parcel.resized)
-            self._delivered += 1
-            yield batch
-        self._delivered = 0
-        if not schedule.is_epoch_set:
-            schedule.epoch += 1
+        (epoch, step), failed = schedule.start_pass(), set[Key]()
+        # The pass keeps its workers to itself. Another one, such as a peek, would restart them.
+        parcels: Any = super().__iter__()
+        self._iterator = None
+        self._passes += 1
+        try:
+            for parcel in parcels:
+                self._check(parcel, failed, world_size)
+                batch = parcel.batch
+                has_audio = isinstance(batch, PaddedBatch) and corpus.audio_fields
+                if has_audio and "origins" not in parcel.fields:
+                    batch.origins = Origins(corpus, parcel.rows, parcel.resized)
+                step += 1
+                schedule.deliver(epoch, step, is_alone=self._passes == 1)
+                yield batch
+        except LengthwiseError:
+            # Ends the workers now. Left to the cycle collector, each would take five seconds.
+            parcels = None
+            raise
+        finally:
+            self._passes -= 1
+            self._iterator = parcels if self.persistent_workers else None
 
-    def _check(self, parcel: Parcel, world_size: int) -> None:
+    def _get_iterator(self) -> Any:
+        feed = self.dataset
+        if feed.pins is None:
+            # Pinning would start CUDA, after which a notebook cannot fork its ranks.
+            self.pin_memory = torch.cuda.is_initialized()
+        # The workers get a copy of the pool, and its memory goes when they do.
+        feed.buffers = BufferPool()
+        iterator: Any = super()._get_iterator()
+        iterator.buffers, feed.buffers = feed.buffers, None
+        return iterator
+
+    def _check(self, parcel: Parcel, failed: set[Key], world_size: int) -> None:
         if parcel.is_over_budget:
             warnings.warn(
                 f"Some batches of {self.dataset.maker.corpus.name} are a little over "
@@ -88,23 +112,17 @@ class BatchLoader(DataLoader):
                 stacklevel=2,
             )
         self.dataset.unknown.update(parcel.unknown)
-        try:
-            if parcel.error is not None:
-                raise parcel.error
-            if parcel.skipped:
-                self.dataset.record.add(parcel.skipped, world_size)
-        except LengthwiseError:
-            # Ends the workers now. Left to the cycle collector, each would take five seconds.
-            self._iterator = None
-            raise
+        if parcel.error is not None:
+            raise parcel.error
+        if parcel.skipped:
+            self.dataset.record.add(parcel.skipped, failed, world_size)
 
     def state_dict(self) -> dict[str, int]:
         """The epoch and the batches delivered in it, for a plain loop on the same ranks."""
-        step = self._delivered or self.sampler.step
-        is_over = step >= len(self)
-        return {"epoch": self.sampler.epoch + is_over, "step": 0 if is_over else step}
+        epoch, step = self.sampler.reached
+        return {"epoch": epoch, "step": step}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         """Make the next pass go on from where `state_dict` was called."""
-        self.sampler.epoch, self.sampler.step = state["epoch"], state["step"]
-        self._delivered = 0
+        epochs, step = divmod(min(state["step"], len(self)), len(self))
+        self.sampler.go_to(state["epoch"] + epochs, step)

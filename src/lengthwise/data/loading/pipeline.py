@@ -3,10 +3,13 @@
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from lengthwise.data.audio import AudioReader, DecodedCache, Source
 from lengthwise.data.corpus import Corpus
@@ -26,6 +29,8 @@ from lengthwise.errors import CorpusError
 
 _ROWS_AT_ONCE = 4096
 _MOST_TRIALS = 200
+# With more sets than this in a split, each one's workers end with its pass.
+_MOST_PERSISTENT = 4
 
 
 class Pipeline:
@@ -40,6 +45,8 @@ class Pipeline:
         self.vocabulary = Vocabulary(self.splits, tokenizer, options.label, stored)
         self.records: dict[tuple[str, str], SkipRecord] = {}
         self.unknown_symbols: dict[str, Counter[str]] = {}
+        # Stands for the training rows where ranks had to agree on them: theirs differ.
+        self.agreed_fingerprint: str | None = None
         self._planners: dict[tuple[str, str], Planner] = {}
         folder = options.cache_audio
         self._cache = None if folder is None else DecodedCache(folder, options.sample_rate)
@@ -47,13 +54,26 @@ class Pipeline:
         self._set_up: set[int] = set()
         self._checked: list[tuple[str, Tokenizer]] = []
 
+    def set_budget(self, name: str, value: Any) -> None:
+        """Change `batch_size` or `batch_seconds` for the loaders that are made from now on."""
+        self.options = replace(self.options, **{name: value})
+        self._planners.clear()
+        if name == "batch_size" and value and self.options.batch_seconds:
+            warnings.warn(
+                "batch_seconds is set too, so batches may stay under the new batch_size. Tune "
+                "with batch_arg_name='batch_seconds', or set batch_seconds to None.",
+                stacklevel=3,
+            )
+
     def corpora(self, split: str) -> dict[str, Corpus]:
         return {name: each.corpus for name, each in self.splits.get(split).items()}
 
     def read(self, split: str, driver: Driver, skip_file: Path | None = None) -> None:
         """Read a split, and hold what failed in it against the limit."""
-        for name, corpus in self.corpora(split).items():
+        for name, (corpus, _, _, left_out) in self.splits.get(split).items():
             unread = [] if self.splits.is_held_out(split) else corpus.skipped
+            known = dict(unread)
+            unread += [(key, why) for key, why in left_out.items() if key not in known]
             if (split, name) not in self.records:
                 total = len(corpus) + len(unread)
                 self.records[split, name] = SkipRecord(split, total, self.options.max_skipped)
@@ -63,7 +83,12 @@ class Pipeline:
             record.file = skip_file or record.file
             # A corpus that was read with an on_error of its own has had its own limit.
             if self.options.on_error == "skip":
-                record.add(unread, reports=driver.ranks()[0] == 0)
+                record.add_unread(unread, reports=driver.ranks()[0] == 0)
+
+    def leave_out(self, origin: str, number: int, kept: np.ndarray, why: Mapping[str, str]) -> None:
+        """Go on with some rows of one of a split's corpora; `why` has the others' ids."""
+        self.splits.leave_out(origin, number, kept, why)
+        self._planners.clear()
 
     def cache_audio(self, split: str) -> None:
         """Decode a split into the cache, if there is one. Safe beside other processes."""
@@ -122,12 +147,12 @@ class Pipeline:
         return BatchMaker(corpus, split, options, reader, tokenizer, classes)
 
     def loaders(
-        self, split: str, driver: Driver, *, pin_memory: bool, frozen: bool
+        self, split: str, driver: Driver, *, pin_memory: bool | None, frozen: bool
     ) -> dict[str, BatchLoader]:
         options, vocabulary = self.options, self.vocabulary
         self.read(split, driver)
         self.check_prefixes(split, vocabulary.tokenizer)
-        loaders = {}
+        loaders, persists = {}, len(self.corpora(split)) <= _MOST_PERSISTENT
         for name, corpus in self.corpora(split).items():
             maker = self._maker(corpus, split, vocabulary.tokenizer, vocabulary.classes)
             planner = self.planner(split, name, reports=driver.ranks()[0] == 0)
@@ -135,14 +160,14 @@ class Pipeline:
             if vocabulary.tokenizer is not None and options.pipeline(split == "train"):
                 unknown = self.unknown_symbols.setdefault(self._label(split, name), unknown)
             loaders[name] = BatchLoader(
-                Feed(maker, self.records[split, name], unknown),  # type: ignore[arg-type]
+                Feed(maker, self.records[split, name], unknown, pin_memory),  # type: ignore[arg-type]
                 batch_size=None,
                 sampler=(FrozenSchedule if frozen else Schedule)(planner, driver),
                 num_workers=options.num_workers,
                 collate_fn=as_it_is,
-                pin_memory=pin_memory,
+                pin_memory=bool(pin_memory),
                 prefetch_factor=options.prefetch_factor if options.num_workers else None,
-                persistent_workers=options.num_workers > 0,
+                persistent_workers=options.num_workers > 0 and persists,
             )
         return loaders
 
@@ -152,7 +177,7 @@ class Pipeline:
             return None
         selection = self.splits.get("train")["train"]
         return {
-            "corpus": selection.corpus.fingerprint,
+            "corpus": self.agreed_fingerprint or selection.corpus.fingerprint,
             "weights": selection.weights,
             "seed": int(self.options.seed),
             "batching": self._planners["train", "train"].fingerprint,

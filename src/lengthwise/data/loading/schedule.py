@@ -44,8 +44,12 @@ class Progress:
 class Driver:
     """Whatever runs the loaders. This one is a plain loop, maybe under `torch.distributed`."""
 
+    given_ranks: tuple[int, int] | None = None
+
     def ranks(self) -> tuple[int, int]:
         """This rank, and the number of ranks."""
+        if self.given_ranks is not None:
+            return self.given_ranks
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             return torch.distributed.get_rank(), torch.distributed.get_world_size()
         return 0, 1
@@ -62,15 +66,39 @@ class Schedule(DistributedSampler):
     def __init__(self, planner: Planner, driver: Driver) -> None:
         # The parent's constructor would need a process group.
         self.planner, self.driver = planner, driver
-        self.epoch = 0
-        self.step = 0
-        """Where the next pass starts."""
         self.is_epoch_set = False
+        self.go_to(0, 0)
+
+    def go_to(self, epoch: int, step: int) -> None:
+        """Choose where the next pass starts."""
+        self.epoch, self.step = epoch, step
+        self.reached = epoch, step
+        self._chosen: tuple[int, int] | None = epoch, step
+        self._shift = 0
 
     def set_epoch(self, epoch: int) -> None:
-        if epoch != self.epoch:
-            self.epoch, self.step = epoch, 0
+        if epoch + self._shift != self.epoch:
+            self.epoch, self.step = self.reached = epoch + self._shift, 0
         self.is_epoch_set = True
+
+    def start_pass(self) -> tuple[int, int]:
+        """The epoch and the step of the pass that begins."""
+        # Fabric numbers its passes from 0 in every run, so they count on from the chosen place.
+        if self._chosen is not None and self.epoch < self._chosen[0]:
+            self._shift = self._chosen[0] - self.epoch
+            self.epoch, self.step = self.reached = self._chosen
+        self._chosen = None
+        return self.epoch, self.step
+
+    def deliver(self, epoch: int, steps: int, is_alone: bool) -> None:
+        """Note that a pass has handed out so many of an epoch's batches."""
+        place = epoch, steps
+        # Now and not when the pass ends: `islice` and `zip` never ask past the last batch.
+        if steps >= len(self):
+            place = epoch + 1, 0
+            if epoch == self.epoch:
+                self.epoch, self.step = epoch + (not self.is_epoch_set), 0
+        self.reached = place if is_alone else max(place, self.reached)
 
     def __len__(self) -> int:
         return self.planner.steps(self.driver.ranks()[1])

@@ -15,6 +15,9 @@ _MOST_WARNINGS = 5
 # A rank judges the corpus by its own part once it has seen this many failures.
 _ENOUGH_TO_JUDGE = 20
 
+# An utterance's id and its place in a manifest. The rest of a reason may differ with the crop.
+Key = tuple[str, str]
+
 
 class Skipped(NamedTuple):
     """An utterance that was passed over: its split, its id, and why."""
@@ -25,7 +28,7 @@ class Skipped(NamedTuple):
 
 
 class SkipRecord:
-    """Collects one set's failures in the main process, each once.
+    """Collects one set's failures in the main process, each utterance once.
 
     Args:
         split: The split that the set belongs to.
@@ -41,33 +44,46 @@ class SkipRecord:
             if max_share is None
             else max_share * total + 1e-9
         )
-        self._this_pass = 0
-        self.entries: dict[tuple[str, str], Skipped] = {}
+        self._unread: set[Key] = set()
+        self.entries: dict[Key, Skipped] = {}
         self.file: Path | None = None
 
-    def start_pass(self) -> None:
-        self._this_pass = 0
+    def add_unread(self, failures: Iterable[tuple[str, str]], reports: bool) -> None:
+        """Record the ids and reasons of rows that no pass will see, and stop if too many."""
+        self._unread |= self._note(failures, reports)
+        if len(self._unread) > self._allowed:
+            raise self._too_many(self._unread, "")
 
     def add(
-        self, failures: Iterable[tuple[str, str]], world_size: int = 1, reports: bool = True
+        self, failures: Iterable[tuple[str, str]], in_pass: set[Key], world_size: int = 1
     ) -> None:
-        """Record ids and reasons, and stop if there are too many."""
-        for name, reason in failures:
-            self._this_pass += 1
-            if (name, reason) not in self.entries:
-                self.entries[name, reason] = Skipped(self._split, name, reason)
-                if reports:
-                    self._report(self.entries[name, reason])
-        # Ranks do not confer, since that could hang one. Twice its due is beyond chance.
+        """Record ids and reasons, and stop if too many have failed `in_pass`, which gains them."""
+        in_pass |= self._note(failures, reports=True)
+        # Ranks do not confer, since that could hang one. Twice a rank's share is no accident.
         own_limit = max(2 * self._allowed / world_size, _ENOUGH_TO_JUDGE)
-        if len(self.entries) > self._allowed or (world_size > 1 and self._this_pass > own_limit):
+        is_over = len(self._unread) + len(in_pass) > self._allowed
+        if is_over or (world_size > 1 and len(in_pass) > own_limit):
             where = "" if world_size == 1 else " on this rank alone"
-            raise CorpusError(
-                f"{len(self.entries)} of the {self._total} utterances of the {self._split} split "
-                f"failed{where}, and max_skipped allows {self._allowed / self._total:.1%}. Run "
-                "`lengthwise inspect --check` on the corpus to list every problem, or raise "
-                f"max_skipped. The first: {next(iter(self.entries.values())).reason}"
-            )
+            raise self._too_many(self._unread | in_pass, where)
+
+    def _note(self, failures: Iterable[tuple[str, str]], reports: bool) -> set[Key]:
+        keys = set()
+        for name, reason in failures:
+            keys.add(key := (name, reason.partition(": ")[0]))
+            if key not in self.entries:
+                self.entries[key] = Skipped(self._split, name, reason)
+                if reports:
+                    self._report(self.entries[key])
+        return keys
+
+    def _too_many(self, failed: set[Key], where: str) -> CorpusError:
+        first = next(entry for key, entry in self.entries.items() if key in failed)
+        return CorpusError(
+            f"{len(failed)} of the {self._total} utterances of the {self._split} split "
+            f"failed{where}, and max_skipped allows {self._allowed / self._total:.1%}. Run "
+            "`lengthwise inspect --check` on the corpus to list every problem, or raise "
+            f"max_skipped. The first: {first.reason}"
+        )
 
     def _report(self, skipped: Skipped) -> None:
         if self.file is not None:

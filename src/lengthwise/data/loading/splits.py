@@ -4,7 +4,7 @@ import math
 import os
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -42,7 +42,9 @@ class Selection(NamedTuple):
 
     corpus: Corpus
     part_sizes: list[int]
-    weights: list[float] | None = None
+    weights: list[float] | None
+    # The id and the reason for each row that only some ranks could read.
+    left_out: Mapping[str, str]
 
 
 class Splits:
@@ -51,6 +53,8 @@ class Splits:
     def __init__(self, given: Mapping[str, Any], options: Options) -> None:
         self._entries = {split: _entries(split, given[split]) for split in SPLITS}
         self._options = options
+        self._parts: dict[str, list[Corpus]] = {}
+        self._left_out: dict[tuple[str, int], Mapping[str, str]] = {}
         self._read: dict[str, dict[str, Selection]] = {}
         if options.val_fraction is not None and self._entries["val"]:
             raise ConfigError("Give val or val_fraction, not both.")
@@ -58,7 +62,27 @@ class Splits:
     def has(self, split: str) -> bool:
         if split not in SPLITS:
             raise ConfigError(f"There is no split {split!r}; choose from {', '.join(SPLITS)}.")
-        return bool(self._entries["train" if self.is_held_out(split) else split])
+        return bool(self._entries[self.origin(split)])
+
+    def origin(self, split: str) -> str:
+        """The split under which the user named this one's corpora."""
+        return "train" if self.is_held_out(split) else split
+
+    def weights(self, origin: str) -> list[float | None]:
+        return [entry.weight for entry in self._entries[origin]]
+
+    def parts(self, origin: str) -> list[Corpus]:
+        """Each corpus that the user named, before any is joined, held out or filtered."""
+        if origin not in self._parts:
+            self._parts[origin] = [self._corpus(entry) for entry in self._entries[origin]]
+        return self._parts[origin]
+
+    def leave_out(self, origin: str, number: int, kept: np.ndarray, why: Mapping[str, str]) -> None:
+        """Keep only some rows of one of the `parts`, and derive its splits again."""
+        parts = self.parts(origin)
+        parts[number] = parts[number].select(kept)
+        self._left_out[origin, number] = why
+        self._read = {s: sets for s, sets in self._read.items() if self.origin(s) != origin}
 
     def is_held_out(self, split: str) -> bool:
         """Whether the split is drawn from the training corpora."""
@@ -69,15 +93,15 @@ class Splits:
         if not self.has(split):
             return {}
         if split not in self._read:
-            if split == "train" or self.is_held_out(split):
+            if self.origin(split) == "train":
                 self._read_training()
             else:
-                self._read[split] = self._read_sets(self._entries[split])
+                self._read[split] = self._read_sets(split)
         return self._read[split]
 
     def _read_training(self) -> None:
         entries, options = self._entries["train"], self._options
-        parts = [self._corpus(entry) for entry in entries]
+        parts = self.parts("train")
         _warn_of_shared_ids(parts)
         weights = None
         if len(parts) > 1 and any(entry.weight is not None for entry in entries):
@@ -86,7 +110,7 @@ class Splits:
             halves = self._halves(parts if weights else [_joined(parts)], options.val_fraction)
             parts = [kept for kept, _ in halves]
             self._read["val"] = {
-                "val": _selection([held for _, held in halves if held is not None])
+                "val": _selection([held for _, held in halves if held is not None], None, {})
             }
         shortest = options.min_duration
         if options.crop_seconds is not None and options.crop_short == "drop":
@@ -96,7 +120,13 @@ class Splits:
                 part.filter(min_duration=shortest, max_duration=options.max_duration)
                 for part in parts
             ]
-        self._read["train"] = {"train": _selection(parts, weights)}
+        self._read["train"] = {
+            "train": _selection(parts, weights, self._reasons("train", range(len(entries))))
+        }
+
+    def _reasons(self, origin: str, numbers: Iterable[int]) -> dict[str, str]:
+        found = (self._left_out.get((origin, number), {}) for number in numbers)
+        return {name: why for reasons in found for name, why in reasons.items()}
 
     def _halves(self, parts: list[Corpus], share: float) -> Sequence[tuple[Corpus, Corpus | None]]:
         """What each corpus keeps for training, and what it gives to validation."""
@@ -117,11 +147,14 @@ class Splits:
             halves.append((part.select(~mask), part.select(mask) if mask.any() else None))
         return halves
 
-    def _read_sets(self, entries: list[Entry]) -> dict[str, Selection]:
-        sets: dict[str, list[Corpus]] = {}
-        for name, entry in zip(_names(entries), entries, strict=True):
-            sets.setdefault(name, []).append(self._corpus(entry))
-        return {name: _selection(parts) for name, parts in sets.items()}
+    def _read_sets(self, split: str) -> dict[str, Selection]:
+        parts, sets = self.parts(split), dict[str, list[int]]()
+        for number, name in enumerate(_names(self._entries[split])):
+            sets.setdefault(name, []).append(number)
+        return {
+            name: _selection([parts[n] for n in numbers], None, self._reasons(split, numbers))
+            for name, numbers in sets.items()
+        }
 
     def _corpus(self, entry: Entry) -> Corpus:
         if isinstance(entry.place, Corpus):
@@ -151,8 +184,10 @@ def _joined(parts: list[Corpus]) -> Corpus:
     return parts[0] if len(parts) == 1 else Corpus.concat(parts)
 
 
-def _selection(parts: list[Corpus], weights: list[float] | None = None) -> Selection:
-    return Selection(_joined(parts), [len(part) for part in parts], weights)
+def _selection(
+    parts: list[Corpus], weights: list[float] | None, left_out: Mapping[str, str]
+) -> Selection:
+    return Selection(_joined(parts), [len(part) for part in parts], weights, left_out)
 
 
 def _entries(split: str, given: Any) -> list[Entry]:

@@ -152,6 +152,18 @@ class Vocabulary:
             "features": self.feature_sizes,
         }
 
+    def adopt(self, state: Mapping[str, Any]) -> None:
+        """Take another rank's `state_dict`, unless a model may have been built for other sizes."""
+        current = self.__dict__.get("tokenizer")
+        if self.__dict__.get("classes", state["classes"]) != state["classes"]:
+            return
+        if current is not None and state["tokenizer"] is not None:
+            theirs = restore_tokenizer(state["tokenizer"])
+            if type(theirs) is not type(current) or theirs.vocab_size != current.vocab_size:
+                return
+            current.__dict__ = theirs.__dict__  # In place, as a model may hold it.
+        self.load_state_dict(state)
+
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         # A model may hold the tokenizer in use already, so an equal one stays.
         current = self.__dict__.get("tokenizer")
