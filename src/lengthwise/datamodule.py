@@ -154,6 +154,7 @@ class SpeechDataModule(LightningDataModule):
         self._pipeline = Pipeline(given, options, tokenizer, vocabulary_from)
         self._driver: TrainerDriver | None = None
         self._plain_driver = Driver()
+        self._log_dir = ""
         self._agreed: set[str | None] = set()
         for name in _SETTABLE:
             vars(self).setdefault(name, given[name])
@@ -293,14 +294,18 @@ class SpeechDataModule(LightningDataModule):
 
         When a `Trainer` calls it, the ranks also make sure that they have the same data.
         """
-        trainer, skip_file = self._running, None
+        trainer = self._running
+        # Only the trainer's own call, which passes its own enum, is sure to come on every rank.
+        is_trainers = trainer is not None and stage is trainer.state.fn
         if trainer is not None and stage == "fit":
             self._driver = TrainerDriver(trainer)
             if isinstance(hook := self.val_dataloader, _NoValidation):
                 hook.driver = self._driver
-        if trainer is not None and self._pipeline.options.on_error == "skip":
-            folder = str(trainer.log_dir)
-            skip_file = None if is_url(folder) else Path(folder, "skipped.jsonl")
+        is_skipping = trainer is not None and self._pipeline.options.on_error == "skip"
+        if is_skipping and (is_trainers or not self._log_dir):
+            self._log_dir = str(trainer.log_dir)  # It is broadcast.
+        is_local = is_skipping and not is_url(self._log_dir)
+        skip_file = Path(self._log_dir, "skipped.jsonl") if is_local else None
         pipeline, splits = self._pipeline, self._splits(stage)
         is_training = "train" in splits and pipeline.splits.has("train")
 
@@ -309,9 +314,8 @@ class SpeechDataModule(LightningDataModule):
                 pipeline.read(split, self._current_driver(), skip_file)
                 pipeline.check_prefixes(split, pipeline.vocabulary.early_tokenizer(is_training))
 
-        # Only the trainer's own call, which passes its own enum, is sure to come on every rank.
-        is_collective = trainer is not None and stage is trainer.state.fn and trainer.world_size > 1
-        if is_collective and stage not in self._agreed and torch.distributed.is_initialized():
+        has_peers = is_trainers and trainer.world_size > 1 and torch.distributed.is_initialized()
+        if has_peers and stage not in self._agreed:
             agree(pipeline, splits, read)
             self._agreed.add(stage)
         else:

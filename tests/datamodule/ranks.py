@@ -14,16 +14,18 @@ import time
 from pathlib import Path
 
 import lightning as L
+import torch._dynamo  # noqa: F401  # An optimizer imports it, which takes each rank seconds.
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lengthwise import Corpus, SpeechDataModule
 from lengthwise.data import pack
+from tests.datamodule import cluster
 from tests.datamodule.kit import Witness, jitter, trainer, write_corpus
 
 FOLDER = Path(sys.argv[1])
 TRAIN, VAL, TINY, BROKEN = (str(FOLDER / f"{n}.csv") for n in ("train", "val", "tiny", "broken"))
 BROKEN_ROWS = (0, 3, 4, 9)
-PATIENCE = 300
+PATIENCE = 90
 
 
 class Doomed(Witness):
@@ -70,7 +72,7 @@ def rank(number, devices, port, name, options):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_RUN_ID=name)
     os.environ.update(RANK=str(number), LOCAL_RANK=str(number), GROUP_RANK="0")
     os.environ.update(WORLD_SIZE=str(devices), LOCAL_WORLD_SIZE=str(devices))
-    run(name, devices, **options)
+    cluster.run(FOLDER) if name == "cluster" else run(name, devices, **options)
 
 
 def launch(name, devices, **options):
@@ -118,6 +120,8 @@ def scenarios():
     launch("to-one", 1, resume="to-three", epochs=3)
     launch("late", 1, kill_at=(0, 13))
     launch("late-to-three", 3, resume="late")
+    cluster.write_nodes(FOLDER)
+    launch("cluster", 2)
 
 
 if __name__ == "__main__":

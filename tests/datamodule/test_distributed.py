@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -40,9 +41,10 @@ class Runs:
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
+    path = os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])
     done = subprocess.run(
         [sys.executable, "-m", "tests.datamodule.ranks", str(folder)],
-        env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "GLOO_SOCKET_IFNAME": "lo"},
+        env=os.environ | {"PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo"},
         cwd=folder,
         capture_output=True,
         text=True,
@@ -138,3 +140,53 @@ def test_more_ranks_resume_from_a_step_beyond_their_epoch(runs):
     assert sorted(runs.ids("late", "train") + runs.ids("late-to-three", "train", 0)) == TRAIN
     assert runs.ids("late-to-three", "val", 0) == VAL
     assert runs.ids("late-to-three", "train", 1) == TRAIN
+
+
+@pytest.fixture(scope="module")
+def cluster(runs):
+    assert runs.exit_codes("cluster") == [0, 0], (runs.folder / "stderr").read_text()[-4000:]
+    ranks = [json.loads((runs.folder / f"cluster-{rank}.json").read_text()) for rank in (0, 1)]
+    return {name: [rank[name] for rank in ranks] for name in ranks[0]}
+
+
+def seen(ranks, *stages):
+    return sorted(i for rank in ranks for stage in stages for ids in rank[stage] for i in ids)
+
+
+def test_ranks_leave_out_what_one_cannot_read_and_resume_alike(cluster):
+    readable = sorted(f"train{index}" for index in range(30) if index != 7)
+    assert seen(cluster["skip"], "train", "val") == readable
+    for whole, resumed in zip(cluster["skip"], cluster["resumed"], strict=True):
+        assert whole["skipped"] == ["train7"]
+        assert resumed["train"] == whole["train"][1:] != []
+
+
+def test_a_symbol_of_a_row_that_is_left_out_gives_no_rank_other_ids(cluster):
+    first, second = cluster["rare"]
+    assert first["tokens"] == second["tokens"]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("unreadable", "train7.wav is not audio"),
+        ("text", "differ in 1 utterances.*text.csv, line 4, utterance 'train2'.*on_error=skip"),
+        ("order", "differ in the order or storage of the train split"),
+        ("seed", r"Ranks 0 and 1 differ in seed \(0 and 1\)"),
+        ("rare and sized", "differ in vocab_size"),
+    ],
+)
+def test_every_rank_stops_with_what_differs(cluster, name, message):
+    assert all(re.search(message, str(said)) for said in cluster[name]), cluster[name]
+
+
+def test_one_rank_alone_may_set_up_and_load(cluster):
+    assert len(seen(cluster["alone"], "train")) >= 29
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", "model parallel"])
+def test_sharded_chains_and_seals_are_exact_and_train_as_under_ddp(cluster, strategy):
+    for sharded, plain in zip(cluster[strategy], cluster["ddp"], strict=True):
+        errors, losses = zip(*sharded["steps"], strict=True)
+        assert sharded["share"] < 0.6 and len(errors) == 3 and max(errors) < 1e-4
+        assert losses == pytest.approx([loss for _, loss in plain["steps"]], rel=1e-4)
