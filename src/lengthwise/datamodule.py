@@ -18,7 +18,13 @@ from lengthwise.data.loading.options import Options
 from lengthwise.data.loading.pipeline import Pipeline
 from lengthwise.data.loading.schedule import Driver
 from lengthwise.data.loading.splits import SPLITS
-from lengthwise.data.loading.state import STATE_VERSION, VERSION_KEY, checked_state, is_plain
+from lengthwise.data.loading.state import (
+    STATE_VERSION,
+    VERSION_KEY,
+    checked_state,
+    is_plain,
+    without_secrets,
+)
 from lengthwise.data.tokenizers import Tokenizer
 from lengthwise.errors import ConfigError
 from lengthwise.resuming import TrainerDriver
@@ -170,6 +176,7 @@ class SpeechDataModule(LightningDataModule):
         )
         for name in [name for name, value in self.hparams.items() if not is_plain(value)]:
             del self.hparams[name]
+        self.hparams.update(without_secrets(dict(self.hparams)))
 
     # No properties, because a subclass may keep these names before it calls the constructor.
     def __setattr__(self, name: str, value: Any) -> None:

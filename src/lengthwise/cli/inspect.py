@@ -198,6 +198,15 @@ def _pair(text: str) -> tuple[str, str]:
     return name, value
 
 
+def _setting(text: str) -> Any:
+    """Only a flag or a mapping is YAML: a key of digits must stay text."""
+    try:
+        is_yaml = text.lower() in ("true", "false") or text.startswith("{")
+        return yaml.safe_load(text) if is_yaml else text
+    except yaml.YAMLError:
+        raise ConfigError("--storage-options takes text, true, false or {name: value}.") from None
+
+
 def _condition(text: str) -> Any:
     """A list or a mapping is YAML, in which every value but null stays text."""
     if not text.startswith(("[", "{")):
@@ -251,6 +260,7 @@ def reading_options(arguments: argparse.Namespace) -> dict[str, Any]:
         "hours": arguments.hours,
         "set": dict(arguments.set),
         "where": {name: _condition(value) for name, value in arguments.where},
+        "storage_options": {name: _setting(value) for name, value in arguments.storage_options},
     }
     # A user's own reader would get those that are merely absent.
     given = {name: value for name, value in chosen.items() if value not in (None, {})}
@@ -274,6 +284,7 @@ def add_reading_options(parser: argparse.ArgumentParser) -> None:
     add("--pattern", help="columns from the audio's path, as in '{speaker}/{id}.wav'")
     add("--set", metavar="NAME=VALUE", help="a column with one value for all rows", **pairs)
     add("--where", metavar="NAME=VALUE", help="keep rows, as in 'snr={min: 10}'", **pairs)
+    add("--storage-options", metavar="NAME=VALUE", help="for URLs, as in anon=true", **pairs)
     add("--hours", type=float, help="keep a random subset of this many hours")
     add("--audio", action="append", metavar="NAME", help="an audio column; repeat it for several")
     add("--segment-unit", choices=UNITS, help="the unit of the start and stop columns")

@@ -193,7 +193,7 @@ def _flatten(batch: PaddedBatch) -> tuple[list[Any], _Structure]:
 
 
 def _flatten_with_keys(batch: PaddedBatch) -> tuple[list[tuple[Any, Any]], _Structure]:
-    keyed = [(pytree.MappingKey(key), value) for key, value in batch._fields.items()]
+    keyed: list[Any] = [(pytree.MappingKey(key), value) for key, value in batch._fields.items()]
     return keyed, _flatten(batch)[1]
 
 

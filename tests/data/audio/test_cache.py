@@ -159,8 +159,9 @@ def test_a_write_that_fails_half_way_loses_only_its_own_entry(store, sources):
     script = f"""
 import resource
 from lengthwise.data.audio import DecodedCache, Source
+sources = [Source(*each) for each in {[each[:3] for each in sources]}]
 resource.setrlimit(resource.RLIMIT_FSIZE, (20000, {limits[1]}))
-print(DecodedCache({str(store.folder.parent)!r}, 8000).build({sources!r}))
+print(DecodedCache({str(store.folder.parent)!r}, 8000).build(sources))
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
     assert int(done.stdout) == 2 and b"incomplete" in done.stderr
@@ -209,7 +210,7 @@ def test_a_newer_version_is_refused(store, sources):
 
 
 def test_version_one_still_opens(monkeypatch):
-    monkeypatch.setattr(cache_index, "state_of", lambda source: 7)
+    monkeypatch.setattr(cache_index, "states_of", lambda sources: [7] * len(sources))
     frozen = DecodedCache(Path(__file__).parent / "cache_v1", 8000)
     samples = AudioReader(8000, cache=frozen).read(Source("/corpus/ramp.wav", start=2, stop=10))
     assert (samples * 32768).tolist() == list(range(2, 10))

@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from lengthwise.data.audio import AudioError, AudioReader, Crop, Source, probe
-from lengthwise.data.io import remote
+from lengthwise.data.io import remote, retries
 from tests.data.audio.server import serving, unreliable
 from tests.data.audio.synthetic import encoded, voice
 
@@ -16,7 +16,7 @@ reader = AudioReader(8000)
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(remote, "FIRST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(retries, "FIRST_PAUSE_SECONDS", 0)
 
 
 @pytest.fixture
@@ -54,7 +54,7 @@ def test_a_stalled_server_is_asked_again(tmp_path, archive, monkeypatch):
 
 @pytest.mark.parametrize(
     ("status", "requests", "cause"),
-    [(404, 1, "does not exist"), (403, 1, "403"), (503, remote.ATTEMPTS, "attempts failed")],
+    [(404, 1, "does not exist"), (403, 1, "403")],
 )
 def test_lasting_faults_fail_each_source_by_name(tmp_path, archive, status, requests, cause):
     with serving(tmp_path, lambda path, count: status) as server:
@@ -93,7 +93,7 @@ def test_an_outage_inside_a_decoder_is_not_blamed_on_the_file(tmp_path):
     (tmp_path / "long").write_bytes(encoded(SAMPLES, 8000, "FLAC"))
     with (
         serving(tmp_path, lambda path, count: 503 if count > 2 else None) as server,
-        pytest.raises(AudioError, match="attempts failed"),
+        pytest.raises(retries.Outage, match="attempts failed"),
     ):
         reader.read(Source(f"{server.url}/long", stop=800000))
 

@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lengthwise import Corpus, SpeechDataModule
-from lengthwise.data.io import remote
+from lengthwise.data.io import remote, retries
 from lengthwise.data.loading.schedule import Driver
 from lengthwise.data.readers.packed import _exists_remotely
 from lengthwise.data.shards import pack
@@ -18,7 +18,7 @@ from tests.data.audio.synthetic import write_corpus
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(remote, "FIRST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(retries, "FIRST_PAUSE_SECONDS", 0)
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +72,7 @@ def test_a_lost_shard_is_named(packed):
 
 def test_a_server_that_refuses_what_is_missing_still_serves_other_corpora(packed):
     with serving(packed[0], lambda path, count: 403 if "index" in path else None) as server:
-        assert not _exists_remotely(f"{server.url}/in/index.parquet")
+        assert not _exists_remotely(f"{server.url}/in/index.parquet", remote.DEFAULT_STORAGE)
 
 
 def test_ranks_share_an_epoch_and_fetch_only_their_own(packed, monkeypatch):

@@ -22,7 +22,9 @@ from lengthwise.data.audio.checks import is_near
 from lengthwise.data.audio.decoding import INT16_SCALE, THREADS, Row, decode
 from lengthwise.data.audio.prefetch import prefetch
 from lengthwise.data.audio.source import END_SLACK_SECONDS, AudioError, Crop, Source
+from lengthwise.data.audio.states import forget_remote_states, states_of
 from lengthwise.data.io.progress import progress
+from lengthwise.data.io.retries import outages_reported
 
 logger = logging.getLogger("lengthwise")
 
@@ -52,6 +54,7 @@ class DecodedCache:
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_mapped": None}
 
+    @outages_reported()
     def build(self, sources: Iterable[Source], *, total: int | None = None) -> int:
         """Decode the sources that are missing or stale, and return how many were added.
 
@@ -59,7 +62,7 @@ class DecodedCache:
         its last save. On a full disk it warns and keeps what fitted. Bad audio is left out, to
         be reported when it is read.
         """
-        cache_index.forget_remote_states()
+        forget_remote_states()
         writer = _Writer(self.folder, self.sample_rate)
         try:
             with progress("Caching audio", total) as advance, writer:
@@ -154,7 +157,7 @@ class _Writer:
             self._start()
             missing = self._missing(missing)
         # States are taken first: a file that changes during decoding then counts as stale.
-        states = [cache_index.state_of(source) for source in missing]
+        states = states_of(missing)
         decoded = self._pool.map(self._decode, prefetch(missing))
         for source, state, row in zip(missing, states, decoded, strict=True):
             if row is not None and state:
@@ -164,12 +167,12 @@ class _Writer:
 
     def _missing(self, sources: list[Source]) -> list[Source]:
         entries = cache_index.find(self._index, sources)
-        return [
+        missing = [
             source
             for source, entry in zip(sources, entries, strict=True)
-            if (entry is None or not _fits(source, entry[1], self._rate))
-            and cache_index.state_of(source)
+            if entry is None or not _fits(source, entry[1], self._rate)
         ]
+        return list(itertools.compress(missing, states_of(missing)))
 
     def _start(self) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)

@@ -3,19 +3,13 @@
 `index.npy` is an int64 table with a column for each entry, sorted by key. Its rows are `FIELDS`.
 """
 
-import functools
-import hashlib
 import json
-import os
-import shlex
-import struct
 from pathlib import Path
 
 import numpy as np
 
 from lengthwise.data.audio.source import Source
-from lengthwise.data.io import remote
-from lengthwise.data.io.stamps import file_stamp
+from lengthwise.data.audio.states import digest, states_of
 from lengthwise.errors import CorpusError
 from lengthwise.writing import replacing
 
@@ -25,7 +19,6 @@ VERSION = 1
 # entry that is stale, damaged or for another source is simply not found.
 FIELDS = ("key", "check", "offset", "count", "scale")
 INDEX, SAMPLES, MARKER = "index.npy", "samples.int16", "cache.json"
-_TWO_INTEGERS = struct.Struct("<qq")
 
 
 def key_of(source: Source) -> tuple[int, int]:
@@ -35,42 +28,7 @@ def key_of(source: Source) -> tuple[int, int]:
         f"{source.path}\0{float(source.start)}\0{stop}\0{source.in_seconds:d}\0{source.channel}"
         f"\0{source.byte_offset}\0{source.byte_size}\0{source.cell}\0{source.cwd}"
     )
-    return _digest(name)
-
-
-def _digest(text: str) -> tuple[int, int]:
-    digest = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=16).digest()
-    return _TWO_INTEGERS.unpack(digest)
-
-
-def state_of(source: Source) -> int:
-    """A number that changes when the source's file does; 0 if it cannot be cached."""
-    if source.data is not None:
-        return 0
-    if source.is_command:
-        return _command_state(source.path, source.cwd or "")
-    return _remote_state(source.path) if remote.is_url(source.path) else file_stamp(source.path)
-
-
-def _command_state(command: str, folder: str) -> int:
-    try:
-        words = shlex.split(command)
-    except ValueError:
-        return 0
-    paths = (os.path.join(folder, word) for word in words)
-    return _digest(str([file_stamp(path) for path in paths if os.path.isfile(path)]))[0]
-
-
-@functools.lru_cache(maxsize=1 << 16)
-def _remote_state(url: str) -> int:
-    try:
-        return _digest(str(remote.describe(url)))[0]
-    except OSError:
-        return 0
-
-
-def forget_remote_states() -> None:
-    _remote_state.cache_clear()
+    return digest(name)
 
 
 def check_version(folder: Path) -> None:
@@ -127,6 +85,8 @@ def find(index: np.ndarray, sources: list[Source]) -> list[list[int] | None]:
     keys = [key_of(source) for source in sources]
     places = np.searchsorted(index[0], [key for key, _ in keys]).clip(max=index.shape[1] - 1)
     return [
-        entry[2:] if tuple(entry) == make_entry(key, state_of(source), *entry[2:]) else None
-        for source, key, entry in zip(sources, keys, index[:, places].T.tolist(), strict=True)
+        entry[2:] if tuple(entry) == make_entry(key, state, *entry[2:]) else None
+        for state, key, entry in zip(
+            states_of(sources), keys, index[:, places].T.tolist(), strict=True
+        )
     ]

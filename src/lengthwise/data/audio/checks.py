@@ -16,13 +16,16 @@ from lengthwise.data.audio.source import (
     damaged,
 )
 from lengthwise.data.audio.storage import require_small
+from lengthwise.data.io.retries import Outage
 
 
 class _Changed(Fault):
     pass
 
 
-def named(source: Source, fault: Exception) -> AudioError:
+def named(source: Source, fault: Exception) -> AudioError | Outage:
+    if isinstance(fault, Outage):
+        return fault
     kind = ChangedAudioError if isinstance(fault, _Changed) else AudioError
     return kind(f"{source.describe()} {_explain(fault)}")
 

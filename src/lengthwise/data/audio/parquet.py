@@ -13,22 +13,23 @@ import pyarrow.parquet as pq
 from lengthwise.data.audio.source import MAX_BYTES, Fault, damaged
 from lengthwise.data.io import remote
 from lengthwise.data.io.stamps import stamp_of
+from lengthwise.data.io.streams import RemoteFile
 
 # Parquet decodes a row group at a time, so the latest are kept for their other rows.
 _KEPT_GROUPS, _KEPT_BYTES = 64, 1 << 30
-_kept: OrderedDict[tuple[str, int, str, int], Any] = OrderedDict()
+_kept: OrderedDict[tuple[remote.Storage, str, int, str, int], Any] = OrderedDict()
 _lock = threading.Lock()
 
 
-def read_cell(path: str, column: str, row: int) -> memoryview:
+def read_cell(storage: remote.Storage, path: str, column: str, row: int) -> memoryview:
     """The bytes in a binary column, or in the `bytes` field of a struct column."""
     stamp = 0 if remote.is_url(path) else stamp_of(os.stat(path))
     try:
-        metadata, ends = _layout(path, stamp)
+        metadata, ends = _layout(storage, path, stamp)
         if not 0 <= row < metadata.num_rows:
             raise Fault(f"does not exist: the file has {metadata.num_rows} rows. Read it again.")
         group = int(np.searchsorted(ends, row, side="right"))
-        cells = _row_group(path, stamp, column, group)
+        cells = _row_group(storage, path, stamp, column, group)
         cell = cells[row - int(ends[group]) + len(cells)]
     except (pa.ArrowException, KeyError, IndexError) as error:
         raise damaged(f"Parquet cannot read it ({error})") from None
@@ -37,27 +38,20 @@ def read_cell(path: str, column: str, row: int) -> memoryview:
     return memoryview(cell.as_buffer()).cast("B")
 
 
-def _with_file(path: str, action: Any) -> Any:
-    if not remote.is_url(path):
-        return action(path)
-    fs, inner = remote.filesystem(path)
-
-    def attempt() -> Any:
-        with fs.open(inner, "rb") as stream:
-            return action(stream)
-
-    return remote.retry(attempt)
+def _opened(storage: remote.Storage, path: str) -> Any:
+    # Parquet asks for just what it needs, so next to nothing is read ahead.
+    return RemoteFile(storage, path).open(1 << 12) if remote.is_url(path) else path
 
 
 @functools.lru_cache(maxsize=256)
-def _layout(path: str, stamp: int) -> tuple[Any, np.ndarray]:
-    metadata = _with_file(path, pq.read_metadata)
+def _layout(storage: remote.Storage, path: str, stamp: int) -> tuple[Any, np.ndarray]:
+    metadata = pq.read_metadata(_opened(storage, path))
     sizes = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
     return metadata, np.cumsum(sizes)
 
 
-def _row_group(path: str, stamp: int, column: str, group: int) -> Any:
-    key = path, stamp, column, group
+def _row_group(storage: remote.Storage, path: str, stamp: int, column: str, group: int) -> Any:
+    key = storage, path, stamp, column, group
     with _lock:
         if key not in _kept:
             cells = _read_row_group(*key)
@@ -69,19 +63,15 @@ def _row_group(path: str, stamp: int, column: str, group: int) -> Any:
         return _kept[key][0]
 
 
-def _read_row_group(path: str, stamp: int, column: str, group: int) -> Any:
-    metadata, _ = _layout(path, stamp)
+def _read_row_group(storage: remote.Storage, path: str, stamp: int, column: str, group: int) -> Any:
+    metadata, _ = _layout(storage, path, stamp)
     if metadata.row_group(group).total_byte_size > MAX_BYTES:
         raise Fault(
             f"lies in a row group of more than {MAX_BYTES >> 30} GiB. "
             "Write the file again with a smaller row_group_size."
         )
-
-    def read(stream: Any) -> Any:
-        with pq.ParquetFile(stream, metadata=metadata) as file:
-            return file.read_row_group(group, columns=[column], use_threads=False).column(column)
-
-    cells = _with_file(path, read)
+    with pq.ParquetFile(_opened(storage, path), metadata=metadata) as file:
+        cells = file.read_row_group(group, columns=[column], use_threads=False).column(column)
     if pa.types.is_struct(cells.type):
         return cells.flatten()[[field.name for field in cells.type].index("bytes")]
     return cells

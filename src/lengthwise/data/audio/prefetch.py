@@ -9,7 +9,6 @@ from lengthwise.data.audio.source import Crop, Source
 from lengthwise.data.audio.storage import Fetched, is_gzipped
 from lengthwise.data.io import remote
 
-_CONNECTIONS = 8
 # Reading through a gap this small costs less than another request.
 _MAX_GAP = 64 << 10
 # A dropped connection loses no more than this.
@@ -20,6 +19,7 @@ _SHORT_SECONDS = 60
 
 @dataclass
 class _Request:
+    storage: remote.Storage
     url: str
     start: int
     stop: int | None
@@ -32,7 +32,7 @@ def prefetch(sources: Sequence[Source], crops: Sequence[Crop | None] = ()) -> li
     requests = _plan(sources, crops or [None] * len(sources))
     if not requests:
         return fetched
-    with ThreadPoolExecutor(min(_CONNECTIONS, len(requests))) as pool:
+    with ThreadPoolExecutor(min(remote.CONNECTIONS, len(requests))) as pool:
         for request, data in zip(requests, pool.map(_send, requests), strict=True):
             for position in request.positions:
                 source = sources[position]
@@ -61,11 +61,12 @@ def _plan(sources: Sequence[Source], crops: Sequence[Crop | None]) -> list[_Requ
     ]
     requests: list[_Request] = []
     for url, start, position in sorted(wanted):
-        size = sources[position].byte_size
-        last = requests[-1] if requests and requests[-1].url == url else None
+        size, storage = sources[position].byte_size, sources[position].storage
+        last = requests[-1] if requests else None
         if (
             size is not None
             and last is not None
+            and (last.storage, last.url) == (storage, url)
             and last.stop is not None
             and start - last.stop <= _MAX_GAP
             and start + size - last.start <= _MAX_REQUEST
@@ -73,15 +74,15 @@ def _plan(sources: Sequence[Source], crops: Sequence[Crop | None]) -> list[_Requ
             last.stop = max(last.stop, start + size)
             last.positions.append(position)
         else:
-            requests.append(_Request(url, start, size and start + size, [position]))
+            requests.append(_Request(storage, url, start, size and start + size, [position]))
     return requests
 
 
 def _send(request: _Request) -> memoryview | OSError:
     try:
         if request.stop is None:
-            return memoryview(remote.fetch(request.url))
+            return memoryview(request.storage.fetch(request.url))
         size = request.stop - request.start
-        return memoryview(remote.fetch_range(request.url, request.start, size))
+        return memoryview(request.storage.fetch_range(request.url, request.start, size))
     except OSError as error:
         return error

@@ -3,6 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
+from lengthwise.data.io.remote import DEFAULT_STORAGE, Storage
 from lengthwise.errors import ConfigError, CorpusError
 
 AUDIO_SUFFIXES = frozenset(
@@ -69,6 +70,7 @@ class Source(NamedTuple):
             The file's own may differ.
         overshoot: The seconds by which the segment may run past the end, if not the usual few.
         item: The number of the audio in a data set. `data.load(item)` gives it and its rate.
+        storage: What reaches `path`, if that is a URL.
     """
 
     path: str
@@ -88,6 +90,7 @@ class Source(NamedTuple):
     stated_rate: int | None = None
     overshoot: float | None = None
     item: int | None = None
+    storage: Storage = DEFAULT_STORAGE
 
     def loaded(self) -> "Source":
         """The same source, with the audio of a data set's item in `data`."""

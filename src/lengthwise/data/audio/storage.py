@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 
 from lengthwise.data.audio.source import MAX_BYTES, Fault, Source, damaged, truncated
 from lengthwise.data.io import remote
+from lengthwise.data.io.retries import Outage
 from lengthwise.data.io.stamps import stamp_of
+from lengthwise.data.io.streams import RemoteFile
 
 # Without O_NONBLOCK, opening a named pipe would wait for ever.
 READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
@@ -33,7 +35,7 @@ class Blob:
     # The local file, if the blob is all of it: libsndfile then reads without calling Python.
     path: str | None = None
     # An error inside a decoder's callback cannot travel through C, so it waits here.
-    failure: OSError | None = None
+    failure: OSError | Outage | None = None
     _position = 0
 
     def at(self, offset: int, size: int) -> bytes | memoryview:
@@ -50,7 +52,7 @@ class Blob:
     def read(self, size: int = -1) -> bytes:
         try:
             data = bytes(self.at(self._position, self.size if size < 0 else size))
-        except OSError as error:
+        except (OSError, Outage) as error:
             self.failure, data = error, b""
         self._position += len(data)
         return data
@@ -101,14 +103,17 @@ class FileBlob(Blob):
 class RemoteBlob(Blob):
     """Fetches only what is read, for headers and for segments of long recordings."""
 
-    def __init__(self, url: str, offset: int, size: int) -> None:
-        self._url, self._offset, self.size = url, offset, size
+    def __init__(self, source: Source, size: int) -> None:
+        self._source, self.size = source, size
         self._block, self._block_start = b"", 0
 
     def _fetch(self, offset: int, size: int) -> memoryview:
         if not self._block_start <= offset <= self._block_start + len(self._block) - size:
             wanted = min(max(size, _REMOTE_BLOCK), self.size - offset)
-            self._block = remote.fetch_range(self._url, self._offset + offset, wanted)
+            source = self._source
+            self._block = source.storage.fetch_range(
+                source.path, source.byte_offset + offset, wanted
+            )
             self._block_start = offset
         return memoryview(self._block)[offset - self._block_start :][:size]
 
@@ -132,7 +137,7 @@ def open_blob(source: Source, *, whole: bool = False) -> Blob:
     if source.cell is not None:
         from lengthwise.data.audio.parquet import read_cell
 
-        return MemoryBlob(read_cell(source.path, *source.cell))
+        return MemoryBlob(read_cell(source.storage, source.path, *source.cell))
     if source.byte_offset < 0 or (source.byte_size or 0) < 0:
         raise Fault("has a negative byte range. Correct the offset and size in the manifest.")
     if "\0" in source.path:
@@ -146,14 +151,14 @@ def open_blob(source: Source, *, whole: bool = False) -> Blob:
 
 def _remote_blob(source: Source, whole: bool) -> Blob:
     if source.byte_size is None:
-        size = None if whole else remote.remote_size(source.path)
+        size = None if whole else source.storage.size(source.path)
         if size is None:
-            return MemoryBlob(remote.fetch(source.path))
-        return RemoteBlob(source.path, 0, size)
+            return MemoryBlob(source.storage.fetch(source.path))
+        return RemoteBlob(source._replace(byte_offset=0), size)
     if not whole:
-        return RemoteBlob(source.path, source.byte_offset, source.byte_size)
+        return RemoteBlob(source, source.byte_size)
     require_small(source.byte_size)
-    data = remote.fetch_range(source.path, source.byte_offset, source.byte_size)
+    data = source.storage.fetch_range(source.path, source.byte_offset, source.byte_size)
     if len(data) < source.byte_size:
         raise truncated("the archive ends inside it")
     return MemoryBlob(data)
@@ -213,7 +218,7 @@ def _decompress(source: Source) -> bytes:
     is_url = remote.is_url(source.path)
     key = (os.getpid(), source.path, 0 if is_url else stamp_of(os.stat(source.path)))
     if _last_gzip.key != key:
-        raw: Any = remote.open_url(source.path) if is_url else source.path
+        raw: Any = RemoteFile(source.storage, source.path).open() if is_url else source.path
         _last_gzip.stream, _last_gzip.key = gzip.open(raw), key  # noqa: SIM115
     try:
         _last_gzip.stream.seek(source.byte_offset)
@@ -224,7 +229,7 @@ def _decompress(source: Source) -> bytes:
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         _last_gzip.key = None
         raise damaged(f"it does not decompress ({error})") from None
-    except OSError:
+    except (OSError, Outage):
         _last_gzip.key = None
         raise
     if len(data) < source.byte_size:

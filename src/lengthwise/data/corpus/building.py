@@ -23,6 +23,8 @@ from lengthwise.data.corpus.segments import DURATION, place_segments
 from lengthwise.data.demo import demo_manifest
 from lengthwise.data.io.files import Files, absolute
 from lengthwise.data.io.globs import expand
+from lengthwise.data.io.remote import forget_listings, storage_for
+from lengthwise.data.io.retries import outages_reported
 from lengthwise.data.io.text import ReadAgain, TextReader
 from lengthwise.data.readers import folder, without_companions
 from lengthwise.data.readers.manifest import FILE, Manifest, Table
@@ -34,14 +36,19 @@ from lengthwise.errors import ConfigError, CorpusError
 
 Place = str | os.PathLike[str]
 
+_STORAGE = "storage_options"
 
+
+@outages_reported()
 def read_part(places: Any, given: Mapping[str, Any]) -> tuple[Part, Options]:
     """The table of some paths or of a data set, and the options that are lengthwise's own."""
     if datasets.is_dataset(places):
         options = Options.parse(given)
         return _part_from_dataset(places, options), options
     patterns = _patterns(places)
-    paths = without_companions(path for pattern in patterns for path in expand(pattern))
+    forget_listings()
+    storage = storage_for(Options.parse({_STORAGE: given.get(_STORAGE)}).storage_options)
+    paths = without_companions(path for pattern in patterns for path in expand(pattern, storage))
     own = own_reader(given.get("format"), paths[0])
     options = Options.parse(given, own and own[1])
     return _part_from_paths(patterns, paths, options, own is not None), options
@@ -51,7 +58,7 @@ def _part_from_paths(patterns: list[str], paths: list[str], options: Options, is
     builder = _Builder(", ".join(patterns), Index(patterns, paths, options), options)
     if not is_own:
         options.refuse_extra()
-        if (part := builder.index.load()) is not None:
+        if (part := builder.index.load(builder.files.storage)) is not None:
             for message in part.facts["warnings"]:
                 builder.report.warn(message)
             return part
@@ -63,6 +70,7 @@ def _part_from_paths(patterns: list[str], paths: list[str], options: Options, is
     return builder.finish()
 
 
+@outages_reported()
 def part_from_rows(rows: Iterable[Mapping[str, Any]], options: Options) -> Part:
     options.refuse_extra()
     options.root = options.root or os.getcwd()
@@ -103,7 +111,7 @@ def _patterns(places: Place | Sequence[Place]) -> list[str]:
 class _Builder:
     def __init__(self, name: str, index: Index, options: Options) -> None:
         self.name, self.index = name, index
-        self.files, self.report = Files(), Report(options)
+        self.files, self.report = Files(storage_for(options.storage_options)), Report(options)
         self.decoder = TextReader(options.encoding, self.report.warn)
         self.held: list[Any] = []
         # Whether the index's name stands for the audio in `held`, so that its scan may be kept.
@@ -189,6 +197,7 @@ class _Builder:
         for name in columns.keys() - {"id"}:
             columns[name] = compact(columns[name])
         part = self.index.save(Part(pa.record_batch(columns), facts, self.held), self.files)
+        part.storage = self.files.storage
         # Arrow would keep the memory of the draft, and forked workers would inherit it.
         columns.clear()
         pa.default_memory_pool().release_unused()

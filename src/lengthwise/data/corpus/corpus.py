@@ -86,6 +86,8 @@ class Corpus:
                 - `channel`: the channel to take, from 0. Default: the mean of all.
                 - `encoding`: of the text files. Default: UTF-8, UTF-16 or else Windows-1252.
                 - `quoting`: whether quotes in a table enclose cells or are text.
+                - `storage_options`: arguments of the fsspec file system behind the corpus's
+                  URLs, such as credentials. Or such a mapping under each protocol's name.
                 - `allow_commands`: run the shell commands of a Kaldi or Lhotse corpus.
                 - `on_error`: `"raise"`, or `"skip"` to list bad rows in `skipped` and go on.
                 - `max_skipped`: the share of bad rows above which skipping stops. Default: 0.01.

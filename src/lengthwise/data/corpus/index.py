@@ -6,13 +6,15 @@ name holds a hash of its content, so a running job's workers never find it swapp
 
 import contextlib
 import json
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from lengthwise import __version__
 from lengthwise.data.corpus import store
 from lengthwise.data.corpus.part import Part, checksum
 from lengthwise.data.io.caches import cache_path, caching
 from lengthwise.data.io.files import Files, absolute, stamp
-from lengthwise.data.io.remote import is_url
+from lengthwise.data.io.remote import CONNECTIONS, Storage, is_url
 from lengthwise.data.readers.options import CHOOSING, Options
 
 # A smaller corpus is read in less time than it takes to notice, and so is never stale.
@@ -24,7 +26,7 @@ _READERS = 2
 class Index:
     def __init__(self, patterns: list[str], paths: list[str], options: Options) -> None:
         settings = vars(options) | {"root": options.root and absolute(options.root)}
-        for name in CHOOSING:
+        for name in (*CHOOSING, "storage_options"):
             del settings[name]
         settings["format"] = getattr(options.format, "__qualname__", options.format)
         settings["replacements"] = {
@@ -37,7 +39,7 @@ class Index:
         scan_name = f"{store.digest(store.VERSION, patterns)}.scan"
         self.scan = self.pointer and store.cached_path(scan_name)
 
-    def load(self) -> Part | None:
+    def load(self, storage: Storage) -> Part | None:
         """The stored table, if nothing that it was read from has changed."""
         if self.pointer is None:
             return None
@@ -46,12 +48,12 @@ class Index:
             path = cache_path("corpora", entry["table"])
             if entry["paths"] != self._paths:
                 return None
-            if any(stamp(file) != seen for file, seen in entry["stamps"].items()):
+            if not _are_current(entry["stamps"], storage):
                 return None
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             return None
         stored = store.load(path)
-        return None if stored is None else Part(*stored, path=path)
+        return None if stored is None else Part(*stored, path=path, storage=storage)
 
     def save(self, part: Part, files: Files) -> Part:
         """The same part, mapped from the cache if it is worth keeping there."""
@@ -67,3 +69,11 @@ class Index:
             with contextlib.suppress(OSError), caching(self.pointer) as file:
                 file.write(json.dumps(entry).encode())
         return Part.open(path)
+
+
+def _are_current(stamps: dict[str, Any], storage: Storage) -> bool:
+    def is_current(path: str) -> bool:
+        return stamp(path, storage) == stamps[path]
+
+    with ThreadPoolExecutor(CONNECTIONS) as pool:
+        return all((pool.map if any(map(is_url, stamps)) else map)(is_current, stamps))

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from lengthwise.data.audio import Source
 from lengthwise.data.corpus import store
 from lengthwise.data.corpus.arrays import JSON, STAMP, as_list, as_numpy, plain
+from lengthwise.data.io.remote import DEFAULT_STORAGE, Storage
 from lengthwise.data.readers.names import SPEAKER, canonical
 
 
@@ -30,7 +31,9 @@ class Part:
         facts: dict[str, Any],
         held: Sequence[Any] = (),
         path: Path | None = None,
+        storage: Storage = DEFAULT_STORAGE,
     ) -> None:
+        self.storage = storage
         self.batch, self.facts, self.held, self.path = batch, facts, held, path
         self.names: list[str] = batch.schema.names
         self.audio_fields: tuple[str, ...] = tuple(facts["audio_fields"])
@@ -54,8 +57,8 @@ class Part:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.path is None:
-            return Part, (self.batch, self.facts, self.held)
-        return Part.open, (self.path,)
+            return Part, (self.batch, self.facts, self.held, None, self.storage)
+        return Part.open, (self.path,), {"storage": self.storage}
 
     def __len__(self) -> int:
         return self.batch.num_rows
@@ -103,7 +106,11 @@ class Part:
 
 
 def sources_of(
-    columns: Mapping[str, pa.Array], field: str, durations: Sequence[Any], held: Sequence[Any]
+    columns: Mapping[str, pa.Array],
+    field: str,
+    durations: Sequence[Any],
+    held: Sequence[Any],
+    storage: Storage,
 ) -> list[Source]:
     """One audio field of some rows, built column by column."""
 
@@ -140,6 +147,7 @@ def sources_of(
         values("stated_rate"),
         values("overshoot"),
         values("item"),
+        repeat(storage),
     )
     return list(map(Source._make, zip(*parts, strict=False)))
 

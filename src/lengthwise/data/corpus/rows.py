@@ -81,7 +81,7 @@ def _lists(part: Part, rows: np.ndarray, names: Sequence[str]) -> list[list[Any]
     durations = as_list(taken["/duration"])
     lists: list[list[Any]] = [durations]
     for field in part.audio_fields:
-        lists.append(sources_of(taken, field, durations, part.held))
+        lists.append(sources_of(taken, field, durations, part.held, part.storage))
         # Only the first field was scanned.
         taken.pop(STAMP, None)
     for stored in map(part.stored_as, names):

@@ -40,7 +40,7 @@ def scan_durations(draft: Draft, held: list[Any], files: Files, cache: Path | No
 
     def sources(places: Sequence[int] | np.ndarray) -> list[Source]:
         taken = {name: column.take(pa.array(places)) for name, column in located.items()}
-        return sources_of(taken, field, [None] * len(places), held)
+        return sources_of(taken, field, [None] * len(places), held, files.storage)
 
     keys = _recording_keys(located, field).dictionary_encode()
     recording_of = as_numpy(keys.indices)

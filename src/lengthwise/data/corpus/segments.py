@@ -10,6 +10,7 @@ from lengthwise.data.corpus.draft import Draft
 from lengthwise.data.corpus.numbers import parse_numbers
 from lengthwise.data.corpus.part import sources_of
 from lengthwise.data.corpus.roles import TIMES
+from lengthwise.data.io.remote import storage_for
 from lengthwise.data.readers import names
 from lengthwise.data.readers.manifest import Table
 from lengthwise.data.readers.options import Options
@@ -205,7 +206,8 @@ def _recording(draft: Draft, row: int) -> AudioInfo | None:
     if f"{field}/data" in draft:
         return None
     try:
-        return probe(sources_of(columns, field, [None], [])[0])
+        storage = storage_for(draft.report.options.storage_options)
+        return probe(sources_of(columns, field, [None], [], storage)[0])
     except AudioError:
         return None
 

@@ -15,6 +15,7 @@ from lengthwise.data.features import FeatureReader
 from lengthwise.data.inspection import suspects
 from lengthwise.data.inspection.suspects import Suspect
 from lengthwise.data.io.progress import progress
+from lengthwise.data.io.retries import outages_reported
 from lengthwise.errors import CorpusError
 
 _TASK_ROWS = 32
@@ -33,6 +34,7 @@ class Findings:
     digests: list[int] = field(default_factory=list)
 
 
+@outages_reported()
 def examine(corpus: Corpus, rows: np.ndarray, *, decode: bool) -> Findings:
     """Read the headers of these rows' audio, and with `decode` all its samples or features."""
     total = Findings()

@@ -1,6 +1,8 @@
 """Local and remote files behind one interface that remembers what was looked at."""
 
+import functools
 import gzip
+import hashlib
 import os
 import posixpath
 import zlib
@@ -9,10 +11,14 @@ from contextlib import ExitStack, contextmanager
 from typing import IO, Any
 
 from lengthwise.data.io import remote
-from lengthwise.data.io.remote import is_url
+from lengthwise.data.io.remote import DEFAULT_STORAGE, Storage, is_url
+from lengthwise.data.io.retries import retry
 from lengthwise.data.io.stamps import file_stamp
-from lengthwise.data.io.streams import open_remote, unzipped
+from lengthwise.data.io.streams import BLOCK_BYTES, RemoteFile, unzipped
 from lengthwise.errors import CorpusError, LengthwiseError
+
+# Telling a file's format and reading it open it several times, with few others in between.
+_KEPT_FILES = 4
 
 
 def absolute(path: str | os.PathLike[str]) -> str:
@@ -40,20 +46,31 @@ def reported(path: str) -> Iterator[None]:
         raise CorpusError(f"{path} cannot be read ({error}). Check the path.") from error
 
 
-def stamp(path: str) -> list[str] | int | None:
-    """What changes when the file or the folder's listing does; None if it is not there."""
+def stamp(path: str, storage: Storage = DEFAULT_STORAGE) -> list[str] | int | None:
+    """What changes when the file or the folder's listing does; None if it is not there.
+
+    A URL that ends in a slash stands for the listing of all that is under it.
+    """
     if is_url(path):
         try:
-            return remote.describe(path)
+            if path.endswith("/"):
+                return _listing_stamp(storage.listing(path[:-1], is_deep=True))
+            return storage.describe(path)
         except (FileNotFoundError, PermissionError):
             return None
     return file_stamp(path, strict=True) or None
 
 
+def _listing_stamp(listing: dict[str, remote.Description]) -> list[str]:
+    return [hashlib.sha256(ascii(sorted(listing.items())).encode()).hexdigest()]
+
+
 class Files:
     """Reads files and keeps their stamps, by which a cached index knows that it is stale."""
 
-    def __init__(self) -> None:
+    def __init__(self, storage: Storage = DEFAULT_STORAGE) -> None:
+        self.storage = storage
+        self._remote = functools.lru_cache(_KEPT_FILES)(functools.partial(RemoteFile, storage))
         self.stamps: dict[str, Any] = {}
         # False once something was read whose changes a stamp would not show.
         self.traceable = True
@@ -63,18 +80,18 @@ class Files:
     def exists(self, path: str) -> bool:
         if path not in self.stamps:
             with reported(path):
-                self.stamps[path] = stamp(path)
+                self.stamps[path] = stamp(path, self.storage)
         return self.stamps[path] is not None
 
     def is_folder(self, path: str) -> bool:
         if not is_url(path):
             return os.path.isdir(path)
         with reported(path):
-            system, inner = remote.filesystem(path)
+            system, inner = self.storage.filesystem(path)
             # A web server has no folders; asking for one would download the whole file.
-            if path.startswith(("http://", "https://")) and "." in posixpath.basename(inner):
+            if remote.is_http(path) and "." in posixpath.basename(inner):
                 return False
-            return bool(remote.retry(lambda: system.isdir(inner)))
+            return bool(retry(path, lambda: system.isdir(inner)))
 
     def walk(self, folder: str) -> list[str]:
         """Every file under `folder` that is not hidden, sorted, following links once."""
@@ -85,10 +102,9 @@ class Files:
     def _listing(self, folder: str) -> list[str]:
         with reported(folder):
             if is_url(folder):
-                self.traceable = False
-                system, inner = remote.filesystem(folder)
-                found = (p[len(inner) :] for p in remote.retry(lambda: system.find(inner)))
-                return sorted(folder + name for name in found if "/." not in name)
+                found = self.storage.listing(folder, is_deep=True)
+                self.stamps[f"{folder}/"] = _listing_stamp(found)
+                return sorted(url for url in found if "/." not in url[len(folder) :])
             return sorted(self._walk(folder, set()))
 
     def _walk(self, folder: str, seen: set[str]) -> Iterator[str]:
@@ -115,9 +131,12 @@ class Files:
             raise CorpusError(f"{path!r} is no path: it holds a NUL character. Correct it.")
         with reported(path), ExitStack() as stack:
             if is_url(path):
-                stream = stack.enter_context(open_remote(path, copy))
-                if copy and len(self.stamps[path] or ()) < 3:
-                    self.traceable = False
+                described = self.stamps[path]
+                self.traceable &= remote.shows_changes(described)
+                size = int(described[1]) if described and described[1].isdigit() else None
+                file = self._remote(path, size)
+                file.keep(file.size if copy else BLOCK_BYTES)
+                stream = stack.enter_context(file.open())
             else:
                 stream = stack.enter_context(open(path, "rb"))
             yield unzipped(stream, path)

@@ -2,22 +2,76 @@
 
 import gzip
 import io
-import shutil
 import tempfile
+import threading
 from typing import IO, Any
 
-from lengthwise.data.io import limits, remote
+from lengthwise.data.io import limits
+from lengthwise.data.io.remote import Storage
 from lengthwise.errors import CorpusError
 
+BLOCK_BYTES = 1 << 20
+_COPIED_AT_ONCE = 32 << 20
 
-def open_remote(url: str, copy: bool) -> IO[bytes]:
-    stream = remote.open_url(url)
-    if not copy:
-        return stream
-    local = tempfile.TemporaryFile()  # noqa: SIM115
-    shutil.copyfileobj(stream, local, 32 << 20)
-    local.seek(0)
-    return local
+
+class RemoteFile:
+    """A file at a URL, whose start can be kept here, so that opening it again fetches nothing."""
+
+    def __init__(self, storage: Storage, url: str, size: int | None = None) -> None:
+        self._storage, self._url, self._lock = storage, url, threading.Lock()
+        self._start = tempfile.SpooledTemporaryFile(BLOCK_BYTES)  # noqa: SIM115
+        size = storage.size(url) if size is None else size
+        self._kept = self._start.write(storage.fetch(url)) if size is None else 0
+        self.size = self._kept if size is None else size
+
+    def __del__(self) -> None:
+        self._start.close()
+
+    def keep(self, count: int) -> None:
+        """Fetch the first `count` bytes, as far as they are not here yet."""
+        with self._lock:
+            for offset in range(self._kept, stop := min(count, self.size), _COPIED_AT_ONCE):
+                size = min(_COPIED_AT_ONCE, stop - offset)
+                data = self._storage.fetch_range(self._url, offset, size)
+                if len(data) < size:
+                    raise OSError("it became shorter while it was being read")
+                self._start.seek(offset)
+                self._kept += self._start.write(data)
+
+    def at(self, offset: int, size: int) -> bytes:
+        """Some bytes from `offset`, `size` at most."""
+        if offset >= self._kept:
+            return self._storage.fetch_range(self._url, offset, min(size, self.size - offset))
+        with self._lock:
+            self._start.seek(offset)
+            return self._start.read(size)
+
+    def open(self, buffer_size: int = BLOCK_BYTES) -> IO[bytes]:
+        return io.BufferedReader(_Cursor(self), buffer_size)
+
+
+class _Cursor(io.RawIOBase):
+    def __init__(self, file: RemoteFile) -> None:
+        self._file, self._position = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = max(0, offset + (0, self._position, self._file.size)[whence])
+        return self._position
+
+    def readall(self) -> bytes:
+        return b"".join(iter(lambda: self.read(_COPIED_AT_ONCE), b""))  # type: ignore[arg-type]
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._file.at(self._position, len(buffer))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
 
 
 def unzipped(stream: IO[bytes], path: str) -> IO[bytes]:

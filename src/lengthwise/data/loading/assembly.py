@@ -10,6 +10,7 @@ import numpy as np
 from lengthwise.data.audio import AudioReader, SharedCrop
 from lengthwise.data.corpus import Corpus, Rows
 from lengthwise.data.features import FeatureReader
+from lengthwise.data.io.retries import outages_reported
 from lengthwise.data.loading import examples as one_by_one
 from lengthwise.data.loading import targets
 from lengthwise.data.loading.buffers import allocate
@@ -56,7 +57,8 @@ class BatchMaker:
         request = rows if isinstance(rows, Request) else Request(rows)
         skipped: list[tuple[str, str]] = []
         try:
-            parcel = self._make_good(request, skipped) or self._make_filler(request, skipped)
+            with outages_reported():
+                parcel = self._make_good(request, skipped) or self._make_filler(request, skipped)
         except LengthwiseError as error:
             return Parcel(error=error)
         parcel.skipped = skipped

@@ -16,6 +16,7 @@ from lengthwise.data.corpus.corpus import read_corpus
 from lengthwise.data.corpus.datasets import is_dataset
 from lengthwise.data.corpus.summaries import shared_ids
 from lengthwise.data.loading.options import Options
+from lengthwise.data.loading.state import without_secrets
 from lengthwise.data.readers import without_companions
 from lengthwise.data.readers.options import CHOOSING
 from lengthwise.data.readers.report import shown
@@ -26,6 +27,7 @@ _PLACES = (str, os.PathLike, Corpus)
 _FILTERS = ("min_duration", "max_duration", *CHOOSING)
 # Keys that mark a mapping as one corpus with its path forgotten, rather than as sets by name.
 _OPTION_KEYS = {"name", "weight", "root", "format", "encoding", "audio", "columns", "channel"}
+_OPTION_KEYS |= {"storage_options"}
 
 
 class Entry(NamedTuple):
@@ -213,7 +215,7 @@ def _entries(split: str, given: Any) -> list[Entry]:
     if given.get("path") is not None:
         return [_mapped_entry(split, dict(given))]
     if not given or "path" in given or _OPTION_KEYS & set(given):
-        raise ConfigError(f"{split} needs a path, but has only {dict(given)}.")
+        raise ConfigError(f"{split} needs a path, but has only {without_secrets(dict(given))}.")
     return [
         entry._replace(name=str(name))
         for name, each in given.items()

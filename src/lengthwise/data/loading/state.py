@@ -53,3 +53,10 @@ def is_plain(value: object) -> bool:
     if type(value) is list or type(value) is tuple:
         return all(map(is_plain, value))
     return value is None or type(value) in (bool, int, float, str)
+
+
+def without_secrets(value: Any) -> Any:
+    """A plain value without any `storage_options`, since checkpoints get passed around."""
+    if isinstance(value, dict):
+        return {k: without_secrets(v) for k, v in value.items() if k != "storage_options"}
+    return type(value)(map(without_secrets, value)) if isinstance(value, list | tuple) else value

@@ -17,7 +17,7 @@ UNITS = ("seconds", "milliseconds", "samples")
 # These choose among the rows of a table, and do not change it.
 CHOOSING = ("where", "hours", "seed")
 # Users' own readers may have had options of these names before lengthwise did.
-_YIELDING = ("pattern", "set", *CHOOSING)
+_YIELDING = ("pattern", "set", "storage_options", *CHOOSING)
 
 
 @dataclass
@@ -45,6 +45,7 @@ class Options:
     where: Mapping[str, Any] | None = None
     hours: float | None = None
     seed: int | None = None
+    storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     # Whatever else was given, for a user's own reader.
     extra: dict[str, Any] = field(default_factory=dict)
 
@@ -68,7 +69,8 @@ class Options:
         for name, value in known.items():
             accepts, expected = _RULES.get(name, (lambda _: True, ""))
             if not accepts(value):
-                raise ConfigError(f"The corpus option {name} must be {expected}, not {value!r}.")
+                found = type(value) if name == "storage_options" else value  # It may be secret.
+                raise ConfigError(f"The corpus option {name} must be {expected}, not {found!r}.")
         columns = known.get("columns", {})
         known["columns"] = {k: str(v) if type(v) is int else v for k, v in columns.items()}
         options = cls(**known, extra=extra)
@@ -135,6 +137,10 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
         "a mapping of columns to single values, such as {language: en}",
     ),
     "where": (lambda v: _maps_names(v, object), "a mapping such as {language: [en, de]}"),
+    "storage_options": (
+        lambda v: _maps_names(v, object),
+        "a mapping of a file system's arguments, such as {anon: true}",
+    ),
     "hours": (
         lambda v: isinstance(v, Real) and v is not True and 0 < float(v) < math.inf,
         "a number above 0",

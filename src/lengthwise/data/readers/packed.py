@@ -38,7 +38,6 @@ UNFINISHED = ".packing"
 _RANGE_COLUMNS = ("shard", "byte_offset", "byte_size")
 _JSON = "/json"
 _CHECKED_ROWS = 50_000
-_CONNECTIONS = 8
 # A tar header starts with this much of the name.
 _NAME_BYTES = 100
 SHARD_NAME = re.compile(r"shard-\d{6,}\.tar")
@@ -75,7 +74,7 @@ def detect(manifest: Manifest) -> bool:
     index = _index_path(manifest.path)
     if remote.is_url(index):
         with reported(manifest.path):
-            return manifest.path == index or _exists_remotely(index)
+            return manifest.path == index or _exists_remotely(index, manifest.files.storage)
     if not os.path.isfile(index):
         return os.path.isdir(os.path.join(os.path.dirname(index), UNFINISHED))
     try:
@@ -85,13 +84,11 @@ def detect(manifest: Manifest) -> bool:
         return os.path.exists(os.path.join(os.path.dirname(index), shard_name(0)))
 
 
-def _exists_remotely(url: str) -> bool:
+def _exists_remotely(url: str, storage: remote.Storage) -> bool:
     if re.search(r"\?|\.(csv|tsv|json|jsonl|gz|tar|parquet|scp)/" + INDEX, url):
         return False
     try:
-        return remote.fetch_range(url, 0, 4) == b"PAR1"
-    except ConnectionError as error:
-        raise CorpusError(f"{url} cannot be reached ({error}). Check the URL.") from error
+        return storage.fetch_range(url, 0, 4) == b"PAR1"
     except OSError:  # Object stores refuse what is missing, rather than say so.
         return False
 
@@ -121,7 +118,8 @@ def read(manifest: Manifest) -> Table:
             "pack` again; it goes on where it stopped."
         )
     with _explained(path):
-        content = pa.BufferReader(_content(manifest, path))
+        with manifest.files.open(path, copy=True) as stream:
+            content = pa.BufferReader(stream.read())
         file = pq.ParquetFile(content, page_checksum_verification=True)
         fields = list(describe(file.schema_arrow, path)["audio_fields"])
         ranges = {f"{field}/{part}" for field in fields for part in _RANGE_COLUMNS}
@@ -154,7 +152,7 @@ def _blocks(
             _note_members(names, columns, fields[0], step)
             yield Block(range(done + 1, done + len(batch) + 1), columns)
             done += len(batch)
-    with ThreadPoolExecutor(_CONNECTIONS) as pool:
+    with ThreadPoolExecutor(remote.CONNECTIONS) as pool:
         list(pool.map(partial(_check_shard, manifest), names, names.values()))
 
 
@@ -185,6 +183,7 @@ def _check_shard(manifest: Manifest, path: str, members: list[tuple[int, str]]) 
     with suppress(OSError, Fault):
         for offset, name in members:
             header = Source(path, byte_offset=offset - tarfile.BLOCKSIZE, byte_size=_NAME_BYTES)
+            header = header._replace(storage=manifest.files.storage)
             with closing(open_blob(header, whole=True)) as blob:
                 found = bytes(blob.at(0, _NAME_BYTES))
             if not found.startswith(f"{escape(name)}.".encode()[:_NAME_BYTES]):
@@ -204,16 +203,6 @@ def _explained(path: str) -> Iterator[None]:
         raise CorpusError(
             f"{path} cannot be read ({error}). Copy it again, or pack the corpus again."
         ) from None
-
-
-def _content(manifest: Manifest, path: str) -> bytes:
-    if not remote.is_url(path):
-        with manifest.open(path) as stream:
-            return stream.read()
-    # The table may be cached only if the server shows more of a change than the size.
-    if not manifest.files.exists(path) or len(manifest.files.stamps[path]) < 3:
-        manifest.files.traceable = False
-    return remote.fetch(path)
 
 
 def _shard_paths(folder: str, names: pa.Array) -> pa.Array:

@@ -15,14 +15,16 @@ import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
 from lengthwise.data.audio import AudioError
-from lengthwise.data.audio.cache_index import forget_remote_states
 from lengthwise.data.audio.decoding import THREADS
 from lengthwise.data.audio.source import check_rate
+from lengthwise.data.audio.states import forget_remote_states
 from lengthwise.data.audio.storage import is_gzipped
 from lengthwise.data.corpus import Corpus, Rows
 from lengthwise.data.io import remote
 from lengthwise.data.io.progress import progress
+from lengthwise.data.io.retries import outages_reported
 from lengthwise.data.readers import packed
+from lengthwise.data.readers.report import printable
 from lengthwise.data.shards.encoding import AUDIO_FORMATS, encode
 from lengthwise.data.shards.writer import Utterance, digest_of, write_tar
 from lengthwise.errors import ConfigError, CorpusError
@@ -39,6 +41,7 @@ class PackResult(NamedTuple):
     skipped: list[tuple[str, str]]
 
 
+@outages_reported()
 def pack(
     corpus: Corpus,
     folder: str | os.PathLike[str],
@@ -196,7 +199,7 @@ class _Packer:
             try:
                 return {f: encode(s[position], *self._settings) for f, s in rows.sources.items()}
             except AudioError as error:
-                return f"{rows.where(position)}: {error}"
+                return printable(f"{rows.where(position)}: {error}")
 
         columns, utterances = _columns(rows), []
         for position, audio in enumerate(pool.map(attempt, range(len(rows)))):

@@ -10,7 +10,8 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from lengthwise.data.audio import Source
-from lengthwise.data.audio.cache_index import key_of, state_of
+from lengthwise.data.audio.cache_index import key_of
+from lengthwise.data.audio.states import states_of
 from lengthwise.data.readers.packed import escape
 from lengthwise.data.shards.encoding import Encoded
 
@@ -67,8 +68,8 @@ def _as_json(value: Any) -> bytes:
 def digest_of(settings: Any, values: Any, sources: Sequence[Source]) -> str:
     """Changes with anything that would change the shard, the audio files included."""
     digest = hashlib.blake2b(_as_json([settings, values]), digest_size=16)
-    for source in map(Source.loaded, sources):
-        digest.update(repr((key_of(source), state_of(source), source.rate)).encode())
+    for source, state in zip(map(Source.loaded, sources), states_of(sources), strict=True):
+        digest.update(repr((key_of(source), state, source.rate)).encode())
         if isinstance(source.data, np.ndarray):
             digest.update(source.data.tobytes())
         elif source.data is not None:
