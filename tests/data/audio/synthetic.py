@@ -24,12 +24,14 @@ def encoded(samples, rate, format, subtype=None, **options):
     return file.getvalue()
 
 
-def through_ffmpeg(samples, rate, container, codec, options=None, **codec_settings):
+def through_ffmpeg(
+    samples, rate, container, codec, options=None, codec_options=None, **codec_settings
+):
     import av
 
     file = io.BytesIO()
     with av.open(file, "w", format=container, options=options or {}) as output:
-        stream = output.add_stream(codec, rate=rate, layout="mono")
+        stream = output.add_stream(codec, rate=rate, layout="mono", options=codec_options or {})
         for name, value in codec_settings.items():
             setattr(stream.codec_context, name, value)
         frame = av.AudioFrame.from_ndarray(samples[None], format="s16", layout="mono")
@@ -37,6 +39,36 @@ def through_ffmpeg(samples, rate, container, codec, options=None, **codec_settin
         output.mux(stream.encode(frame))
         output.mux(stream.encode(None))
     return file.getvalue()
+
+
+def copied(content, container, options=None, shift=0):
+    """As `ffmpeg -c copy` writes it, with the timestamps moved by `shift` of their units."""
+    import av
+
+    file = io.BytesIO()
+    with (
+        av.open(io.BytesIO(content)) as source,
+        av.open(file, "w", format=container, options=options or {}) as output,
+    ):
+        stream = output.add_stream_from_template(source.streams.audio[0])
+        for packet in (packet for packet in source.demux(audio=0) if packet.size):
+            packet.pts, packet.dts, packet.stream = packet.pts + shift, packet.dts + shift, stream
+            output.mux(packet)
+    return file.getvalue()
+
+
+def by_ffmpeg(place):
+    import av
+
+    with av.open(place) as file:
+        return np.concatenate([frame.to_ndarray()[0] for frame in file.decode(audio=0)])
+
+
+def piped_flac(samples, rate):
+    content = bytearray(encoded(samples, rate, "FLAC"))
+    content[21] &= 0xF0
+    content[22:42] = bytes(20)
+    return bytes(content)
 
 
 def write_corpus(folder, count, rate=8000, suffix="wav", seconds=(0.2, 1.0), seed=0):

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import soundfile
 
-from lengthwise.data.audio import AudioError, AudioReader, Source, flac, mp3, probe
+from lengthwise.data.audio import AudioError, AudioReader, Source, probe
 from lengthwise.data.audio.formats import suffix_of
 from lengthwise.errors import MissingExtraError
-from tests.data.audio.synthetic import encoded, through_ffmpeg, voice
+from tests.data.audio.synthetic import by_ffmpeg, encoded, piped_flac, through_ffmpeg, voice
 
 read = AudioReader(None).read
 SAMPLES = voice(20000)
@@ -28,24 +28,12 @@ def of(content, **options):
     return Source("sample", data=content, **options)
 
 
-def by_ffmpeg(content):
-    with av.open(io.BytesIO(content)) as file:
-        return np.concatenate([frame.to_ndarray()[0] for frame in file.decode(audio=0)])
-
-
 def headerless_mp3(samples=SAMPLES, rate=44100):
     """A loud start and then silence, so that the first frame's bitrate misleads."""
     samples = np.concatenate([samples, np.zeros(len(samples), np.int16)])
     content = encoded(samples, rate, "MP3", bitrate_mode="VARIABLE", compression_level=0.3)
     with av.open(io.BytesIO(content)) as file:
         return b"".join(bytes(packet) for packet in file.demux(audio=0))
-
-
-def piped_flac():
-    content = bytearray(encoded(SAMPLES, 8000, "FLAC"))
-    content[21] &= 0xF0
-    content[22:42] = bytes(20)
-    return bytes(content)
 
 
 def shortened_sphere(samples, coding="pcm"):
@@ -79,7 +67,7 @@ def every_kind():
         "big-endian": encoded(SAMPLES, 16000, "WAV", endian="BIG"),
         "headerless MP3": headerless_mp3(),
         "shortened SPHERE": shortened_sphere(SAMPLES),
-        "piped FLAC": piped_flac(),
+        "piped FLAC": piped_flac(SAMPLES, 8000),
         "M4A": through_ffmpeg(SAMPLES, 16000, "ipod", "aac"),
         "fragmented M4A": through_ffmpeg(SAMPLES, 16000, "mp4", "aac", fragmented),
         "WebM": through_ffmpeg(SAMPLES, 48000, "webm", "libopus"),
@@ -135,23 +123,12 @@ def test_seeking_far_into_lossy_audio_is_exact_and_quiet(capfd, format, subtype,
 @pytest.mark.parametrize("rate", [8000, 22050, 44100])
 def test_an_mp3_with_no_length_header_is_read_to_its_end(rate):
     content = headerless_mp3(rate=rate)
-    expected = by_ffmpeg(content)
+    expected = by_ffmpeg(io.BytesIO(content))
     assert len(soundfile.read(io.BytesIO(content))[0]) < 0.9 * len(expected)
     id3 = b"ID3\3\0\0\0\0\1\0" + bytes(128)
     for tagged in (content, id3 + content + b"TAG".ljust(128), bytes(99) + content + bytes(7)):
         assert probe(of(tagged)).frames == len(expected)
         np.testing.assert_allclose(read(of(tagged)), expected, atol=1e-4)
-
-
-def test_segments_of_a_long_stereo_mp3_share_one_scan(tmp_path):
-    samples, path = voice(1200000, channels=2), tmp_path / "long.mp3"
-    path.write_bytes(encoded(samples, 32000, "MP3", bitrate_mode="CONSTANT", compression_level=0))
-    whole = soundfile.read(path, dtype="float32")[0][:, 1]
-    hits = mp3._starts_in_file.cache_info().hits
-    for start in (1199000, 500001):
-        part = read(Source(str(path), start=start, stop=start + 1000, channel=1))
-        np.testing.assert_allclose(part, whole[start : start + 1000], atol=1e-6)
-    assert mp3._starts_in_file.cache_info().hits == hits + 1
 
 
 def test_joined_mp3s_are_not_cut_to_the_first():
@@ -172,35 +149,16 @@ def test_a_wav_written_to_a_pipe_is_read_to_its_end(size):
 
 
 def test_a_flac_written_to_a_pipe_is_read_to_its_end():
-    assert probe(of(piped_flac())).frames == len(SAMPLES)
-    np.testing.assert_array_equal(read(of(piped_flac())) * 32768, SAMPLES)
+    assert probe(of(piped_flac(SAMPLES, 8000))).frames == len(SAMPLES)
+    np.testing.assert_array_equal(read(of(piped_flac(SAMPLES, 8000))) * 32768, SAMPLES)
 
 
-def test_flac_is_the_same_with_and_without_pyav(monkeypatch):
+def test_a_flipped_bit_in_flac_is_refused():
     original, rng = KINDS["FLAC PCM_16"], np.random.default_rng(3)
-    sources = [of(original), of(original + b"TAG".ljust(128)), of(original, start=5)]
+    sources = [of(original), of(original + b"TAG".ljust(128))]
     for place in rng.integers(200, len(original), size=40):
         sources.append(of(original[:place] + bytes([original[place] ^ 4]) + original[place + 1 :]))
-    with monkeypatch.context() as patch:
-        patch.setattr(flac, "SndfileRecording", None)
-        np.testing.assert_array_equal(read(sources[0]) * 32768, SAMPLES)
-    fast = AudioReader(None).read_batch(sources)
-    monkeypatch.setattr(flac, "_pyav", lambda: None)
-    plain = AudioReader(None).read_batch(sources)
-    assert list(fast.failures) == list(plain.failures) == list(range(3, 43))
-    np.testing.assert_array_equal(fast.samples, plain.samples)
-
-
-@pytest.mark.parametrize(("rate", "count"), [(16000, 4096 * 2200), (11025, 700001), (9000, 8193)])
-def test_flac_blocks_are_found_whatever_the_bitrate_does(monkeypatch, rate, count):
-    samples, rng = np.resize(voice(99991), count), np.random.default_rng(4)
-    samples[count // 20 : count // 2] = 0
-    content = encoded(samples, rate, "FLAC", compression_level=0.4)
-    monkeypatch.setattr(flac, "SndfileRecording", None)
-    for start in [0, 4095, 4096, count - 4097, count - 1, *rng.integers(count, size=40).tolist()]:
-        stop = min(start + int(rng.choice([1, 4096, 30000])), count)
-        part = read(of(content, start=start, stop=stop))
-        np.testing.assert_array_equal(part * 32768, samples[start:stop])
+    assert list(AudioReader(None).read_batch(sources).failures) == list(range(2, 42))
 
 
 def test_chunks_around_the_samples_are_not_audio():

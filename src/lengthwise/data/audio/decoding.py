@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-from typing import Literal
 
 import numpy as np
 import soxr
@@ -13,7 +12,7 @@ from lengthwise.data.audio.formats import open_recording
 from lengthwise.data.audio.recording import ArrayRecording, Recording
 from lengthwise.data.audio.sndfile import SndfileRecording
 from lengthwise.data.audio.source import AudioInfo, Crop, Fault, Source, locate_segment
-from lengthwise.data.audio.storage import Blob, open_blob, require_small
+from lengthwise.data.audio.storage import Blob, is_segment, open_blob, require_small
 
 # Samples, and the factor that brings them to ±1.
 Row = tuple[np.ndarray, float]
@@ -29,7 +28,7 @@ _FILTER_REACH = 256
 
 def probe(source: Source) -> AudioInfo:
     """Describe the whole recording, decoding it only where no header gives its length."""
-    blob, recording = _open(source, None, "header")
+    blob, recording = _open(source, None, whole=False)
     recording.close()
     blob.close()
     return AudioInfo(recording.rate, recording.channels, recording.frames, blob.stamp)
@@ -65,8 +64,8 @@ class Clip:
 
     def __init__(self, source: Source, rate: int | None, crop: Crop | None) -> None:
         self._source, self._is_open = source, True
-        is_whole = crop is None and source.stop is None
-        self._blob, self._recording = _open(source, rate, "all" if is_whole else "part")
+        is_whole = crop is None and not is_segment(source)
+        self._blob, self._recording = _open(source, rate, whole=is_whole)
         self._rate = rate or self._recording.rate
         try:
             self._locate(crop)
@@ -144,14 +143,12 @@ def fill_row(out: np.ndarray, row: Row) -> None:
     out[len(samples) :] = 0
 
 
-def _open(
-    source: Source, rate: int | None, need: Literal["header", "part", "all"]
-) -> tuple[Blob, Recording]:
+def _open(source: Source, rate: int | None, *, whole: bool) -> tuple[Blob, Recording]:
     blob, recording, source = Blob(), Recording(), source.loaded()
     try:
         if not isinstance(source.data, np.ndarray):
-            blob = open_blob(source, whole=need == "all")
-            recording = open_recording(blob, only_header=need == "header")
+            blob = open_blob(source, whole=whole)
+            recording = open_recording(blob, whole=whole)
         elif rate := source.rate or rate:
             recording = ArrayRecording(source.data, rate)
         else:

@@ -1,9 +1,14 @@
 """M4A and the other formats that libsndfile lacks, through PyAV."""
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import IO, Any
 
 import numpy as np
 
+from lengthwise.data.audio.aac import AacRecording, scan_packets
+from lengthwise.data.audio.once import seek_table, spooled
 from lengthwise.data.audio.recording import ArrayRecording, Recording
 from lengthwise.data.audio.source import Fault, damaged, truncated
 from lengthwise.data.audio.storage import Blob, require_small
@@ -25,8 +30,18 @@ def container_of(head: bytes) -> str | None:
 
 
 def open_with_ffmpeg(blob: Blob, container: str) -> Recording:
-    """Decode the first audio stream, all of it: these containers state no exact length."""
+    """The first audio stream. Long AAC is decoded as it is asked for, and the rest at once."""
     av = import_extra("av", "av", f"Decoding {container} audio")
+    if blob.key and container in ("mp4", "aac"):
+        table = seek_table(blob.key, lambda: _scan(av, blob, container))
+        if table[0]:
+            return AacRecording(av, blob, table)
+    data, (rate, channels, count) = spooled(blob.key, partial(_decode, av, blob, container))
+    return ArrayRecording(np.frombuffer(data, np.float32).reshape(-1, channels)[:count], rate)
+
+
+@contextmanager
+def _opened(av: Any, blob: Blob, container: str) -> Iterator[tuple[Any, Any]]:
     size = _stated_size(blob, container)
     if size > blob.size:
         raise truncated(f"it states {size} bytes and {blob.size} are there")
@@ -35,16 +50,29 @@ def open_with_ffmpeg(blob: Blob, container: str) -> Recording:
         with av.open(blob, "r", format=container, metadata_errors="ignore") as file:
             if not file.streams.audio or file.streams.audio[0].codec_context is None:
                 raise Fault("has no audio stream that FFmpeg decodes. Convert it to FLAC.")
-            stream = file.streams.audio[0]
-            samples, rate = _decode(av, file, stream)
-            stated = _stated_seconds(file, stream, container)
+            yield file, file.streams.audio[0]
     except (av.FFmpegError, ValueError, EOFError) as error:
         raise damaged(f"it is truncated or corrupt (FFmpeg: {error})") from None
-    if stated and len(samples) / rate < stated - _SLACK_SECONDS:
-        raise truncated(f"it states {stated:.2f} s and {len(samples) / rate:.2f} s decode")
-    if stated and container == "mp4" and len(samples) / rate < stated + _SLACK_SECONDS:
-        samples = samples[: round(stated * rate)]  # The rest pads the last frame.
-    return ArrayRecording(samples, rate)
+    if blob.failure:  # FFmpeg took it for the end of the file, and that must not be kept.
+        raise blob.failure
+
+
+def _true_count(decoded: int, rate: int, stated: float | None, container: str) -> int:
+    if stated and decoded / rate < stated - _SLACK_SECONDS:
+        raise truncated(f"it states {stated:.2f} s and {decoded / rate:.2f} s decode")
+    if stated and container == "mp4" and decoded / rate < stated + _SLACK_SECONDS:
+        return min(round(stated * rate), decoded)  # The rest pads the last frame.
+    return decoded
+
+
+def _scan(av: Any, blob: Blob, container: str) -> np.ndarray:
+    """The table of an `AacRecording`, or a single zero if there can be none."""
+    with _opened(av, blob, container) as (file, stream):
+        found = scan_packets(blob, file, stream)
+        stated = _stated_seconds(file, stream, container)
+    if found is None:
+        return np.zeros(1, np.int64)
+    return found.table(_true_count(found.count, found.rate, stated, container))
 
 
 def _stated_size(blob: Blob, container: str) -> int:
@@ -66,21 +94,23 @@ def _stated_size(blob: Blob, container: str) -> int:
     return end
 
 
-def _decode(av: Any, file: Any, stream: Any) -> tuple[np.ndarray, int]:
+def _decode(av: Any, blob: Blob, container: str, output: IO[bytes]) -> tuple[int, int, int]:
+    """Write float32 frames, and return their rate, channels and true count."""
     to_float = av.AudioResampler(format="fltp")
-    blocks, rate, size = [], 0, 0
-    for packet in file.demux(stream):
-        if packet.is_corrupt:
-            raise truncated("it ends inside a packet")
-        for frame in packet.decode():
-            rate = frame.sample_rate
-            for converted in to_float.resample(frame):
-                blocks.append(converted.to_ndarray().T)
-                size += blocks[-1].nbytes
-                require_small(size)
-    if not blocks:
+    rate = channels = count = 0
+    with _opened(av, blob, container) as (file, stream):
+        for packet in file.demux(stream):
+            if packet.is_corrupt:
+                raise truncated("it ends inside a packet")
+            for frame in (each for one in packet.decode() for each in to_float.resample(one)):
+                samples = frame.to_ndarray()
+                rate, channels, count = frame.sample_rate, len(samples), count + frame.samples
+                require_small(output.tell() + samples.nbytes)
+                output.write(samples.T.tobytes())
+        stated = _stated_seconds(file, stream, container)
+    if not count:
         raise truncated("no samples decode")
-    return np.concatenate(blocks), rate
+    return rate, channels, _true_count(count, rate, stated, container)
 
 
 def _stated_seconds(file: Any, stream: Any, container: str) -> float | None:

@@ -3,11 +3,10 @@
 import re
 
 from lengthwise.data.audio.ffmpeg import container_of, open_with_ffmpeg
-from lengthwise.data.audio.flac import open_flac
 from lengthwise.data.audio.mp3 import Mp3Recording
 from lengthwise.data.audio.mp3_frames import find_frame, id3_size, parse_frame
 from lengthwise.data.audio.recording import Recording
-from lengthwise.data.audio.sndfile import SndfileRecording
+from lengthwise.data.audio.sndfile import SndfileRecording, decoded_once
 from lengthwise.data.audio.source import Fault, truncated
 from lengthwise.data.audio.storage import Blob
 from lengthwise.data.audio.wav import PcmRecording, parse_wav
@@ -16,6 +15,7 @@ _HEAD = 512
 _LARGEST_OGG_PAGE = 27 + 255 + 255 * 255
 _OGG_LAST_PAGE = 4
 _OGG_RUN_UP = 48000
+_FLAC_LENGTH_BITS = (1 << 36) - 1
 _MP3_SEARCH = 1 << 17
 _SUFFIXES: dict[bytes | str, str] = {
     **dict.fromkeys((b"RIFF", b"RIFX", b"RF64"), "wav"),
@@ -36,14 +36,18 @@ _SUFFIXES: dict[bytes | str, str] = {
 }
 
 
-def open_recording(blob: Blob, *, only_header: bool) -> Recording:
+def open_recording(blob: Blob, *, whole: bool) -> Recording:
+    """`whole` says that all of it will be read, so that nothing is worth keeping for later."""
+    if whole:
+        blob.identity = None
     head = bytes(blob.at(0, _HEAD))
     if not head:
         raise Fault("is empty (0 bytes). Restore it, or remove it from the corpus.")
     if head.startswith((b"RIFF", b"RIFX", b"RF64")) and head[8:12] == b"WAVE":
         return _open_wav(blob, head)
     if head.startswith(b"fLaC"):
-        return SndfileRecording(blob) if only_header else open_flac(blob, head)
+        is_piped = not int.from_bytes(head[18:26], "big") & _FLAC_LENGTH_BITS
+        return decoded_once(blob) if is_piped and blob.key else SndfileRecording(blob)
     if head.startswith(b"OggS"):
         return _open_ogg(blob, head)
     if head.startswith(b"NIST_1A"):
@@ -61,7 +65,13 @@ def suffix_of(content: bytes) -> str:
 
 def _open_wav(blob: Blob, head: bytes) -> Recording:
     layout = parse_wav(blob, head)
-    return SndfileRecording(blob) if layout.sample_type is None else PcmRecording(blob, layout)
+    if layout.sample_type is not None:
+        return PcmRecording(blob, layout)
+    recording = SndfileRecording(blob)
+    if recording.can_seek or not blob.key:
+        return recording
+    recording.close()
+    return decoded_once(blob)
 
 
 def _open_ogg(blob: Blob, head: bytes) -> Recording:

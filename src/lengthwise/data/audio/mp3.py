@@ -11,16 +11,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from lengthwise.data.audio.mp3_frames import Frame, frame_starts, parse_frame, parse_length_header
+from lengthwise.data.audio.once import seek_table
 from lengthwise.data.audio.recording import Recording
 from lengthwise.data.audio.sndfile import SndfileRecording
 from lengthwise.data.audio.source import damaged, truncated
-from lengthwise.data.audio.storage import Blob, FileBlob, MemoryBlob, require_small
+from lengthwise.data.audio.storage import Blob, MemoryBlob, require_small
 
 # A frame may borrow bytes from earlier ones: over twenty of them at the lowest bitrate.
 _RUN_UP_FRAMES = 32
 _LARGEST_FRAME = 1729
 _ID3V1_SIZE = 128
-_LONG_FILE = 1 << 20
 
 
 class Mp3Recording(Recording):
@@ -52,11 +52,13 @@ class Mp3Recording(Recording):
 
     @functools.cached_property
     def _starts(self) -> Sequence[int]:
-        if self._blob.path and self._blob.size > _LONG_FILE:
-            starts = _starts_in_file(self._blob.path, self._blob.stamp, self._offset, self._frame)
-        else:
-            starts = _starts_in(self._blob, self._offset, self._frame)
+        starts = seek_table(self._blob.key, self._scan).data
         return starts[1:] if self._header else starts
+
+    def _scan(self) -> np.ndarray:
+        require_small(self._blob.size)
+        content = bytes(self._blob.at(self._offset, self._blob.size))
+        return np.array(frame_starts(content, self._frame), np.uint32)
 
     def read(self, first: int, last: int) -> np.ndarray:
         step = self._frame.samples
@@ -95,18 +97,6 @@ class Mp3Recording(Recording):
     def close(self) -> None:
         if self._whole:
             self._whole.close()
-
-
-def _starts_in(blob: Blob, offset: int, frame: Frame) -> Sequence[int]:
-    require_small(blob.size)
-    return memoryview(frame_starts(bytes(blob.at(offset, blob.size)), frame))
-
-
-@functools.lru_cache(maxsize=32)
-def _starts_in_file(path: str, stamp: int, offset: int, frame: Frame) -> Sequence[int]:
-    """Kept, because a long recording is read a segment at a time."""
-    with contextlib.closing(FileBlob(path)) as blob:
-        return _starts_in(blob, offset, frame)
 
 
 def _silent_frame(like: bytes) -> bytes:

@@ -17,8 +17,8 @@ from lengthwise.errors import ConfigError
 
 # Below this, an utterance is mostly Python, and threads only contend for the interpreter.
 _THREADED_SECONDS = 1.5
-# Each takes up to two file descriptors, and some systems allow a process only 256.
-_MOST_OPEN = 64
+# Each takes up to three file descriptors, and some systems allow a process only 256.
+_MOST_OPEN = 48
 
 Allocator = Callable[[int, int], np.ndarray]
 

@@ -1,11 +1,14 @@
 """Decoding by libsndfile, held to the length that the file states."""
 
+import contextlib
 import re
+from typing import IO
 
 import numpy as np
 import soundfile
 
-from lengthwise.data.audio.recording import Recording
+from lengthwise.data.audio.once import spooled
+from lengthwise.data.audio.recording import ArrayRecording, Recording
 from lengthwise.data.audio.source import damaged, truncated
 from lengthwise.data.audio.storage import Blob, require_small
 
@@ -44,7 +47,7 @@ class SndfileRecording(Recording):
         self._open()
         self.rate, self.channels = self._file.samplerate, self._file.channels
         subtype = self._file.subtype
-        self._type = np.int16 if subtype in _SIXTEEN_BITS else np.float32
+        self.sample_type = np.int16 if subtype in _SIXTEEN_BITS else np.float32
         self.is_integer = subtype.startswith("PCM")
         self.frames = self._file.frames if frames is None else frames
         if not soundfile.SoundFile.seekable(self._file):
@@ -62,6 +65,19 @@ class SndfileRecording(Recording):
             self._file = _ForwardFile(path if by_name else self._blob)
         except soundfile.LibsndfileError as error:
             raise damaged(f"its header cannot be read ({error.error_string.rstrip('.')})") from None
+        # Opus that was copied from another container starts late, until something seeks in it.
+        if self._file.subtype == "OPUS":
+            self._seek(0)
+
+    @property
+    def can_seek(self) -> bool:
+        return self._run_up is not None
+
+    def _seek(self, frame: int) -> None:
+        try:
+            self._position = self._file.seek(frame)
+        except soundfile.LibsndfileError:
+            raise truncated(f"sample {frame} of {self._file.frames} cannot be reached") from None
 
     def require_unshortened(self) -> None:
         for stated, present in _SHORTENED.findall(self._file.extra_info):
@@ -69,7 +85,7 @@ class SndfileRecording(Recording):
                 raise truncated(f"its header states {stated} bytes and {present} are there")
 
     def read(self, first: int, last: int) -> np.ndarray:
-        return self.read_into(first, np.empty((last - first, self.channels), self._type))
+        return self.read_into(first, np.empty((last - first, self.channels), self.sample_type))
 
     def read_into(self, first: int, out: np.ndarray) -> np.ndarray:
         self._move_to(first + self._lead_in)
@@ -84,16 +100,13 @@ class SndfileRecording(Recording):
             self.close()
             self._open()
         if self._run_up is not None and frame - self._run_up > self._position:
-            try:
-                self._position = self._file.seek(frame - self._run_up)
-            except soundfile.LibsndfileError:
-                raise truncated(f"sample {frame} of {self.frames} cannot be reached") from None
+            self._seek(frame - self._run_up)
         self._skip(frame - self._position)
 
     def _skip(self, count: int) -> int:
         skipped = 0
         while skipped < count:
-            block = np.empty((min(count - skipped, _BLOCK), self.channels), self._type)
+            block = np.empty((min(count - skipped, _BLOCK), self.channels), self.sample_type)
             decoded = len(self._decode(block))
             skipped += decoded
             require_small(skipped * self.channels)
@@ -112,3 +125,18 @@ class SndfileRecording(Recording):
 
     def close(self) -> None:
         self._file.close()
+
+
+def decoded_once(blob: Blob) -> Recording:
+    """For a long file in which libsndfile cannot seek."""
+
+    def write(file: IO[bytes]) -> tuple[int, int, type]:
+        with contextlib.closing(SndfileRecording(blob)) as recording:
+            for first in range(0, recording.frames, _BLOCK):
+                file.write(recording.read(first, min(first + _BLOCK, recording.frames)).data)
+        if blob.failure:  # It passed for the end of the file.
+            raise blob.failure
+        return recording.rate, recording.channels, recording.sample_type
+
+    data, (rate, channels, sample_type) = spooled(blob.key, write)
+    return ArrayRecording(np.frombuffer(data, sample_type).reshape(-1, channels), rate)

@@ -6,10 +6,15 @@ import stat
 import subprocess
 import tempfile
 import threading
+import uuid
 import zlib
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from functools import cached_property, partial
+from typing import IO, Any, NamedTuple
 
+from lengthwise.data.audio.once import spooled
 from lengthwise.data.audio.source import MAX_BYTES, Fault, Source, damaged, truncated
+from lengthwise.data.audio.states import states_of
 from lengthwise.data.io import remote
 from lengthwise.data.io.retries import Outage
 from lengthwise.data.io.stamps import stamp_of
@@ -19,6 +24,10 @@ from lengthwise.data.io.streams import RemoteFile
 READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 _REMOTE_BLOCK = 1 << 18
 _GZIP_SUFFIXES = (".gz", ".tgz")
+# Formats that are decoded from their start, whichever part is wanted.
+_UNSEEKABLE_SUFFIXES = (".webm", ".mka", ".mkv", ".wma", ".amr", ".wv", ".wv1", ".wv2")
+LONG_BYTES = 1 << 18
+_THIS_RUN = uuid.uuid4().hex
 
 
 class Fetched(NamedTuple):
@@ -36,7 +45,14 @@ class Blob:
     path: str | None = None
     # An error inside a decoder's callback cannot travel through C, so it waits here.
     failure: OSError | Outage | None = None
+    # What tells this content from any other, if anything does.
+    identity: Hashable | None = None
     _position = 0
+
+    @property
+    def key(self) -> Hashable | None:
+        """Under what to keep work that its segments share; None for a short file."""
+        return self.identity if self.size > LONG_BYTES else None
 
     def at(self, offset: int, size: int) -> bytes | memoryview:
         """Up to `size` bytes from `offset`."""
@@ -66,8 +82,8 @@ class Blob:
 
 
 class MemoryBlob(Blob):
-    def __init__(self, data: bytes | bytearray | memoryview) -> None:
-        self._data = memoryview(data)
+    def __init__(self, data: bytes | bytearray | memoryview, identity: Hashable = None) -> None:
+        self._data, self.identity = memoryview(data), identity
         self.size = len(data)
 
     def _fetch(self, offset: int, size: int) -> memoryview:
@@ -82,6 +98,7 @@ class FileBlob(Blob):
         self.size = status.st_size - offset if size is None else size
         self.stamp = stamp_of(status)
         self.path = path if size is None and not offset else None
+        self.identity = path, stamp_of(status, strict=True), offset, self.size
         if not stat.S_ISREG(status.st_mode):
             self.close()
             raise Fault("is a folder or a device, not a file. Correct the path.")
@@ -107,6 +124,13 @@ class RemoteBlob(Blob):
         self._source, self.size = source, size
         self._block, self._block_start = b"", 0
 
+    @cached_property
+    def identity(self) -> Hashable:  # type: ignore[override]
+        source = self._source
+        described = source.storage.describe(source.path)
+        lasts = "" if remote.shows_changes(described) else _THIS_RUN
+        return source.path, *described, lasts, source.byte_offset, self.size
+
     def _fetch(self, offset: int, size: int) -> memoryview:
         if not self._block_start <= offset <= self._block_start + len(self._block) - size:
             wanted = min(max(size, _REMOTE_BLOCK), self.size - offset)
@@ -122,6 +146,17 @@ def is_gzipped(path: str) -> bool:
     return path.endswith(_GZIP_SUFFIXES)
 
 
+def is_segment(source: Source) -> bool:
+    return bool(source.start) or source.stop is not None
+
+
+def needs_whole_recording(source: Source) -> bool:
+    """Whether this is a segment that, going by its name, cannot be read without all the rest."""
+    path = source.path.lower()
+    is_streamed = source.is_command or (is_gzipped(path) and source.byte_size is None)
+    return is_segment(source) and (is_streamed or path.endswith(_UNSEEKABLE_SUFFIXES))
+
+
 def open_blob(source: Source, *, whole: bool = False) -> Blob:
     """Open a source's bytes. `whole` says that all of them will be read."""
     if isinstance(source.data, Fetched):
@@ -133,7 +168,7 @@ def open_blob(source: Source, *, whole: bool = False) -> Blob:
     if isinstance(source.data, (bytes, bytearray, memoryview)):
         return MemoryBlob(source.data)
     if source.is_command:
-        return MemoryBlob(_run(source.path, source.cwd))
+        return _streamed(source, partial(_run, source.path, source.cwd))
     if source.cell is not None:
         from lengthwise.data.audio.parquet import read_cell
 
@@ -143,10 +178,23 @@ def open_blob(source: Source, *, whole: bool = False) -> Blob:
     if "\0" in source.path:
         raise Fault("is not a path: it holds a NUL character. Correct the manifest.")
     if is_gzipped(source.path):
-        return MemoryBlob(_decompress(source))
+        return _streamed(source, partial(_decompress, source))
     if remote.is_url(source.path):
         return _remote_blob(source, whole)
     return FileBlob(source.path, source.byte_offset, source.byte_size)
+
+
+def _streamed(source: Source, write: Callable[[IO[bytes]], None]) -> Blob:
+    """Bytes that only come in order. Those of a segment are kept for its neighbours."""
+
+    def named(file: IO[bytes]) -> str:
+        write(file)
+        return uuid.uuid4().hex  # A command need not give the same twice.
+
+    if not is_segment(source):
+        return MemoryBlob(spooled(None, write)[0])
+    key = source.path, source.cwd, source.byte_offset, source.byte_size, *states_of([source])
+    return MemoryBlob(*spooled(key, named))
 
 
 def _remote_blob(source: Source, whole: bool) -> Blob:
@@ -172,7 +220,7 @@ def require_small(size: int) -> None:
         )
 
 
-def _run(command: str, cwd: str | None) -> bytes:
+def _run(command: str, cwd: str | None, output: IO[bytes]) -> None:
     with (
         tempfile.TemporaryFile() as errors,
         subprocess.Popen(
@@ -184,7 +232,7 @@ def _run(command: str, cwd: str | None) -> bytes:
             stderr=errors,
         ) as process,
     ):
-        output = _read_bounded(process.stdout)
+        _copy_bounded(process.stdout, output)
         if status := process.wait():
             errors.seek(max(0, errors.seek(0, os.SEEK_END) - 300))
             said = " ".join(errors.read().decode(errors="replace").split())
@@ -192,16 +240,12 @@ def _run(command: str, cwd: str | None) -> bytes:
                 f"is unusable: the command ended with status {status} ({said or 'no message'}). "
                 f"Run it in {cwd or os.getcwd()} to see why."
             )
-    return output
 
 
-def _read_bounded(stream: Any) -> bytes:
-    blocks, size = [], 0
+def _copy_bounded(stream: Any, output: IO[bytes]) -> None:
     while block := stream.read(1 << 20):
-        size += len(block)
-        require_small(size)
-        blocks.append(block)
-    return b"".join(blocks)
+        require_small(output.tell() + len(block))
+        output.write(block)
 
 
 class _OpenGzip(threading.local):
@@ -214,7 +258,7 @@ class _OpenGzip(threading.local):
 _last_gzip = _OpenGzip()
 
 
-def _decompress(source: Source) -> bytes:
+def _decompress(source: Source, output: IO[bytes]) -> None:
     is_url = remote.is_url(source.path)
     key = (os.getpid(), source.path, 0 if is_url else stamp_of(os.stat(source.path)))
     if _last_gzip.key != key:
@@ -223,7 +267,7 @@ def _decompress(source: Source) -> bytes:
     try:
         _last_gzip.stream.seek(source.byte_offset)
         if source.byte_size is None:
-            return _read_bounded(_last_gzip.stream)
+            return _copy_bounded(_last_gzip.stream, output)
         require_small(source.byte_size)
         data = _last_gzip.stream.read(source.byte_size)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
@@ -234,4 +278,5 @@ def _decompress(source: Source) -> bytes:
         raise
     if len(data) < source.byte_size:
         raise truncated("the archive ends inside it")
-    return data
+    output.write(data)
+    return None

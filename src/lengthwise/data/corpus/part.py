@@ -86,6 +86,13 @@ class Part:
         inside = np.zeros(len(self), bool)
         for name in {f"{field}/byte_size", f"{field}/cell_row"}.intersection(self.names):
             inside |= as_numpy(self.batch.column(name).is_valid())
+        return self._files(field, inside)
+
+    def recordings(self) -> np.ndarray:
+        """For each row the number of its file, in the order of their first rows."""
+        return self._files(self.audio_fields[0], np.ones(len(self), bool))[1]
+
+    def _files(self, field: str, inside: np.ndarray) -> tuple[list[str], np.ndarray]:
         numbers = np.full(len(self), -1, np.int32)
         if not inside.any():
             return [], numbers

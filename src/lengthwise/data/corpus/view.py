@@ -77,6 +77,14 @@ class View:
         """A checksum of each row's id."""
         return self.per_row(lambda part: as_numpy(part.batch.column(KEY)))
 
+    def by_recording(self) -> np.ndarray:
+        """The rows in an order that keeps a recording's segments together, and else as they are."""
+        fields = self.parts[0].audio_fields
+        if not fields or not any(f"{fields[0]}/stop" in part.names for part in self.parts):
+            return np.arange(len(self))
+        parts = self.locate(np.arange(len(self)))[0]
+        return np.lexsort((self.per_row(Part.recordings), parts))
+
     def pieces(self, name: str) -> Iterator[tuple[pa.Array, str]]:
         """A column in order, a bounded piece at a time, with the name it is stored under."""
         for start in range(0, len(self), _STEP):

@@ -40,6 +40,8 @@ def examine(corpus: Corpus, rows: np.ndarray, *, decode: bool) -> Findings:
     total = Findings()
     if corpus.has_features and not decode:
         return total
+    order = np.argsort(np.argsort(corpus._view.by_recording())[rows])
+    rows = rows[order]
     tasks = (rows[start : start + _TASK_ROWS] for start in range(0, len(rows), _TASK_ROWS))
     pool = ThreadPoolExecutor(THREADS)
     try:
@@ -54,6 +56,7 @@ def examine(corpus: Corpus, rows: np.ndarray, *, decode: bool) -> Findings:
                 advance(found.examined)
     finally:
         pool.shutdown(cancel_futures=True)
+    total.digests = [total.digests[place] for place in np.argsort(order).tolist()]
     return total
 
 

@@ -215,7 +215,8 @@ def _check_rate(state: Mapping[str, Any], options: Options) -> None:
 
 
 def _sources(corpus: Corpus) -> Iterator[Source]:
-    for start in range(0, len(corpus), _ROWS_AT_ONCE):
-        rows = corpus.take(range(start, min(start + _ROWS_AT_ONCE, len(corpus))))
-        for sources in rows.sources.values():
+    order = corpus._view.by_recording()
+    for start in range(0, len(order), _ROWS_AT_ONCE):
+        rows = corpus.take(order[start : start + _ROWS_AT_ONCE])
+        for sources in zip(*rows.sources.values(), strict=True):
             yield from sources

@@ -9,6 +9,7 @@ import soundfile
 from lengthwise.data.audio import AudioError, Source, probe
 from lengthwise.data.audio.decoding import decode, load_bytes
 from lengthwise.data.audio.formats import suffix_of
+from lengthwise.data.audio.storage import is_segment
 
 AUDIO_FORMATS = ("keep", "flac", "wav")
 _FLAC_MAX_RATE = 65535
@@ -23,9 +24,9 @@ class Encoded(NamedTuple):
 def encode(source: Source, audio_format: str, sample_rate: int | None) -> Encoded:
     """Every source is decoded, so that no bad audio is packed and durations are true."""
     source = source.loaded()
-    is_whole = not source.start and source.stop is None
+    is_whole = not is_segment(source)
     content = None
-    if not isinstance(source.data, np.ndarray) and (is_whole or source.is_command):
+    if not isinstance(source.data, np.ndarray) and is_whole:
         source, content = load_bytes(source)
     elif isinstance(source.data, np.ndarray) and source.rate is None:
         source = source._replace(rate=sample_rate)

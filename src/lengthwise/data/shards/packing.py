@@ -5,6 +5,7 @@ import json
 import math
 import os
 import shutil
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from lengthwise.data.audio import AudioError
 from lengthwise.data.audio.decoding import THREADS
 from lengthwise.data.audio.source import check_rate
 from lengthwise.data.audio.states import forget_remote_states
-from lengthwise.data.audio.storage import is_gzipped
+from lengthwise.data.audio.storage import is_gzipped, needs_whole_recording
 from lengthwise.data.corpus import Corpus, Rows
 from lengthwise.data.io import remote
 from lengthwise.data.io.progress import progress
@@ -73,7 +74,8 @@ def pack(
         raise ConfigError(f"max_skipped must be a share from 0 to 1, not {max_skipped}.")
     allowed = math.ceil(max_skipped * len(corpus)) if on_error == "skip" else 0
     packer = _Packer(corpus, Path(folder), audio_format, sample_rate, allowed)
-    return packer.run(_deal(corpus, shard_seconds, seed))
+    # An earlier release dealt all segments at random, and its finished packs are still right.
+    return packer.run(*(_deal(corpus, shard_seconds, seed, each) for each in (True, False)))
 
 
 def _check(
@@ -104,12 +106,13 @@ def _check(
         seen.add(name)
 
 
-def _deal(corpus: Corpus, shard_seconds: float, seed: int) -> list[np.ndarray]:
+def _deal(corpus: Corpus, shard_seconds: float, seed: int, by_recording: bool) -> list[np.ndarray]:
     """Each shard's rows: a random sample, so that no shard holds one speaker or one book."""
     count = min(math.ceil(corpus.durations.sum() / shard_seconds), len(corpus))
-    order = np.arange(len(corpus))
-    # A sample of these would decompress the whole corpus again for each shard.
-    first = corpus.sources([0])[0]
+    order, first = np.arange(len(corpus)), corpus.sources([0])[0]
+    # A sample of any of these would decompress the whole corpus again for each shard.
+    if by_recording and needs_whole_recording(first):
+        return np.array_split(corpus._view.by_recording(), count)
     if first.cell is None and not (is_gzipped(first.path) and first.byte_size):
         np.random.default_rng(seed).shuffle(order)
     return [np.sort(rows) for rows in np.array_split(order, count)]
@@ -128,7 +131,7 @@ class _Packer:
             name for name in corpus.columns if not packed.is_plain(corpus.values(name))
         ]
 
-    def run(self, shards: list[np.ndarray]) -> PackResult:
+    def run(self, shards: list[np.ndarray], as_before: list[np.ndarray]) -> PackResult:
         forget_remote_states()
         if not (self._folder / packed.INDEX).exists():
             self._refuse_other_shards()
@@ -142,7 +145,10 @@ class _Packer:
                 ) from None
             expected = None
         else:
-            expected = _combine([self._digest(self._corpus.take(rows)) for rows in shards])
+            expected = (
+                _combine([self._digest(self._corpus.take(rows)) for rows in dealt])
+                for dealt in (shards, as_before)
+            )
         result = self._result(expected)
         shutil.rmtree(self._parts, ignore_errors=True)
         return result
@@ -228,7 +234,7 @@ class _Packer:
         with replacing(self._folder / packed.INDEX, is_locked=True) as file:
             pq.write_table(table, file, compression="zstd", write_page_checksum=True)
 
-    def _result(self, expected_digest: str | None) -> PackResult:
+    def _result(self, expected_digests: Iterable[str] | None) -> PackResult:
         path = self._folder / packed.INDEX
         try:
             about = packed.describe(pq.read_schema(path), str(path))
@@ -238,7 +244,8 @@ class _Packer:
             raise CorpusError(f"{path} is damaged ({error}). Remove the folder first.") from None
         names = table[shard].unique().to_pylist()
         is_whole = all((self._folder / name).exists() for name in names)
-        if expected_digest not in (None, about.get("digest")) or not is_whole:
+        is_same = expected_digests is None or about.get("digest") in expected_digests
+        if not is_same or not is_whole:
             raise ConfigError(
                 f"{self._folder} holds a finished pack of other data, with other options, or with "
                 "shards missing. Remove it, or pack into another folder."
