@@ -44,15 +44,15 @@ def compare(name, module, plain, padded, repeats, training=False):
     )
 
 
-def speed(model):
+def speed(model, device):
     counts = [32000, 31000, 29500, 27000]
-    wav = lw.PaddedData.from_counts(torch.randn(4, max(counts)), counts).cleared()
+    wav = lw.PaddedData.from_counts(torch.randn(4, max(counts)), counts).cleared().to(device)
     compare("wav2vec 2.0 base", model, lambda x: model(x.data, x.mask().long()).logits, wav, 5)
     encoder = model.wav2vec2.feature_extractor
     compare("its feature encoder", encoder, lambda x: encoder(x.data), wav, 7)
     counts = list(range(200, 160, -5))
-    frames = lw.PaddedData.from_counts(torch.randn(8, 200, 144), counts).cleared()
-    conformer = torchaudio.models.Conformer(144, 4, 576, 4, 31)
+    frames = lw.PaddedData.from_counts(torch.randn(8, 200, 144), counts).cleared().to(device)
+    conformer = torchaudio.models.Conformer(144, 4, 576, 4, 31).to(device)
     for name, training in (("torchaudio's Conformer", False), ("the same, training step", True)):
         compare(name, conformer, lambda x: conformer(x.data, x.counts)[0], frames, 9, training)
 
@@ -149,13 +149,16 @@ def transcripts(model, manifest):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--recordings", metavar="MANIFEST")
-    manifest = parser.parse_args().recordings
+    parser.add_argument("--device", default="cpu", help="for the comparison of speed")
+    arguments = parser.parse_args()
+    manifest, device = arguments.recordings, arguments.device
     model = Wav2Vec2ForCTC.from_pretrained(MODEL).eval()
     if manifest:
         transcripts(model, manifest)
     else:
-        speed(model)
-        periodic_checks()
+        speed(model.to(device), device)
+        if device == "cpu":
+            periodic_checks()
 
 
 if __name__ == "__main__":

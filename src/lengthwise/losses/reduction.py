@@ -59,7 +59,7 @@ def reduce_totals(
     kind = mean if reduction == "mean" else reduction
     values = totals.sums
     if kind in ("batch", "ratios"):
-        values = values / totals.sizes.clamp(min=1).to(values.device, non_blocking=True)
+        values = values / totals.sizes.clamp(min=1).to(values.device, non_blocking=values.is_cuda)
     if kind in ("batch", "none"):
         return values
     if kind == "sum":

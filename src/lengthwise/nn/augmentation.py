@@ -85,7 +85,9 @@ class SpecAugment(Layer):
         reach = ((last - 2) // 2).clamp(0, self.time_warp) * chosen
         anchor = reach + 1 + _up_to((last - 2 * reach - 2).clamp(min=0), 1)
         moved = anchor + _up_to(2 * reach, 1) - reach
-        last, anchor, moved = (v.to(x.device, non_blocking=True) for v in (last, anchor, moved))
+        last, anchor, moved = (
+            v.to(x.device, non_blocking=x.is_cuda) for v in (last, anchor, moved)
+        )
         steps = torch.arange(x.shape[1], device=x.device, dtype=torch.float32)
         pull = torch.where(
             steps < moved, steps / moved, (last - steps) / (last - moved).clamp(min=1)
@@ -161,7 +163,7 @@ def _resample_rows(out: Tensor, x: Tensor, picked: Tensor, resampler: Resample, 
         return torch.where(
             rows, inputs.resized(resampler._convolve(x, dim), out.shape[dim], dim), out
         )
-    rows = picked.nonzero().flatten().to(x.device, non_blocking=True)
+    rows = picked.nonzero().flatten().to(x.device, non_blocking=x.is_cuda)
     if len(rows) == 0:
         return out
     changed = resampler._convolve(x.index_select(0, rows), dim)
@@ -181,6 +183,6 @@ def _spans(number: int, widest: Tensor, sizes: Tensor, x: Tensor, dim: int) -> T
     """Batch × steps of `dim`, true inside `number` random spans that end within each row's size."""
     widths = _up_to(widest, number)
     starts = _up_to(sizes - widths, number)
-    bounds = torch.stack([starts, starts + widths])[..., None].to(x.device, non_blocking=True)
+    bounds = torch.stack([starts, starts + widths])[..., None].to(x.device, non_blocking=x.is_cuda)
     steps = torch.arange(x.shape[dim], device=x.device)
     return ((steps >= bounds[0]) & (steps < bounds[1])).any(1)

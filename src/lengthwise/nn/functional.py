@@ -171,7 +171,7 @@ def pad_edges(
         clear_(out, counts + left, dim)
     if mode == "constant" or x.shape[dim] == 0 or left + right == 0:
         return out
-    ends = counts.to(x.device, non_blocking=True)[:, None]
+    ends = counts.to(x.device, non_blocking=x.is_cuda)[:, None]
     steps = torch.arange(-left, right, device=x.device)
     steps = steps + ends * (steps >= 0)
     if mode == "symmetric":
@@ -191,7 +191,7 @@ def clear_(x: Tensor, counts: Tensor, dim: int, value: float = 0) -> Tensor:
     if first >= width:
         return x
     steps = torch.arange(first, width, device=x.device)
-    padding = steps >= counts.to(x.device, non_blocking=True)[:, None]
+    padding = steps >= counts.to(x.device, non_blocking=x.is_cuda)[:, None]
     tail = x.narrow(dim, first, width - first) if first else x
     tail.masked_fill_(spread(padding, x, dim), value)
     return x
@@ -200,7 +200,7 @@ def clear_(x: Tensor, counts: Tensor, dim: int, value: float = 0) -> Tensor:
 def reverse(x: Tensor, counts: Tensor, dim: int = 1) -> Tensor:
     """Reverse the first `counts` steps of each utterance; the padding stays where it is."""
     steps = torch.arange(x.shape[dim], device=x.device)
-    ends = counts.to(x.device, non_blocking=True)[:, None]
+    ends = counts.to(x.device, non_blocking=x.is_cuda)[:, None]
     return x.gather(dim, spread(torch.where(steps < ends, ends - 1 - steps, steps), x, dim))
 
 

@@ -71,7 +71,7 @@ class Extent:
 
     def steps(self, axis: int, like: Tensor) -> tuple[Tensor, Tensor]:
         """The step numbers of an axis (a row) and the counts (a column), on the device."""
-        counts = self.counts[axis].to(like.device, non_blocking=True)
+        counts = self.counts[axis].to(like.device, non_blocking=like.is_cuda)
         size = self.sizes[axis] if axis in self.sizes else like.shape[axis]
         return torch.arange(size, device=like.device), counts[:, None]
 
