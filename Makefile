@@ -15,6 +15,9 @@ test: $(VENV)/.dev
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "There is no CUDA device.")'
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 tests/gpu
+	$(BIN)/python benchmarks/loader.py --workloads short-wav flac --workers 2 --repeats 1
+	$(BIN)/python benchmarks/sealing.py --device cuda
+	$(BIN)/python benchmarks/tracking.py --device cuda
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

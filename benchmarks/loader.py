@@ -13,7 +13,6 @@ processes together, which a busy machine disturbs far less than the clock.
 import argparse
 import csv
 import gc
-import importlib.util
 import logging
 import multiprocessing
 import os
@@ -270,8 +269,7 @@ def main() -> None:
     multiprocessing.set_start_method("fork")
     titles = ("lengthwise", "SpeechBrain", "Lhotse", "bare loop", "/ best peer", "/ bare loop")
     print(f"{'audio s per s':<14}{'workers':>7}" + "".join(f"{title:>12}" for title in titles))
-    decoder = "PyAV" if importlib.util.find_spec("av") else "soundfile, as PyAV is not installed"
-    notes = [f"lengthwise decoded FLAC with {decoder}."]
+    notes = []
     for name in arguments.workloads:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["LENGTHWISE_CACHE"] = f"{folder}/index"

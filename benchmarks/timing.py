@@ -3,6 +3,8 @@
 import statistics
 import time
 
+import torch
+
 
 def median_seconds(contenders, repeats):
     """For a dictionary of functions, each one's median time after one call to warm up."""
@@ -11,5 +13,7 @@ def median_seconds(contenders, repeats):
         for name in list(contenders)[:: 1 if turn % 2 else -1]:
             start = time.perf_counter()
             contenders[name]()
+            if torch.cuda.is_initialized():
+                torch.cuda.synchronize()
             seconds[name].append(time.perf_counter() - start)
     return {name: statistics.median(values[1:]) for name, values in seconds.items()}

@@ -1,5 +1,6 @@
 """How long a length map takes to find, and what tracking adds to a training step."""
 
+import argparse
 import time
 import warnings
 
@@ -66,13 +67,14 @@ def flat(chain):
     ]
 
 
-def training_step_ratios():
-    model = CTCModel(VOCABULARY, sample_rate=RATE)
+def training_step_ratios(device):
+    model = CTCModel(VOCABULARY, sample_rate=RATE).to(device)
     examples = [
         {"wav": torch.randn(count), "tokens": torch.randint(1, VOCABULARY, (10,))}
         for count in range(12_700, 11_200, -200)
     ]
-    batch, optimizer = lw.PaddedBatch(examples), torch.optim.AdamW(model.parameters(), 1e-5)
+    batch = lw.PaddedBatch(examples).to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
 
     def step(encoder):
         torch.manual_seed(0)
@@ -94,12 +96,15 @@ def training_step_ratios():
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    device = parser.parse_args().device
     warnings.simplefilter("ignore")
     for name, module in front_ends().items():
         start = time.perf_counter()
-        found = lw.length_map(module, torch.randn(16, 16000))
+        found = lw.length_map(module.to(device), torch.randn(16, 16000, device=device))
         print(f"{name:28} {time.perf_counter() - start:5.2f} s   {found}")
-    training_step_ratios()
+    training_step_ratios(device)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Files that appear whole or not at all."""
 
 import contextlib
+import glob
 import os
 import uuid
 from collections.abc import Iterator
@@ -22,4 +23,10 @@ def replacing(path: Path, *, is_locked: bool = False) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
+        partial.unlink(missing_ok=True)
+
+
+def clear_partial(path: Path) -> None:
+    """Remove what killed processes left of `replacing(path)`."""
+    for partial in path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 32}"):
         partial.unlink(missing_ok=True)

@@ -106,3 +106,15 @@ def test_fairseqs_layout_is_written_by_its_string_ids_and_without_fillers(tmp_pa
     written = predict(tmp_path, lambda batch: batch["utt_id"], data)["predict.jsonl"]
     assert written == [{"id": name, "hypothesis": name} for name in "ab"]
     assert list(Fields().read(next(iter(data))).ids) == ["b", "a"]
+
+
+def test_nan_is_written_as_null_with_a_warning(tmp_path):
+    def scores(batch):
+        return {"score": torch.tensor([torch.nan, 1.5]), "more": [{"x": [-np.inf]}, "NaN"]}
+
+    with pytest.warns(UserWarning, match="for 'a' holds NaN"):
+        written = predict(tmp_path, scores, loader(["a", "b"]))["predict.jsonl"]
+    assert written == [
+        {"id": "a", "score": None, "more": {"x": [None]}},
+        {"id": "b", "score": 1.5, "more": "NaN"},
+    ]

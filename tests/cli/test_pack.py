@@ -32,3 +32,12 @@ def test_wrong_calls_exit_with_two(tmp_path, capsys):
     assert main(["pack", manifest, "memory://shards"]) == 2
     assert main(["pack", manifest, str(tmp_path / "out"), "--shard-seconds", "0"]) == 2
     assert "local folder" in capsys.readouterr().err
+
+
+def test_control_codes_in_a_path_never_reach_the_terminal(tmp_path, capsys):
+    manifest, _ = write_corpus(tmp_path, 1)
+    manifest.write_text("id,wav,duration\na,utt000.wav,0.7\nb,\x1b[2J.wav,0.5")
+    call = ["pack", str(manifest), str(tmp_path / "out")]
+    assert (main(call), main([*call, "--on-error", "skip", "--max-skipped", "0.5"])) == (2, 0)
+    said = capsys.readouterr().err
+    assert "\x1b" not in said and said.count("\\x1b[2J.wav") == 2

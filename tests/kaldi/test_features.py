@@ -1,6 +1,7 @@
 """A data directory with feats.scp as a corpus, and the command that writes one."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -242,6 +243,26 @@ def test_a_leaky_front_end_is_written_as_alone_and_trains(recordings, tmp_path, 
     ]:
         assert main([*recordings, *options]) == 2
         assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("more", "message"), [("a b,u0.wav", "line 2.*no spaces"), ("u3,u0.wav", "'u3'.*comes twice")]
+)
+def test_unusable_ids_are_refused_before_any_audio_is_read(
+    recordings, tmp_path, capsys, more, message
+):
+    (tmp_path / "more.csv").write_text(f"ID,wav,duration\n{more},0.5")
+    (tmp_path / "all.csv").write_text("ID,wav,duration\nu3,gone.wav,9")
+    assert main([*recordings, "--data.predict=[all.csv, more.csv]"]) == 2
+    assert re.search(f"more.csv.*{message}", capsys.readouterr().err)
+
+
+def test_what_a_killed_run_left_is_cleared(recordings, tmp_path):
+    (tmp_path / "out").mkdir()
+    for name in (f".feats.ark.{'3f' * 16}", f".feats.scp.{'a0' * 16}", ".feats.ark.mine"):
+        (tmp_path / "out" / name).write_bytes(b"half")
+    assert main(recordings) == 0
+    assert [path.name for path in (tmp_path / "out").glob(".*")] == [".feats.ark.mine"]
 
 
 def test_a_pooled_output_is_written_as_vectors(recordings, tmp_path):

@@ -1,12 +1,15 @@
 """Writing predictions by id."""
 
 import hashlib
+import io
 import json
 import os
+import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 from urllib.parse import quote
 
 import lightning as L
@@ -18,6 +21,8 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from lengthwise.auditing.steps.batches import is_filler
+from lengthwise.data.io.remote import DEFAULT_STORAGE, is_url
+from lengthwise.data.io.retries import outages_reported
 from lengthwise.errors import ConfigError, CorpusError
 from lengthwise.padded import PaddedData
 from lengthwise.writing import replacing
@@ -38,14 +43,15 @@ class PredictionWriter(L.Callback):
       utterance, unpadded, and the line holds its path.
     - A `PaddedData` called "wav" becomes a 32-bit float WAV file. By itself, one of shape (batch,
       samples) is called so.
+    - JSON has no NaN or infinity, so in a line they become null, with a warning.
 
     Args:
-        output_dir: A local folder; by default the trainer's log folder. Files of the same names
-            are replaced.
+        output_dir: A folder or an fsspec URL; by default the trainer's log folder. Files of the
+            same names are replaced.
         sample_rate: Of audio; by default the data module's.
 
     Attributes:
-        paths: The `.jsonl` files of the last run.
+        paths: The `.jsonl` files of the last run: a `Path` each, or a URL.
     """
 
     def __init__(
@@ -53,14 +59,16 @@ class PredictionWriter(L.Callback):
     ) -> None:
         self.output_dir = output_dir
         self.sample_rate = sample_rate
-        self.paths: list[Path] = []
+        self.paths: list[Any] = []
         self._lines: dict[str, dict[str, str]] = defaultdict(dict)
 
     def on_predict_start(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         # log_dir is broadcast, so every rank has to ask for it.
-        self._folder = Path(self.output_dir or trainer.log_dir or ".").expanduser()
-        self._folder.mkdir(parents=True, exist_ok=True)
+        self._folder = os.fspath(self.output_dir or trainer.log_dir or ".")
+        if not is_url(self._folder):
+            self._place("").mkdir(parents=True, exist_ok=True)
         self._lines.clear()
+        self._has_warned = False
 
     def on_predict_batch_end(
         self,
@@ -84,7 +92,7 @@ class PredictionWriter(L.Callback):
                     "apart. Make the ids unique, or give each corpus a name of its own."
                 )
             line = {key: self._stored(stem, key, name, rows[key][item], rate) for key in rows}
-            self._lines[stem][name] = json.dumps({"id": name, **line}, ensure_ascii=False)
+            self._lines[stem][name] = self._as_json({"id": name, **line})
 
     def on_predict_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
         ranks: list[Any] = [dict(self._lines)] * trainer.world_size
@@ -92,19 +100,37 @@ class PredictionWriter(L.Callback):
             dist.all_gather_object(ranks, dict(self._lines))
         self._lines.clear()
         stems = sorted({stem for lines in ranks for stem in lines})
-        self.paths = [self._folder / f"{stem}.jsonl" for stem in stems]
+        self.paths = [self._place(f"{stem}.jsonl") for stem in stems]
         if not trainer.is_global_zero:
             return
         for stem, path in zip(stems, self.paths, strict=True):
             # torch's own DistributedSampler gives some utterances to two ranks.
             merged = {name: line for lines in ranks for name, line in lines.get(stem, {}).items()}
-            with replacing(path) as stream:
+            with _writing(path) as stream:
                 stream.writelines(f"{merged[name]}\n".encode() for name in sorted(merged))
             rank_zero_info(f"Wrote {len(merged)} predictions to {path}")
 
     on_test_start = on_predict_start
     on_test_batch_end = on_predict_batch_end
     on_test_end = on_predict_end
+
+    def _place(self, relative: str) -> Any:
+        if is_url(self._folder):
+            return f"{self._folder.rstrip('/')}/{relative}"
+        return Path(self._folder).expanduser() / relative
+
+    def _as_json(self, line: dict[str, Any]) -> str:
+        with suppress(ValueError):
+            return json.dumps(line, ensure_ascii=False, allow_nan=False)
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"PredictionWriter: The prediction for {line['id']!r} holds NaN or infinity, which "
+                "JSON lacks. It and any others are written as null.",
+                stacklevel=2,
+            )
+        finite = json.loads(json.dumps(line), parse_constant=lambda _: None)
+        return json.dumps(finite, ensure_ascii=False)
 
     def _stored(self, stem: str, key: str, name: str, value: Any, rate: int | None) -> Any:
         """The value itself if it belongs in the line; otherwise the path of its new file."""
@@ -120,13 +146,25 @@ class PredictionWriter(L.Callback):
             raise ConfigError("To write audio, give PredictionWriter its sample_rate.")
         suffix = "wav" if key == "wav" else "npy"
         relative = f"{stem}/{_file_name(key)}/{_file_name(name)}.{suffix}"
-        (self._folder / relative).parent.mkdir(parents=True, exist_ok=True)
-        with replacing(self._folder / relative) as stream:
+        with _writing(self._place(relative)) as stream:
             if key == "wav":
                 soundfile.write(stream, array.astype(np.float32), rate, "FLOAT", format="WAV")
             else:
                 np.save(stream, array)
         return relative
+
+
+@contextmanager
+def _writing(place: Path | str) -> Iterator[BinaryIO]:
+    """A file or a URL that appears whole or not at all."""
+    if isinstance(place, str):
+        yield (content := io.BytesIO())
+        with outages_reported():
+            DEFAULT_STORAGE.put(place, content.getvalue())
+    else:
+        place.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(place) as stream:
+            yield stream
 
 
 def _named(outputs: Any) -> dict[str, Any]:

@@ -21,7 +21,8 @@ from lengthwise.data.features import FeatureReader
 from lengthwise.data.features.export import FeatureDirectory, Utterance
 from lengthwise.data.readers.names import SPEAKER
 from lengthwise.datamodule import SpeechDataModule
-from lengthwise.errors import ConfigError, LengthwiseError
+from lengthwise.errors import ConfigError, CorpusError, LengthwiseError
+from lengthwise.kaldi.tables import checked_token
 from lengthwise.nn import KaldiFbank
 from lengthwise.padded import PaddedData
 from lengthwise.tracking import Chain
@@ -39,6 +40,7 @@ def run(argv: list[str]) -> int:
     directory = FeatureDirectory(Path(arguments.output_dir), arguments.overwrite)
     module, data = _model(rest) if _names_a_model(rest) else _front_end(rest)
     chain = Chain(_submodule(module, arguments.module)).eval().to(arguments.device)
+    _require_keys(data)
     data.prepare_data()
     data.setup("predict")
     if not isinstance(loaders := data.predict_dataloader(), dict):
@@ -117,6 +119,20 @@ def _submodule(module: nn.Module, name: str) -> nn.Module:
     except AttributeError:
         names = [found for found, _ in module.named_modules() if found and found.count(".") < 2]
         raise ConfigError(f"There is no submodule {name!r}; try {', '.join(names)}.") from None
+
+
+def _require_keys(data: SpeechDataModule) -> None:
+    """Before any work: an id that Kaldi cannot take would end the run when its turn came."""
+    seen: set[str] = set()
+    for corpus in data.corpora("predict").values():
+        for row, name in enumerate(corpus.values("id")):
+            try:
+                checked_token(name)
+                if name in seen:
+                    raise ConfigError("The id comes twice, but Kaldi's keys are unique.")
+            except ConfigError as error:
+                raise CorpusError(f"{corpus.take([row]).where(0)}: {error} Rename it.") from None
+            seen.add(name)
 
 
 def _inputs(batch: Any) -> PaddedData:

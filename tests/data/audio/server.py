@@ -7,7 +7,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
-class _Handler(BaseHTTPRequestHandler):
+class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
@@ -54,9 +54,9 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def serving(folder, fault=lambda path, count: None):
+def serving(folder, fault=lambda path, count: None, handler=Handler):
     """`fault` gives for each request None, a status, "hang up", "stall", "cut" or "no ranges"."""
-    server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+    server = ThreadingHTTPServer(("127.0.0.1", 0), handler)
     server.folder, server.fault, server.lock = folder, fault, threading.Lock()
     server.count, server.served = 0, []
     server.url = f"http://127.0.0.1:{server.server_port}"

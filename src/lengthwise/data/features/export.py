@@ -12,6 +12,7 @@ from lengthwise.errors import ConfigError, CorpusError
 from lengthwise.kaldi import write_ark
 from lengthwise.kaldi.arrays import Array
 from lengthwise.kaldi.files import writing
+from lengthwise.writing import clear_partial
 
 _TABLES = ("feats.ark", "feats.scp", "utt2num_frames", "frame_shift", "cmvn.ark", "cmvn.scp")
 _LABELS = ("text", "utt2spk", "spk2utt")
@@ -49,6 +50,8 @@ class FeatureDirectory:
     def write(self, utterances: Iterable[Utterance], shift: float | None, compress: bool) -> None:
         """Write everything. If an utterance fails, the folder stays as it was."""
         folder = self._folder
+        for name in self._names:
+            clear_partial((folder / name).resolve())
         noted = self._noted(utterances)
         write_ark(folder / "feats.ark", noted, scp=folder / "feats.scp", compress=compress)
         for name in self._names[2:]:

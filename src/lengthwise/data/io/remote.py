@@ -1,4 +1,4 @@
-"""Reads from fsspec URLs that outlast dropped connections and fetch no more than was asked for."""
+"""Access to fsspec URLs that outlasts dropped connections and fetches only what was asked for."""
 
 import contextlib
 import os
@@ -138,6 +138,13 @@ class Storage:
             entries = retry(folder, lambda: system.ls(path, detail=True))
             found = {entry["name"]: entry for entry in entries}
         return {folder + name[len(path) :]: _description(info) for name, info in found.items()}
+
+    def put(self, url: str, content: bytes) -> None:
+        """Write a whole remote file."""
+        system, path = self.filesystem(url)
+        if not system.async_impl:  # Those are object stores, which have no folders to make.
+            system.makedirs(path.rpartition("/")[0], exist_ok=True)
+        retry(url, lambda: system.pipe_file(path, content))
 
     def fetch(self, url: str) -> bytes:
         """A whole remote file."""
