@@ -5,14 +5,15 @@
 The base is 30 files of 6 minutes. Beside it stand 30 files of an hour, and 300 of 6 minutes. The
 three take turns, each reading 300 random segments of 5 s in a turn, and the median CPU time
 counts. A file's first segment may scan it: that is timed apart. The files are hard links to one,
-which lengthwise cannot tell. Each format is measured in a new process, whose peak memory is shown.
+which lengthwise cannot tell. Each format is measured in a new process, whose peak memory is shown,
+with the part of it that importing torch and Lightning took.
 """
 
 import argparse
 import io
 import multiprocessing
 import os
-import resource
+import re
 import statistics
 import tempfile
 import time
@@ -56,10 +57,15 @@ def cpu_seconds(action: Callable[[], object]) -> float:
     return time.process_time() - started
 
 
-def measure(short: Path, long: Path, minutes: int, files: int) -> str:
-    import lengthwise as lw
+def peak_gigabytes() -> float:
+    """Linux's count for this process; `getrusage` would include its parent's."""
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e9
 
-    rng = np.random.default_rng(0)
+
+def measure(short: Path, long: Path, minutes: int, files: int) -> str:
+    from lengthwise import Corpus, SpeechDataModule
+
+    rng, imports = np.random.default_rng(0), peak_gigabytes()
 
     def epoch(original: Path, count: int, seconds: int, numbers: np.ndarray) -> Callable[[], int]:
         rows = []
@@ -71,7 +77,7 @@ def measure(short: Path, long: Path, minutes: int, files: int) -> str:
             start = int(rng.integers(5 * RATE, (seconds - SECONDS) * RATE))
             span = {"file": str(path), "start": start, "stop": start + SECONDS * RATE}
             rows.append({"id": str(row), "wav": span, "duration": SECONDS})
-        data = lw.SpeechDataModule(lw.Corpus.from_rows(rows), tokenizer="none", batch_size=20)
+        data = SpeechDataModule(Corpus.from_rows(rows), tokenizer="none", batch_size=20)
         loader = data.train_dataloader()
         return lambda: sum(map(len, loader))
 
@@ -81,7 +87,7 @@ def measure(short: Path, long: Path, minutes: int, files: int) -> str:
         "more": (short, 10 * files, 60 * minutes),
     }
     first = {
-        name: cpu_seconds(epoch(*case, np.arange(case[1]))) / case[1]
+        name: cpu_seconds(lambda case=case: epoch(*case, np.arange(case[1]))()) / case[1]
         for name, case in cases.items()
     }
     turns: dict[str, list[float]] = {name: [] for name in cases}
@@ -90,10 +96,9 @@ def measure(short: Path, long: Path, minutes: int, files: int) -> str:
             numbers = rng.integers(cases[name][1], size=SEGMENTS)
             turns[name].append(cpu_seconds(epoch(*cases[name], numbers)) / SEGMENTS)
     base, longer, more = (statistics.median(each) for each in turns.values())
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     return (
         f"{base * 1000:>9.2f} ms{longer / base:>12.2f}{more / base:>12.2f}"
-        f"{first['longer'] * 1000:>15.0f} ms{peak:>9.2f} GB"
+        f"{first['longer'] * 1000:>15.0f} ms{peak_gigabytes():>9.2f} GB{imports:>9.2f} GB"
     )
 
 
@@ -104,7 +109,9 @@ def main() -> None:
     parser.add_argument("--files", type=int, default=30)
     arguments = parser.parse_args()
     titles = ("a segment", "10 × longer", "10 × more")
-    print(f"{'':6}{''.join(f'{t:>12}' for t in titles)}{'first, longer':>18}{'memory':>12}")
+    print(
+        f"{'':6}{''.join(f'{t:>12}' for t in titles)}{'first, longer':>18}{'memory':>12}{'imports':>12}"
+    )
     for name in arguments.formats:
         with tempfile.TemporaryDirectory() as folder:
             os.environ.update(LENGTHWISE_CACHE=f"{folder}/cache", OMP_NUM_THREADS="1")

@@ -3,7 +3,7 @@
     python -m benchmarks.storage
 
 The servers are the tests': moto and a mock of the Hub, both on loopback. A first start includes
-reading the corpus; tars with no index and Parquet files have to be looked through for that.
+reading the corpus; tars with no index have to be looked through for that.
 """
 
 import os
@@ -13,14 +13,11 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 import lengthwise as lw
 from tests.data.audio.clouds import hub, s3
 from tests.data.audio.synthetic import write_corpus
 
-UTTERANCES, ROW_GROUP = 400, 25
+UTTERANCES = 400
 
 
 def write_layouts(folder: Path) -> Path:
@@ -28,11 +25,6 @@ def write_layouts(folder: Path) -> Path:
     served = folder / "served"
     lw.data.pack(lw.Corpus.read(manifest), served / "packed", shard_seconds=250)
     shutil.copytree(served / "packed", served / "tars", ignore=shutil.ignore_patterns("index*"))
-    files = sorted(manifest.parent.glob("*.wav"))
-    rows = [{"audio": {"bytes": path.read_bytes(), "path": path.name}} for path in files]
-    (served / "parquet").mkdir()
-    table = pa.Table.from_pylist(rows)
-    pq.write_table(table, served / "parquet" / "train.parquet", row_group_size=ROW_GROUP)
     return served
 
 
@@ -57,7 +49,7 @@ def main() -> None:
         served = write_layouts(Path(folder))
         for name, serve in (("s3", s3), ("hf", hub)):
             with serve(served) as server:
-                for layout in ("packed", "tars", "parquet"):
+                for layout in ("packed", "tars"):
                     size = sum(path.stat().st_size for path in (served / layout).iterdir())
                     (first, epoch, count), second = start(server, layout), start(server, layout)[0]
                     print(
