@@ -108,10 +108,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=int, default=6)
     parser.add_argument("--files", type=int, default=30)
     arguments = parser.parse_args()
-    titles = ("a segment", "10 × longer", "10 × more")
-    print(
-        f"{'':6}{''.join(f'{t:>12}' for t in titles)}{'first, longer':>18}{'memory':>12}{'imports':>12}"
-    )
+    print("         a segment 10 × longer   10 × more     first, longer      memory     imports")
     for name in arguments.formats:
         with tempfile.TemporaryDirectory() as folder:
             os.environ.update(LENGTHWISE_CACHE=f"{folder}/cache", OMP_NUM_THREADS="1")

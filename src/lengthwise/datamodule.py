@@ -182,6 +182,7 @@ class SpeechDataModule(LightningDataModule):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _SETTABLE and "_pipeline" in vars(self):
             self._pipeline.set_budget(name, value)
+            self.hparams.pop(name, None)
             if is_plain(value):
                 self.hparams[name] = value
         super().__setattr__(name, value)

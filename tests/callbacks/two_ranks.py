@@ -1,10 +1,12 @@
 """Two ranks with unequal batches under the checks. Writes what each saw into a folder."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
 import torch
+import torch._dynamo  # An optimizer imports it, which would take each rank seconds.
 import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader
@@ -12,6 +14,7 @@ from torch.utils.data import DataLoader
 from lengthwise.callbacks import LeakCheck, LengthCheck
 from lengthwise.errors import LengthError
 from tests.callbacks import foreign
+from tests.launching import free_port, torchrun_environment
 
 
 class Shared(nn.Module):
@@ -51,7 +54,8 @@ def collectives_in_sync_batch_norm():
     return foreign.found(report), dist.group.WORLD._get_sequence_number_for_group() - before
 
 
-def main(folder):
+def main(rank, port, folder):
+    os.environ.update(torchrun_environment(rank, 2, port))
     checks = [LengthCheck(every_n_steps=2), LeakCheck(every_n_steps=2)]
     seen = {"checked": fit(checks), "plain": fit([]), "found": foreign.found(checks[1])}
     if dist.get_rank() == 0:
@@ -65,4 +69,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    torch.multiprocessing.start_processes(main, (free_port(), sys.argv[1]), 2, start_method="fork")

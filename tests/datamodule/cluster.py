@@ -5,6 +5,7 @@ import os
 import shutil
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import lightning as L
 import torch
@@ -35,6 +36,17 @@ def write_nodes(folder):
         (folder / f"node{rank}" / "text.csv").write_text("\n".join(map(",".join, rows)))
 
 
+def warm_one_cache(folder):
+    """Both ranks read one copy. Rank 0 has it in its cache from before a file was damaged."""
+    shutil.copytree(folder / "node0", folder / "both")
+    with (
+        mock.patch.dict(os.environ, LENGTHWISE_CACHE=str(folder / "cache0")),
+        mock.patch("lengthwise.data.corpus.index.MIN_ROWS", 0),
+    ):
+        lw.SpeechDataModule(folder / "both" / "scanned.csv", on_error="skip").setup()
+    (folder / "both" / "train7.wav").write_bytes(b"not audio")
+
+
 class SetUpOnOneRank(L.Callback):
     def on_train_start(self, trainer, model):
         if trainer.is_global_zero:
@@ -58,6 +70,7 @@ def disagreements(folder, rank):
         return {
             **{stage: [batch["ids"] for batch in model.of(stage)] for stage in ("train", "val")},
             "skipped": [each.id for each in data.skipped],
+            "reasons": [each.reason for each in data.skipped],
             "tokens": data.tokenizer.encode("one two z"),
         }
 
@@ -66,6 +79,7 @@ def disagreements(folder, rank):
     return {
         "skip": fit("scanned", callbacks=[SaveEverywhere(folder / "nodes")], **skip),
         "resumed": fit("scanned", folder / "nodes" / "batch-0-0.ckpt", **skip),
+        "warm": fit("../both/scanned", **skip),
         "rare": fit("rare", on_error="skip"),
         "rare and sized": fit("rare", is_sized=True, on_error="skip"),
         "unreadable": fit("scanned"),

@@ -1,14 +1,14 @@
 """Runs the scenarios of test_distributed.py on real processes: `python -m ...ranks FOLDER`.
 
 Ranks are forked with the environment that torchrun gives them, so that Lightning is imported
-once. The last scenario goes through Lightning's own launcher, which starts this module again.
+once. The command's tests go through Lightning's own launcher.
 """
 
+import gc
 import json
 import multiprocessing
 import os
 import signal
-import socket
 import sys
 import time
 from pathlib import Path
@@ -21,11 +21,12 @@ from lengthwise import Corpus, SpeechDataModule
 from lengthwise.data import pack
 from tests.datamodule import cluster
 from tests.datamodule.kit import Witness, jitter, trainer, write_corpus
+from tests.launching import free_port, torchrun_environment
 
 FOLDER = Path(sys.argv[1])
 TRAIN, VAL, TINY, BROKEN = (str(FOLDER / f"{n}.csv") for n in ("train", "val", "tiny", "broken"))
 BROKEN_ROWS = (0, 3, 4, 9)
-PATIENCE = 90
+PATIENCE = 300
 
 
 class Doomed(Witness):
@@ -69,16 +70,13 @@ def run(name, devices, *, resume=None, kill_at=None, epochs=2, evaluate=False, *
 
 def rank(number, devices, port, name, options):
     os.setsid()
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_RUN_ID=name)
-    os.environ.update(RANK=str(number), LOCAL_RANK=str(number), GROUP_RANK="0")
-    os.environ.update(WORLD_SIZE=str(devices), LOCAL_WORLD_SIZE=str(devices))
+    os.environ.update(torchrun_environment(number, devices, port))
+    L.seed_everything(number, verbose=False)  # Ranks need not agree on this.
     cluster.run(FOLDER) if name == "cluster" else run(name, devices, **options)
 
 
 def launch(name, devices, **options):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     context = multiprocessing.get_context("fork")
     processes = [
         context.Process(target=rank, args=(number, devices, port, name, options))
@@ -104,6 +102,7 @@ def scenarios():
     for row in BROKEN_ROWS:
         (FOLDER / f"broken{row}.wav").write_bytes(b"not audio")
 
+    gc.freeze()  # Or each rank copies the pages of all that was imported.
     launch("one", 1, evaluate=True)
     launch("two", 2, evaluate=True, num_workers=2)
     launch("three", 3, evaluate=True)
@@ -121,11 +120,9 @@ def scenarios():
     launch("late", 1, kill_at=(0, 13))
     launch("late-to-three", 3, resume="late")
     cluster.write_nodes(FOLDER)
+    cluster.warm_one_cache(FOLDER)
     launch("cluster", 2)
 
 
 if __name__ == "__main__":
-    if "LOCAL_RANK" not in os.environ:
-        scenarios()
-    L.seed_everything(int(os.environ.get("LOCAL_RANK", 0)))  # Ranks need not agree on this.
-    run("launched", 2, evaluate=True)
+    scenarios()

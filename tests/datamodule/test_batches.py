@@ -280,7 +280,7 @@ def test_shared_memory_is_used_again(tmp_path):
 
 def test_spawned_workers(tmp_path):
     manifest = write_corpus(tmp_path, 8, seconds=(1, 2))
-    data = SpeechDataModule(manifest, batch_size=2, augment=[jitter], num_workers=1)
+    data = SpeechDataModule(manifest, batch_size=2, augment=[SpeedPerturb()], num_workers=1)
     forked, spawned = data.train_dataloader(), data.train_dataloader()
     spawned.multiprocessing_context = "spawn"
     torch.testing.assert_close(by_id(spawned), by_id(forked), atol=0, rtol=0)

@@ -55,9 +55,7 @@ def runs(tmp_path_factory):
     return Runs(folder)
 
 
-@pytest.mark.parametrize(
-    ("name", "world_size"), [("two", 2), ("three", 3), ("launched", 2), ("shards", 3)]
-)
+@pytest.mark.parametrize(("name", "world_size"), [("two", 2), ("three", 3), ("shards", 3)])
 def test_ranks_share_each_epoch_in_equal_steps(runs, name, world_size):
     length = runs.result(name)["estimated"] // 2
     assert runs.result(name)["global_step"] == 2 * length
@@ -73,7 +71,7 @@ def test_ranks_share_each_epoch_in_equal_steps(runs, name, world_size):
     assert first != second
 
 
-@pytest.mark.parametrize("name", ["two", "three", "launched"])
+@pytest.mark.parametrize("name", ["two", "three"])
 def test_evaluation_sees_each_utterance_once_and_logs_what_one_process_does(runs, name):
     assert runs.ids(name, "val", 0) == runs.ids(name, "test") == runs.ids(name, "predict") == VAL
     alone = runs.result("one")["logged"]
@@ -97,7 +95,7 @@ def test_augmentation_depends_on_neither_ranks_nor_workers(runs):
         }
 
     alone = sums("one")
-    assert alone == sums("two") == sums("three") == sums("launched")
+    assert alone == sums("two") == sums("three")
     assert all(alone[0, each] != alone[1, each] for each in TRAIN)
 
 
@@ -159,6 +157,11 @@ def test_ranks_leave_out_what_one_cannot_read_and_resume_alike(cluster):
     for whole, resumed in zip(cluster["skip"], cluster["resumed"], strict=True):
         assert whole["skipped"] == ["train7"]
         assert resumed["train"] == whole["train"][1:] != []
+
+
+def test_a_warm_cache_and_a_cold_one_come_to_the_same_rows(cluster):
+    assert seen(cluster["warm"], "train", "val") == seen(cluster["skip"], "train", "val")
+    assert "rank 0 has it, but rank 1" in cluster["warm"][0]["reasons"][0]
 
 
 def test_a_symbol_of_a_row_that_is_left_out_gives_no_rank_other_ids(cluster):

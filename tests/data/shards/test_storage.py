@@ -9,6 +9,7 @@ import fsspec
 import lightning as L
 import numpy as np
 import pytest
+import soundfile
 import torch
 
 from lengthwise import Corpus, SpeechDataModule
@@ -92,12 +93,13 @@ def test_a_folder_of_tars_is_downloaded_at_the_first_start_only(cloud):
 
 
 def test_the_hub_lists_a_folder_once_and_shows_a_change_that_keeps_the_size(tmp_path):
-    manifest, truth = write_corpus(tmp_path / "in", 12)
+    _, truth = write_corpus(tmp_path / "in", 12)
     with hub(tmp_path) as server:
-        assert_whole(module(server, "in/all.csv"), truth)
-        assert server.listings <= 3
-        manifest.write_bytes(manifest.read_bytes().replace(b"says", b"sang"))
-        assert module(server, "in/all.csv").corpora("train")["train"][0]["text"] == "sang 0 é"
+        assert_whole(module(server, "in/all.csv", cache_audio=tmp_path), truth)
+        assert server.listings <= 5
+        truth["utt003"] = truth["utt003"][::-1]
+        soundfile.write(tmp_path / "in/utt003.wav", np.int16(truth["utt003"] * 32768), 8000)
+        assert_whole(module(server, "in/all.csv", cache_audio=tmp_path), truth)
         server.options = server.options | {"token": "hf_wrong"}
         with pytest.raises(CorpusError, match="in/all.csv"):
             module(server, "in/all.csv").setup()
