@@ -5,6 +5,7 @@ once. The command's tests go through Lightning's own launcher.
 """
 
 import gc
+import importlib
 import json
 import multiprocessing
 import os
@@ -14,7 +15,6 @@ import time
 from pathlib import Path
 
 import lightning as L
-import torch._dynamo  # noqa: F401  # An optimizer imports it, which takes each rank seconds.
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lengthwise import Corpus, SpeechDataModule
@@ -102,6 +102,8 @@ def scenarios():
     for row in BROKEN_ROWS:
         (FOLDER / f"broken{row}.wav").write_bytes(b"not audio")
 
+    for name in ("torch._dynamo", "s3fs", "pandas"):  # Each rank would import them in passing.
+        importlib.import_module(name)
     gc.freeze()  # Or each rank copies the pages of all that was imported.
     launch("one", 1, evaluate=True)
     launch("two", 2, evaluate=True, num_workers=2)
