@@ -41,7 +41,8 @@ def scan_packets(blob: Blob, file: Any, stream: Any) -> Packets | None:
     """Decode the ends and count the rest. None if the stream is no plain run of AAC packets."""
     if stream.codec_context.name != "aac":
         return None
-    places, opening, last = array.array("q"), [], None
+    places, last = array.array("q"), None
+    opening: list[Any] = []
     for packet in file.demux(stream):
         if not packet.size:
             continue
@@ -60,6 +61,8 @@ def scan_packets(blob: Blob, file: Any, stream: Any) -> Packets | None:
         return None
     frame, ending = opening[-1], sum(each.samples for each in last.decode())
     delay = delayed_packets * frame.samples - sum(each.samples for each in opening)
+    if delay < 0 or ending > frame.samples:
+        return None
     count = (len(places) - 1) * frame.samples + ending - delay
     layout = frame.sample_rate, len(frame.layout.channels), frame.samples
     return Packets(*layout, delay, count, stream.codec_context.extradata or b"", places)

@@ -244,7 +244,7 @@ class _Packer:
             raise CorpusError(f"{path} is damaged ({error}). Remove the folder first.") from None
         names = table[shard].unique().to_pylist()
         is_whole = all((self._folder / name).exists() for name in names)
-        is_same = expected_digests is None or about.get("digest") in expected_digests
+        is_same = expected_digests is None or str(about.get("digest")) in expected_digests
         if not is_same or not is_whole:
             raise ConfigError(
                 f"{self._folder} holds a finished pack of other data, with other options, or with "
