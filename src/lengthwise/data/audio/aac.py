@@ -57,6 +57,7 @@ def scan_packets(blob: Blob, file: Any, stream: Any) -> Packets | None:
         else:
             last = packet
         places.append(packet.pos << _SIZE_BITS | packet.size)
+    # Where FFmpeg has skipped damaged bytes, or the container adds its own, the places are off.
     if last is None or blob.at(last.pos, last.size) != bytes(last):
         return None
     frame, ending = opening[-1], sum(each.samples for each in last.decode())
