@@ -37,7 +37,7 @@ from speechbrain.dataio.dataloader import make_dataloader
 from speechbrain.dataio.dataset import DynamicItemDataset
 from speechbrain.dataio.sampler import DynamicBatchSampler
 
-import lengthwise as lw
+from lengthwise import SpeechDataModule
 
 RATE = 16000
 BATCH_SECONDS = 200
@@ -113,7 +113,7 @@ def epoch_of(loader: Iterable, count: Callable) -> Epoch:
 
 
 def ours(manifest: Path, workers: int, cache: Path | None = None) -> Epoch:
-    data = lw.SpeechDataModule(
+    data = SpeechDataModule(
         train=str(manifest),
         sample_rate=RATE,
         batch_seconds=BATCH_SECONDS,
