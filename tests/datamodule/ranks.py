@@ -50,8 +50,8 @@ def run(name, devices, *, resume=None, kill_at=None, epochs=2, evaluate=False, *
     data = SpeechDataModule(**options, test=options["val"], predict=options["val"])
     model = (Doomed if kill_at else Witness)(FOLDER / name, kill_at)
     saver = ModelCheckpoint(FOLDER / name, "{epoch}-{step}", every_n_train_steps=1, save_top_k=-1)
-    flags = {"devices": devices, "max_epochs": epochs, "enable_checkpointing": True}
-    runner = trainer(FOLDER / name, **flags, callbacks=[saver])
+    flags = {"devices": devices, "max_epochs": epochs, "enable_checkpointing": bool(kill_at)}
+    runner = trainer(FOLDER / name, **flags, callbacks=[saver] if kill_at else [])
     steps = resume and {int(p.stem.split("=")[-1]): p for p in (FOLDER / resume).glob("*.ckpt")}
     runner.fit(model, data, ckpt_path=steps and steps[max(steps)])
     if evaluate:

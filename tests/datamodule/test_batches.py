@@ -1,5 +1,4 @@
 import copy
-import gc
 import pickle
 import warnings
 from pathlib import Path
@@ -274,7 +273,6 @@ def test_shared_memory_is_used_again(tmp_path):
     loader = SpeechDataModule(manifest, batch_size=1, num_workers=1).train_dataloader()
     for _ in range(3):
         next(iter(loader))
-        gc.collect()
     assert len({batch.wav.data.data_ptr() for batch in loader}) <= 8
 
 
