@@ -119,7 +119,7 @@ def test_a_batch_that_shows_the_compiled_repairs_wrong_is_refused():
     sealed(features((90, 70, 60)))
     fast, _ = compiled(sealed)
     fast(features((90, 70, 60)))
-    with pytest.raises(SealError, match="needs other repairs"), pytest.warns(UserWarning):
+    with pytest.raises(SealError, match="needs other repairs"):
         fast(features((90, 70, 8)))
 
 

@@ -3,7 +3,10 @@
 import dataclasses
 import operator
 from collections import Counter
+from itertools import chain
 from typing import Any
+
+from torch import nn
 
 from lengthwise.probing.hooks import hook_numbers
 from lengthwise.probing.nested import is_column, leaves
@@ -14,6 +17,8 @@ from lengthwise.probing.state import own_generators
 _IDLE_CHANGES = 2
 _PLAIN = (int, float, bool, str, type(None))
 _HOOKS = (0, "hooks")
+# No setting of these moves a frame, and they are most of a model's modules.
+_POINTWISE = nn.Linear, nn.Dropout, nn.ReLU, nn.GELU, nn.SiLU
 
 
 class Settings:
@@ -32,7 +37,9 @@ class Settings:
         self._read()
 
     def _read(self) -> None:
-        self._modules = modules = modules_within(self._stage)
+        self._modules = modules_within(self._stage)
+        idle = (nn.Linear,) if self._has_containers else _POINTWISE
+        modules = [each for each in self._modules if type(each) not in idle]
         attributes = [each for module in modules for each in [*vars(module).items()]]
         configs = {id(value): value for name, value in attributes if _is_config(name, value)}
         self._places = [
@@ -53,7 +60,7 @@ class Settings:
         self.has_state = bool(self._idle.keys() - {_HOOKS} or own_generators(modules))
 
     def _present_structure(self) -> list[Any]:
-        return [child for table in self._children if table for child in table.values()]
+        return [*chain.from_iterable(map(dict.values, filter(None, self._children)))]
 
     def _present_hooks(self) -> list[int]:
         is_watched = self._has_hooks and self._idle[_HOOKS] < _IDLE_CHANGES
@@ -104,7 +111,7 @@ def _is_table(value: Any) -> bool:
 
 
 def _is_setting(name: str, value: Any) -> bool:
-    if name in ("training", "_compiled_call_impl", "_is_full_backward_hook"):
+    if name in ("training", "_compiled_call_impl", "_is_full_backward_hook", "_is_hf_initialized"):
         return False
     if type(value) is list:  # of sizes, and not a log or a vocabulary
         return bool(value) and all(type(each) is int for each in value)

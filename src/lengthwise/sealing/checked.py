@@ -146,7 +146,8 @@ class CheckedProgram:
         program = self.program
         if program.convention.kind != "padded":
             for output, each in zip(program.outputs, sequences(padded), strict=False):
-                output.check_minimum(each.host_counts.numpy(), padded.ids)
+                if min(each._counts.tolist()) < output.min_length:
+                    output.check_minimum(each.host_counts.numpy(), padded.ids)
         program.require_meaning()
         rungs = program.rungs
         if (ladder := self.ladder) and (periodic is not None or mode not in self._modes):

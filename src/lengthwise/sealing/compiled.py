@@ -22,7 +22,6 @@ from lengthwise.probing.arguments import method_of, sequences
 from lengthwise.probing.conventions import describe
 from lengthwise.probing.guards import add_guard
 from lengthwise.probing.hooks import others_hooks
-from lengthwise.probing.observers import with_autograd
 from lengthwise.probing.settings import Settings
 from lengthwise.probing.threads import inside_seal, serving
 from lengthwise.sealing.attempts import Attempts
@@ -108,7 +107,9 @@ def _traced(sealed: Any, weights: list[Any], call: Any) -> Any:
     graph = _Graph(sealed, checked, known.layout(padded), *pytree.tree_flatten(call))
     add_guard(graph.is_current, "the sealed module's settings, modes, hooks and repairs")
     tensors = [each.detach() for each in leaves if isinstance(each, Tensor)]
-    counts = _check(graph.number, padded.host_counts, tensors, len(sequences(padded)))
+    counts = torch.ops.lengthwise.check(
+        graph.number, padded.host_counts, tensors, len(sequences(padded))
+    )
     places = [(table, name, table[name]) for table, name in known.places]
     try:
         for (table, name, _), weight in zip(places, weights, strict=True):
@@ -169,6 +170,8 @@ class _Graph:
         return known.by_layout.get(self.layout) is self.checked and self._present() == self._state
 
     def follow_in_graph(self, found: StageMap, given: PaddedData, size: int) -> Tensor:
+        if found.is_sure:
+            return found.exact_formula()(given.host_counts).clamp(min=0)
         self._followers.append(follower := _Follower(found))
         return follow_compiled(given.host_counts, given.width, size, new_handle(follower))
 
@@ -176,18 +179,22 @@ class _Graph:
         """Make the checks that are due before a pass. Returns the counts of each sequence."""
         given = iter(tensors)
         leaves = [next(given) if each is Tensor else each for each in self.leaves]
-        with serving(self.sealed.original), inside_seal():
-            padded = self.sealed._input(*_restored(pytree.tree_unflatten(leaves, self.spec)))
-            checked, _ = self.sealed._prepared(padded, self.sealed._periodic())
-        counts = torch.stack([each.host_counts for each in sequences(padded)])
-        is_short = bool((counts.clamp(min=1).amin(1) < torch.tensor(self.least)).any())
-        if checked is not self.checked or self._present() != self._state or is_short:
+        sealed, checked, (rungs, mode, _) = self.sealed, self.checked, self._state
+        # The guard has just looked at the settings, the modes and the hooks.
+        with serving(sealed.original), inside_seal():
+            padded = sealed._input(*_restored(self.spec.unflatten(leaves)))
+            checked.prepare(padded, mode, sealed._periodic())
+        counts = [each._counts.tolist() for each in sequences(padded)]
+        is_short = any(
+            max(min(own), 1) < least for own, least in zip(counts, self.least, strict=True)
+        )
+        if checked.program.rungs is not rungs or is_short:
             raise SealError(
-                f"This batch, with counts from {int(counts.min())} to {int(counts.max())}, needs "
+                f"This batch, with counts from {min(counts[0])} to {max(counts[0])}, needs "
                 f"other repairs in {checked.program.title('')} than those that were compiled. "
                 "Run such a batch once before compiling, or do not compile this module."
             )
-        return counts
+        return torch.tensor(counts, device="cpu")
 
 
 @dataclass(eq=False)
@@ -198,12 +205,17 @@ class _Follower:
         return torch.from_numpy(self.found.follow(counts.numpy(), width, size, ids))
 
 
-@torch.library.custom_op("lengthwise::check", mutates_args=())
 def _check(graph: int, rows: Tensor, tensors: list[Tensor], number: int) -> Tensor:
-    with with_autograd():
-        return _graphs[graph].check(tensors)
+    return _graphs[graph].check(tensors)
 
 
-@_check.register_fake
+# Not `custom_op`, whose wrappers cost as much as the checks.
+torch.library.define(
+    "lengthwise::check", "(int graph, Tensor rows, Tensor[] tensors, int number) -> Tensor"
+)
+torch.library.impl("lengthwise::check", "default", _check)
+
+
+@torch.library.register_fake("lengthwise::check")
 def _(graph: int, rows: Tensor, tensors: list[Tensor], number: int) -> Tensor:
     return rows.new_empty(number, rows.shape[0])

@@ -236,7 +236,7 @@ class Program:
 
 
 def _occasion(padded: PaddedData, mode: Mode) -> Hashable:
-    given = [(each.host_counts.tolist(), each.width) for each in sequences(padded)]
+    given = [(each._counts.tolist(), each.width) for each in sequences(padded)]
     sizes = [(len(counts), width.bit_length(), min(counts) < width) for counts, width in given]
     return mode, torch.is_grad_enabled(), autocast_type(padded.data.device), *sizes
 

@@ -116,27 +116,23 @@ class _Counts:
 
         A case is an exception to the length formula, a side of a branch, or a way to round wrongly.
         """
-        counts = np.append(np.sort(padded.host_counts.numpy()), padded.width)
-        counts = counts[counts >= min(self._plan.output.min_length, padded.width)]
+        least = min(self._plan.output.min_length, width := padded.width)
+        listed = [count for count in (*sorted(padded._counts.tolist()), width) if count >= least]
+        counts = np.array(listed)
         kinds: dict[Hashable, int] = {n: n for n in self._plan.output.off_formula(counts)}
         for branch in self._plan.branches:
             *taken, in_batch = branch(counts).tolist()
-            kinds.update(
-                zip([(branch, in_batch, side) for side in taken], counts.tolist(), strict=False)
-            )
+            kinds.update(zip([(branch, in_batch, side) for side in taken], listed, strict=False))
         # The model may round its relative lengths down, up or to the nearest count.
-        relative = (counts / padded.width).astype(np.float32)
         for formula in self._plan.formulas if self._plan.convention.kind == "relative" else ():
-            true = formula(counts)
+            true, relative = formula(counts), (counts / width).astype(np.float32)
             scaled = relative * np.float32(true[-1])
             errors = np.sign([way(scaled) - true for way in (np.floor, np.rint, np.ceil)]).T
-            kinds.update(
-                {(formula, *e): n for e, n in zip(errors.tolist(), counts.tolist(), strict=True)}
-            )
+            kinds.update({(formula, *e): n for e, n in zip(errors.tolist(), listed, strict=True)})
         return kinds
 
     def samples(self, padded: PaddedData, is_new: bool) -> list[PaddedData]:
-        width, real = padded.width, [count for count in padded.host_counts.tolist() if count]
+        width, real = padded.width, [count for count in padded._counts.tolist() if count]
         if not real or real == [width]:
             return []
         counts = {count for kind, count in self._kinds(padded).items() if kind not in self._seen}

@@ -92,7 +92,7 @@ class StageMap:
         """The output counts of a batch that the module has just turned from `width` to `size`."""
         self.require_map()
         # A stage that knows the lengths may cut its output to the longest utterance.
-        may_cut = self._prober.convention.kind != "tensor" and counts.max() < width
+        may_cut = self._prober.convention.kind != "tensor" and max(counts.tolist()) < width
         if may_cut and self._apply(counts, ids).max() == size:
             width = int(counts.max())
         if width:
@@ -122,6 +122,11 @@ class StageMap:
         if self._rule is None:
             raise LengthError(f"{self.name} cannot be exported: no formula gives its counts.")
         return self._rule.formula
+
+    @property
+    def is_sure(self) -> bool:
+        """Whether the formula holds for every count, with no need to ask the module."""
+        return bool(self._rule and not (self._rule.hand_computed or self._exceptions))
 
     def doubts(self, counts: Counts) -> Counts:
         """Those of these counts for which only the module can say that the formula holds."""
@@ -155,7 +160,7 @@ class StageMap:
                 raise self._no_map(not_determined(length, answer, size))
 
     def _apply(self, counts: Counts, ids: Sequence[str] | None) -> Counts:
-        if counts.min(initial=self.min_length) < self.min_length:
+        if min(counts.tolist(), default=self.min_length) < self.min_length:
             self.check_minimum(counts, ids)
             mapped = np.zeros_like(counts)
             mapped[counts > 0] = self._apply(counts[counts > 0], None)
