@@ -156,10 +156,8 @@ def _entries(module: nn.Module) -> list[str]:
     given = {n for c in classes if _FRAMEWORKS.match(c.__module__) for n in vars(c)} - {"generate"}
     functions = {n: f for c in classes[::-1] for n, f in vars(c).items() if inspect.isfunction(f)}
     codes = {n: inspect.unwrap(f).__code__ for n, f in functions.items() if n not in given}
-    uses, reaching = (
-        {name: _names_in(code, (*code.co_varnames, "")[0]) for name, code in codes.items()},
-        {"forward", *module._modules},
-    )
+    uses = {name: _names_in(code, (*code.co_varnames, "")[0]) for name, code in codes.items()}
+    reaching = {"forward", *module._modules}
     while more := {name for name in uses.keys() - reaching if uses[name] & reaching}:
         reaching |= more
     return ["forward"] + [

@@ -72,6 +72,15 @@ def test_resampled_audio_keeps_sixteen_bits_of_its_peak(tmp_path, store, peak):
     np.testing.assert_allclose(cached, plain.read(source), rtol=0, atol=peak * 2e-5)
 
 
+def test_opus_that_the_first_release_cached_is_decoded_again(tmp_path, store, sources, monkeypatch):
+    soundfile.write(tmp_path / "a.opus", voice(9000), 8000, "OPUS", format="OGG")
+    sources.append(Source(str(tmp_path / "a.opus")))
+    with monkeypatch.context() as before:
+        before.setattr("lengthwise.data.audio.states._OGG", ())
+        assert store.build(sources) == 11
+    assert [store.build(sources) for _ in range(2)] == [1, 0]
+
+
 def test_a_changed_file_is_never_served_stale(store, sources):
     store.build(sources)
     soundfile.write(sources[3].path, voice(4003, 99), 8000)

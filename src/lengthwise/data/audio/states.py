@@ -16,6 +16,7 @@ from lengthwise.data.io.stamps import file_stamp
 _TWO_INTEGERS = struct.Struct("<qq")
 # A folder is listed once this many of its files are asked about together.
 _LISTED_FROM = 4
+_OGG = (".opus", ".ogg", ".oga")
 
 # By the hash of the storage and the URL, which takes a fraction of their memory.
 _remote_states: dict[int, int] = {}
@@ -31,7 +32,12 @@ def states_of(sources: Sequence[Source]) -> list[int]:
     """The state of each source; 0 if it cannot be cached. A URL is asked about once."""
     urls = {(s.storage, s.path) for s in sources if _is_remote(s)}
     _ask([url for url in urls if hash(url) not in _remote_states])
-    return [_state(source) for source in sources]
+    return [_reread(source, _state(source)) for source in sources]
+
+
+def _reread(source: Source, state: int) -> int:
+    """The first release read some Opus late, so what it cached of Ogg files must not match."""
+    return digest(f"Ogg {state}")[0] if state and source.path.lower().endswith(_OGG) else state
 
 
 def forget_remote_states() -> None:
