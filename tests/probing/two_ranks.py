@@ -77,10 +77,10 @@ def sharded(shard, rank):
 def in_place_under_ddp(rank):
     """How far the gradients are from the ranks' mean of those that utterances give alone."""
     torch.manual_seed(0)
-    plain = nn.Sequential(zoo.conv(3, padding=1), zoo.flip(), zoo.conv(3, 2, 1))
+    plain = nn.Sequential(zoo.flip(), zoo.conv(3, padding=1), zoo.conv(3, 2, 1))
     model = nn.parallel.DistributedDataParallel(lw.seal_(copy.deepcopy(plain)))
     batches = [zoo.batch([40 + 9 * each, 17]) for each in (0, 1)]
-    model(batches[rank]).sum().backward()
+    model(batches[rank]).sum().backward()  # the padding of its result is zero
     (sum(each.sum() for padded in batches for each in alone(plain, padded)) / 2).backward()
     pairs = zip(model.parameters(), plain.parameters(), strict=True)
     return max(float((a.grad - b.grad).abs().max()) for a, b in pairs)

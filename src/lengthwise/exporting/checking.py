@@ -16,6 +16,7 @@ from lengthwise.probing.conventions import main_output
 from lengthwise.sealing import samples
 from lengthwise.sealing.alone import utterances
 from lengthwise.tracking.exported import LONGEST, counts_to_try
+from lengthwise.tracking.steps import Counts
 
 # From data and counts to the outputs.
 Run = Callable[[Tensor, Tensor], Sequence[Tensor]]
@@ -42,16 +43,13 @@ class Checker:
         width, graph = self._width, self._graph
         self._require_formulas()
         self._require(run, [tuple(self._example.host_counts.tolist())], "the graph")
-        for assumption in graph.assumptions:
-            sizes = [size for size in _BATCH_SIZES if not _holds(assumption, size, width)]
+        for path, sizes in self._failures(np.array(_BATCH_SIZES), lambda size: (size, width)):
             if any(self._problem(run, (width,) * size) for size in sizes[:2]):
-                raise graph.refusal(assumption.path, "its Python depends on the batch size")
+                raise graph.refusal(path, "its Python depends on the batch size")
         least, most = self._least(run), LONGEST
-        widths = counts_to_try(least)
-        for assumption in graph.assumptions:
-            before = least, most
-            holds = np.array([_holds(assumption, len(self._example.data), n) for n in widths])
-            below, above = widths[~holds & (widths < width)], widths[~holds & (widths > width)]
+        widths, rows = counts_to_try(least), len(self._example.data)
+        for path, failing in self._failures(widths, lambda count: (rows, count)):
+            before, below, above = (least, most), failing[failing < width], failing[failing > width]
             if len(below) and not self._is_right(run, below[[-1, len(below) // 2, 0]]):
                 least = max(least, int(below[-1]) + 1)
             near = above[above <= _REACH * width]
@@ -61,11 +59,22 @@ class Checker:
                 least > max(width // 2, before[0]) or most < width * 3 // 2
             ):
                 raise graph.refusal(
-                    assumption.path,
+                    path,
                     f"its Python takes the width for a constant, or branches on it, so that the "
                     f"graph is right only from {least} to {most} steps",
                 )
         return range(least, most + 1)
+
+    def _failures(
+        self, tried: Counts, sizes: Callable[[int], tuple[int, int]]
+    ) -> list[tuple[str, Counts]]:
+        """Each assumption's layer and where it fails: the narrowest first, to take the blame."""
+        shapes = list(map(sizes, tried.tolist()))
+        found = [
+            (each.path, tried[[not _holds(each, *shape) for shape in shapes]])
+            for each in self._graph.assumptions
+        ]
+        return sorted(found, key=lambda each: -len(each[1]))
 
     def require_right(self, run: Run, limits: range, subject: str) -> None:
         """Raise unless `run` is right at other batch sizes and widths, and where it has been."""
@@ -147,7 +156,7 @@ class Checker:
 
 def _holds(assumption: Assumption, size: int, width: int) -> bool:
     try:
-        return bool(assumption.holds(size, int(width)))
+        return bool(assumption.holds(size, width))
     except (ArithmeticError, ValueError):
         return False
 

@@ -61,7 +61,8 @@ def export(module: nn.Module | Stage, example: PaddedData, path: str | os.PathLi
         width = int(example.host_counts.max())
         # Three rows, since torch takes a size of 1 for a constant.
         example = samples.sample(example, [width, width - width // 9, width - width // 4])
-        module(example)
+        for _ in range(2):  # a first pass may change the module's own settings
+            module(example)
         graph = Graph(module, example)
         checker = Checker(graph, example)
         graph.limit(limits := checker.limits(pt2.runner(graph.program)))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 from torch.utils._sympy.printers import PythonPrinter
 
-from lengthwise.errors import ExportError, LengthwiseError
+from lengthwise.errors import ExportError, LengthwiseError, SealError
 from lengthwise.padded import PaddedData
 from lengthwise.probing.conventions import describe, main_output
 from lengthwise.probing.nested import join
@@ -116,9 +116,10 @@ class Graph:
         try:
             self.program = torch.export.export(plain, given, dynamic_shapes=shapes, strict=False)
         except Exception as error:
-            raise self.refusal(
-                vars(error).get("layer", vars(error).get("within", "")), _cause(error)
-            ) from error
+            # A refusal of ours can leave the tracer in a state in which it fails too.
+            cause = error.__context__ if isinstance(error.__context__, SealError) else error
+            path = vars(cause).get("layer", vars(cause).get("within", ""))
+            raise self.refusal(path, _cause(cause)) from error
         finally:
             doubted.reset(token)
         self.assumptions, self.program._guards_code = watcher.assumptions, []
