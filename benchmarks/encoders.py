@@ -103,11 +103,8 @@ def exported(module, sealed, given, suffix):
 
 
 def export_column(module, sealed, given):
-    """ONNX is made from the program that .pt2 holds, so .pt2 is tried only where ONNX fails."""
-    onnx = exported(module, sealed, given, ".onnx")
-    if onnx == "right" or (pt2 := exported(module, sealed, given, ".pt2")) == onnx:
-        return onnx
-    return f".pt2 {pt2}; .onnx {onnx}"
+    pt2, onnx = (exported(module, sealed, given, suffix) for suffix in (".pt2", ".onnx"))
+    return onnx if pt2 == onnx else f".pt2 {pt2}; .onnx {onnx}"
 
 
 @torch.no_grad()

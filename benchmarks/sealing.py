@@ -104,7 +104,6 @@ def periodic_check(name, module, padded, steps=300):
 
 
 def periodic_checks():
-    overhead()
     counts = list(range(200, 160, -5))
     frames = lw.PaddedData.from_counts(torch.randn(8, 200, 144), counts).cleared()
     periodic_check(
@@ -158,6 +157,7 @@ def main():
     else:
         speed(model.to(device), device)
         if device == "cpu":
+            overhead()
             periodic_checks()
 
 
