@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 from torch import nn
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 
 import lengthwise as lw
 from benchmarks import exported
@@ -25,7 +26,8 @@ class Foreign(nn.Module):
     def forward(self, x, lengths):
         real = torch.arange(int(lengths.max().item())).expand(len(x), -1) < lengths[:, None]
         states, _ = self.rnn(self.norm(self.conv((x * real[..., None]).mT)).mT)
-        return nn.functional.adaptive_avg_pool1d(states.mT, 1)[..., 0]
+        pooled = nn.functional.adaptive_avg_pool1d(states.mT, 1)
+        return pooled.squeeze(1).squeeze(2)  # the first does nothing, in torch
 
 
 def front_end():
@@ -82,6 +84,14 @@ class Step(nn.Module):
         return self.function(x)
 
 
+def looked_up(x):
+    """As transformers makes some of its masks."""
+    gains = x.new_ones(2)
+    with TransformGetItemToIndex():
+        found = torch.vmap(lambda at: gains[at])(torch.arange(2))
+    return x * found[:, None]
+
+
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
@@ -89,6 +99,7 @@ class Step(nn.Module):
         (lambda x: x * 2 if x[0, 0, 0] > 9 else x, "decides on a tensor's values"),
         (lambda x: x * torch.tensor([1.0] * x.shape[2]), "takes the width for a constant"),
         (lambda x: x * torch.tensor([1.0] * x.shape[0])[:, None, None], "on the batch size"),
+        (looked_up, "torch cannot save"),
     ],
 )
 def test_what_cannot_be_exported_is_refused_by_layer_and_leaves_no_file(function, cause, tmp_path):

@@ -167,6 +167,13 @@ class Graph:
         )
 
 
+def innermost(error: BaseException) -> str:
+    """The first line of the error that began it all."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return str(error).strip().partition("\n")[0][:200]
+
+
 def _cause(error: Exception) -> str:
     first = str(error).strip().partition("\n")[0].rstrip(".")
     if isinstance(error, LengthwiseError):

@@ -9,7 +9,7 @@ import torch
 
 from lengthwise.errors import import_extra
 from lengthwise.exporting.checking import Run
-from lengthwise.exporting.graph import Graph
+from lengthwise.exporting.graph import Graph, innermost
 
 _OPSET = 18
 _SCOPES = "pkg.torch.onnx.name_scopes"
@@ -25,7 +25,11 @@ def require_packages() -> Any:
 def write(graph: Graph, path: Path) -> Run:
     """Save the graph, and return what runs the saved file."""
     runtime, aten = require_packages(), torch.ops.aten
-    table = {torch.ops.lengthwise.recur.default: _recurrence, aten._fft_r2c.default: _real_fft}
+    table = {
+        torch.ops.lengthwise.recur.default: _recurrence,
+        aten._fft_r2c.default: _real_fft,
+        aten.squeeze.dim: _squeeze,
+    }
     outputs = ["output", "output_counts"][: len(graph.program.graph_signature.user_outputs)]
     try:
         exported = torch.onnx.export(
@@ -61,7 +65,7 @@ def _refusal(graph: Graph, error: BaseException) -> Exception:
     while (inner := error.__cause__) is not None:
         texts.append(str(error := inner))
     names = re.findall(r"aten[.:]+(\w+)", " ".join(texts[::-1]))
-    cause = f"it does not reach ONNX ({texts[-1].strip().partition(chr(10))[0][:200]})"
+    cause = f"it does not reach ONNX ({innermost(error)})"
     for name in names:
         for node in graph.nodes():
             if str(node.target).startswith(f"aten.{name}."):
@@ -84,6 +88,14 @@ def _recurrence(x: Any, start: Any, weights: list[Any], training: bool) -> Any:
     else:
         states = op.GRU(*given, start, hidden_size=size, linear_before_reset=1)[0]
     return op.Transpose(op.Squeeze(states, [1]), perm=[1, 0, 2])
+
+
+def _squeeze(x: Any, dim: int) -> Any:
+    """torch leaves an axis alone unless its size is 1, where ONNX's Squeeze fails."""
+    from onnxscript import opset18 as op
+
+    size = x.shape[dim] if len(x.shape) else 0
+    return op.Identity(x) if isinstance(size, int) and size != 1 else op.Squeeze(x, [dim])
 
 
 def _real_fft(x: Any, dim: list[int], normalization: int, onesided: bool) -> Any:

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from lengthwise.exporting.checking import Run
-from lengthwise.exporting.graph import Graph
+from lengthwise.exporting.graph import Graph, innermost
 from lengthwise.nn.recurrence_op import is_lstm
 
 
@@ -19,8 +19,15 @@ def write(graph: Graph, path: Path) -> Run:
     """Save the graph, and return what runs the saved file."""
     for part in graph.parts():
         _use_torchs_recurrence(part)
-    torch.export.save(graph.program, path)
-    return runner(torch.export.load(path))
+    try:
+        torch.export.save(graph.program, path)
+        return runner(torch.export.load(path))
+    except OSError:
+        raise
+    except Exception as error:
+        cause = f"torch cannot save and load its graph ({innermost(error)})"
+        named = [n for n in graph.nodes() if f"serializing node {n.name} " in str(error)]
+        raise (graph.refusal_at(named[0], cause) if named else graph.refusal("", cause)) from error
 
 
 def _use_torchs_recurrence(part: torch.fx.GraphModule) -> None:
