@@ -106,7 +106,7 @@ class Checker:
             low, high = (low, middle) if works else (middle + 1, high)
         return low
 
-    def _is_right(self, run: Run, widths: Sequence[int]) -> bool:
+    def _is_right(self, run: Run, widths: Counts) -> bool:
         return not any(self._problem(run, (int(width),) * 2) for width in widths)
 
     def _require(self, run: Run, batches: list[tuple[int, ...]], subject: str) -> None:
