@@ -45,6 +45,11 @@ class MissingExtraError(LengthwiseError, ImportError):
     """An optional dependency is needed and not installed."""
 
 
+def first_line(error: BaseException) -> str:
+    """What another library's error says, short enough to quote in one of ours."""
+    return str(error).strip().partition("\n")[0]
+
+
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     """Import an optional dependency, or say which extra brings it."""
     try:

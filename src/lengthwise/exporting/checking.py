@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lengthwise.auditing import audit
 from lengthwise.auditing.layout import difference
-from lengthwise.errors import SealError
+from lengthwise.errors import SealError, first_line
 from lengthwise.exporting.graph import Assumption, Graph
 from lengthwise.padded import PaddedData
 from lengthwise.probing.conventions import main_output
@@ -107,7 +107,7 @@ class Checker:
         return low
 
     def _is_right(self, run: Run, widths: Counts) -> bool:
-        return not any(self._problem(run, (int(width),) * 2) for width in widths)
+        return not any(self._problem(run, (width, width)) for width in widths.tolist())
 
     def _require(self, run: Run, batches: list[tuple[int, ...]], subject: str) -> None:
         for counts in dict.fromkeys(batches):
@@ -138,7 +138,7 @@ class Checker:
         if truth is None:
             return None
         if isinstance(outputs := _outputs(run, batch), Exception):
-            return f"fails ({str(outputs).strip().partition(chr(10))[0]})"
+            return f"fails ({first_line(outputs)})"
         for row, alone in enumerate(truth):
             found, true = outputs[0][row], alone.data[0]
             if isinstance(alone, PaddedData):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 from torch.utils._sympy.printers import PythonPrinter
 
-from lengthwise.errors import ExportError, LengthwiseError, SealError
+from lengthwise.errors import ExportError, LengthwiseError, SealError, first_line
 from lengthwise.padded import PaddedData
 from lengthwise.probing.conventions import describe, main_output
 from lengthwise.probing.nested import join
@@ -167,15 +167,18 @@ class Graph:
         )
 
 
+def causes(error: BaseException) -> list[BaseException]:
+    """The error and those that caused it, the innermost first."""
+    return [error] if error.__cause__ is None else [*causes(error.__cause__), error]
+
+
 def innermost(error: BaseException) -> str:
     """The first line of the error that began it all."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    return str(error).strip().partition("\n")[0][:200]
+    return first_line(causes(error)[0])[:200]
 
 
 def _cause(error: Exception) -> str:
-    first = str(error).strip().partition("\n")[0].rstrip(".")
+    first = first_line(error).rstrip(".")
     if isinstance(error, LengthwiseError):
         return vars(error).get("cause", first)
     if "DataDependent" in type(error).__name__ or "data-dependent" in first:

@@ -9,7 +9,7 @@ import torch
 
 from lengthwise.errors import import_extra
 from lengthwise.exporting.checking import Run
-from lengthwise.exporting.graph import Graph, innermost
+from lengthwise.exporting.graph import Graph, causes, innermost
 
 _OPSET = 18
 _SCOPES = "pkg.torch.onnx.name_scopes"
@@ -61,10 +61,7 @@ def write(graph: Graph, path: Path) -> Run:
 
 
 def _refusal(graph: Graph, error: BaseException) -> Exception:
-    texts = [str(error)]
-    while (inner := error.__cause__) is not None:
-        texts.append(str(error := inner))
-    names = re.findall(r"aten[.:]+(\w+)", " ".join(texts[::-1]))
+    names = re.findall(r"aten[.:]+(\w+)", " ".join(map(str, causes(error))))
     cause = f"it does not reach ONNX ({innermost(error)})"
     for name in names:
         for node in graph.nodes():

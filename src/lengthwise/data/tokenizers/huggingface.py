@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lengthwise.data.tokenizers.base import Tokenizer
-from lengthwise.errors import ConfigError, import_extra
+from lengthwise.errors import ConfigError, first_line, import_extra
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -114,7 +114,7 @@ def _load(name: str, options: Mapping[str, Any]) -> Any:
             name, **{"trust_remote_code": False, **options}
         )
     except (OSError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise ConfigError(
             f"Cannot load the Hugging Face tokenizer {name!r}: {cause} "
             "Check the name and the connection, or give a folder."
