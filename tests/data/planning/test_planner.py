@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lengthwise.data.planning import Budget, Planner
+from lengthwise.data.planning import Budget, Planner, Shares
 from lengthwise.errors import ConfigError
 
 
@@ -52,6 +52,9 @@ def problems(draw):
         "longest_first": draw(st.booleans()),
         "archives": draw(st.none() | st.just(np.arange(count) // 50 - 1)),
     }
+    options["by_tokens"] = options["shapes"] is None and draw(st.booleans())
+    if draw(st.booleans()):  # as in packed shards
+        sizes.sort()
     return sizes, Budget(**limits), options
 
 
@@ -100,6 +103,10 @@ def test_weighted_epochs_keep_the_budget_and_their_length(problem, weight, epoch
     plan = planner.plan(epoch, 3)
     assert plan.steps == planner.steps(3)
     assert_within(plan, sizes, options["tokens"], budget)
+    if options["shuffle"]:
+        assert all(len(set(rows)) == len(rows) for rows in batches(plan)), "copies share a batch"
+    unchanged = planner.first_version().plan(epoch)
+    assert seen(plan) == seen(unchanged)
 
 
 def test_padding_is_low_while_batches_change():
@@ -257,3 +264,136 @@ def test_bad_sizes_are_refused(sizes):
 def test_bad_budgets_are_refused(limits):
     with pytest.raises(ConfigError):
         Budget(**limits)
+
+
+def speech(count, seed=0):
+    """Durations, and token counts at a speaking rate that is log-normal."""
+    sizes = spread(count, seed=seed)
+    rates = 15 * np.random.default_rng(seed + 1).lognormal(0, 0.25, count)
+    return sizes, np.ceil(sizes * rates).astype(int)
+
+
+def test_two_axes_keep_both_paddings_low_while_batches_change():
+    sizes, tokens = speech(100_000)
+    planner = Planner(sizes, Budget(size=200), tokens=tokens, by_tokens=True)
+    first = planner.plan(0)
+    assert padding(first, sizes) <= 0.03 and padding(first, tokens) <= 0.08
+    before = pairs(first)
+    assert len(before & pairs(planner.plan(1))) < 0.05 * len(before)
+    widths = [(sizes[rows].max(), tokens[rows].max()) for rows in planner.plan(0, 4)]
+    by_step = np.array(widths).reshape(-1, 4, 2)
+    assert np.median(by_step.min(axis=1) / by_step.max(axis=1), axis=0).min() > 0.9
+
+
+@pytest.mark.parametrize(
+    ("budget", "options", "most"),
+    [
+        (Budget(utterances=16), {}, 0.12),
+        (Budget(size=200, tokens=1500), {}, 0.07),
+        (Budget(size=200), {"corpus_sizes": [19_000, 1000], "weights": [1, 1]}, 0.15),
+    ],
+)
+def test_two_axes_under_other_budgets_and_weights(budget, options, most):
+    sizes, tokens = speech(20_000)
+    plan = Planner(sizes, budget, tokens=tokens, by_tokens=True, **options).plan(0)
+    assert padding(plan, sizes) < 0.05 and padding(plan, tokens) < most
+    assert not budget.counts_only or {len(rows) for rows in plan} == {16}
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_two_axes_read_archives_no_less_in_order(is_sorted):
+    (sizes, tokens), archives = speech(20_000), np.arange(20_000) // (2000 if is_sorted else 200)
+    if is_sorted:
+        order = np.lexsort((sizes, archives))
+        sizes, tokens = sizes[order], tokens[order]
+    plain, both = (
+        Planner(sizes, Budget(size=200), tokens=tokens, by_tokens=on, archives=archives).plan(0)
+        for on in (False, True)
+    )
+
+    def reads(plan):
+        return sum(1 + np.count_nonzero(np.diff(np.sort(rows)) != 1) for rows in plan)
+
+    def open_at_once(plan):
+        stretches = np.array_split(np.concatenate(list(plan)), 100)
+        return np.mean([len(set(archives[rows])) for rows in stretches])
+
+    assert reads(both) < 1.05 * reads(plain) and open_at_once(both) < 1.1 * open_at_once(plain)
+    assert padding(both, tokens) < 0.85 * padding(plain, tokens)
+
+
+def costs(rows, shape, sizes, tokens):
+    size, width = shape or (sizes[rows].max(), tokens[rows].max())
+    return np.array([size, *(len(rows) * x for x in (size, size**2, size * width, width, 1))])
+
+
+def costs_by_step(plan, sizes, tokens):
+    """For each step, the most that one of its batches has of each kind of cost."""
+    found = np.zeros((plan.steps, 6))
+    for step, rank in np.ndindex(plan.steps, plan.world_size):
+        if len(rows := plan.rows(step, rank)):
+            found[step] = np.maximum(
+                found[step], costs(rows, plan.shape(step, rank), sizes, tokens)
+            )
+    return found
+
+
+@given(problems(), st.integers(1, 3))
+def test_no_batch_of_any_epoch_is_worse_than_the_first_few(problem, world_size):
+    sizes, budget, options = problem
+    planner = Planner(sizes, budget, **options | {"longest_first": True, "shuffle": True})
+    epochs = [
+        costs_by_step(planner.plan(e, world_size), sizes, options["tokens"]) for e in range(4)
+    ]
+    for each in epochs:
+        assert each[0, 0] == each[:, 0].max() and each[:2, 1].max() == each[:, 1].max()
+        assert (each[:7].max(axis=0) == np.concatenate(epochs).max(axis=0)).all()
+
+
+@given(problems(), st.none() | st.floats(0.05, 20), st.integers(1, 3))
+def test_the_worst_batches_bound_every_epoch(problem, weight, world_size):
+    sizes, budget, options = problem
+    parts, tokens = [len(sizes) // 3, len(sizes) - len(sizes) // 3], options["tokens"]
+    mixing = {"corpus_sizes": parts, "weights": weight and [weight, 1], "shuffle": True}
+    planner = Planner(sizes, budget, **options | mixing)
+    worst = [costs(*batch, sizes, tokens) for batch in planner.worst_batches(sizes, tokens)]
+    for epoch in range(4):
+        found = costs_by_step(planner.plan(epoch, world_size), sizes, tokens)
+        assert (found <= np.max(worst, axis=0)).all()
+
+
+@pytest.mark.parametrize("archives", [None, np.arange(10_100) // 500])
+def test_copies_stay_apart_at_little_cost(archives):
+    sizes = np.concatenate(
+        [np.sort(part) for part in np.array_split(spread(10_100), range(500, 10_100, 500))]
+    )
+    options = {"corpus_sizes": [10_000, 100], "weights": [4, 1], "archives": archives}
+    planner = Planner(sizes, Budget(size=200), **options)
+    before, plan = planner.first_version().plan(0), planner.plan(0)
+    assert any(len(set(rows)) < len(rows) for rows in batches(before))
+    assert all(len(set(rows)) == len(rows) for rows in batches(plan))
+    assert plan.steps < 1.15 * before.steps and padding(plan, sizes) < 0.06
+
+
+@pytest.mark.parametrize("temperature", [0.5, 1, 3, np.inf])
+@pytest.mark.parametrize("weights", [None, [1, 2]])
+@pytest.mark.parametrize("by_seconds", [False, True])
+@pytest.mark.parametrize("by_value", [False, True])
+def test_a_temperature_evens_out_shares(temperature, weights, by_seconds, by_value):
+    sizes = np.append(spread(4000, 10, 30), spread(1000, 1, 5))
+    corpus, values = np.repeat([0, 1], [4000, 1000]), np.arange(5000) % 10 // 7
+    values[-300:] = 2
+    amounts, groups = sizes if by_seconds else np.ones(5000), values if by_value else corpus
+    shares = Shares(
+        weights=weights,
+        temperature=temperature,
+        values=values if by_value else None,
+        amounts=sizes if by_seconds else None,
+    )
+    plan = Planner(sizes, Budget(size=200), corpus_sizes=[4000, 1000], weights=shares).plan(0)
+    rows = np.concatenate(list(plan))
+
+    scale = np.array(weights) / np.bincount(corpus, amounts) if weights else np.ones(2)
+    expected = np.bincount(groups, amounts * scale[corpus]) ** (1 / temperature)
+    expected *= amounts.sum() / expected.sum()
+    assert np.bincount(groups[rows], amounts[rows]) == pytest.approx(expected, rel=0.02, abs=3)

@@ -11,8 +11,11 @@ from typing import Literal
 import numpy as np
 
 from lengthwise.data.planning.budget import Budget
+from lengthwise.data.planning.copies import batches_for_copies
 
 Style = Literal["varied", "tight", "fixed"]
+# Its number of utterances, and its batch size.
+Bucket = tuple[int, int]
 
 # Utterances this close to a bucket's longest join it: they add variety and next to no padding.
 _NEAR = 0.99
@@ -23,27 +26,36 @@ _FAR = 0.55
 _VARIETY = 0.45
 
 
-def cut_buckets(loads: np.ndarray, budget: Budget, style: Style) -> list[tuple[int, int]]:
-    """Each bucket's number of utterances and batch size, for loads in falling order.
+def reach(rising: np.ndarray, start: int) -> list[int]:
+    """How many of the negated loads from `start` on equal it, are near it, and may join it."""
+    return (
+        rising.searchsorted(rising[start] * np.array([1, _NEAR, _FAR]), "right") - start
+    ).tolist()
+
+
+def cut_buckets(
+    loads: np.ndarray, budget: Budget, style: Style, copies: np.ndarray | None = None
+) -> list[Bucket]:
+    """The buckets for loads in falling order, whose rows have so many `copies` in an epoch.
 
     `varied` buckets leave room to shuffle, `tight` ones pad least, and `fixed` ones hold the
     utterances of one load.
     """
     rising = -loads
     wanted = round(_VARIETY * math.sqrt(budget.batches_taken(loads).sum()))
-    buckets: list[tuple[int, int]] = []
+    buckets: list[Bucket] = []
     start = 0
     while start < len(loads):
-        top = float(loads[start])
-        size = budget.capacity(top)
-        edges = rising.searchsorted([-top, -top * _NEAR, -top * _FAR], "right") - start
-        equal, near, within_reach = edges.tolist()
+        size = budget.capacity(float(loads[start]))
+        equal, near, within_reach = reach(rising, start)
         if style == "fixed":
             batches = math.ceil(equal / size)
         elif style == "tight":
             batches = max(near // size, 1)
         else:
-            batches = max(near // size, min(wanted, math.ceil(within_reach / size)), 2)
+            most = math.ceil(within_reach / size)
+            batches = max(near // size, min(wanted, most), 2)
+            batches = batches_for_copies(copies, start, size, batches, most)
         members = min(batches * size, len(loads) - start)
         start += members
         # The last few join the bucket before, whose batches can then share the shortfall.

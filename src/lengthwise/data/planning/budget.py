@@ -43,14 +43,20 @@ class Budget:
         """Whether the number of utterances is the only limit."""
         return self.size is None and self.tokens is None
 
-    def loads(self, sizes: np.ndarray, tokens: np.ndarray | None) -> np.ndarray:
-        """The share of a batch that each utterance takes under the tightest limit."""
+    def costs(self, sizes: np.ndarray) -> np.ndarray:
+        """What each utterance is charged to `size`."""
+        return sizes if self.quadratic is None else sizes + sizes * sizes / self.quadratic
+
+    def size_loads(self, sizes: np.ndarray) -> np.ndarray:
+        """The share of `size` that each utterance takes."""
         if self.size is None:
             # Too small to bind; it only keeps utterances of one size together.
-            loads = sizes * (_ROUNDING / sizes.max())
-        else:
-            cost = sizes if self.quadratic is None else sizes + sizes * sizes / self.quadratic
-            loads = cost / self.size
+            return sizes * (_ROUNDING / sizes.max())
+        return self.costs(sizes) / self.size
+
+    def loads(self, sizes: np.ndarray, tokens: np.ndarray | None) -> np.ndarray:
+        """The share of a batch that each utterance takes under the tightest limit."""
+        loads = self.size_loads(sizes)
         if self.tokens is None:
             return loads
         if tokens is None:

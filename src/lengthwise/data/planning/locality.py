@@ -12,6 +12,8 @@ _WINDOW_BLOCKS = 4
 _ROUND_STEPS = 16
 _RUNS_PER_BATCH = 3
 _SHORTEST_RUN = 4
+# Runs are sorted by tokens into this many classes, and shuffled within each.
+_TOKEN_CLASSES = 8
 
 
 class Windows(NamedTuple):
@@ -64,12 +66,22 @@ def _deal_blocks(batches_taken: np.ndarray, rng: np.random.Generator) -> np.ndar
     return (rng.permutation(blocks) % max(blocks // _WINDOW_BLOCKS, 1))[block]
 
 
-def shuffle_runs(draws: np.ndarray, batch_size: int, rng: np.random.Generator) -> None:
-    """Shuffle in place, keeping short runs of neighbouring rows together."""
+def shuffle_runs(
+    draws: np.ndarray, batch_size: int, rng: np.random.Generator, tokens: np.ndarray | None = None
+) -> None:
+    """Shuffle in place, keeping short runs of neighbouring rows together.
+
+    With the token count of every row of the corpus, runs go beside others that are as wide.
+    """
     length = max(batch_size // _RUNS_PER_BATCH, min(_SHORTEST_RUN, batch_size))
     run = (np.arange(len(draws)) + rng.integers(length)) // length
-    order = np.argsort(rng.permutation(len(draws) // length + 2)[run], kind="stable")
-    draws[:] = np.sort(draws)[order]
+    place, in_order = rng.permutation(len(draws) // length + 2), np.sort(draws)
+    if tokens is not None:
+        widest = np.zeros_like(place)
+        np.maximum.at(widest, run, tokens[in_order % len(tokens)])
+        rank = np.lexsort((place, widest)).argsort()
+        place += rank * _TOKEN_CLASSES // len(place) * len(place)
+    draws[:] = in_order[np.argsort(place[run], kind="stable")]
 
 
 def read_in_sequence(

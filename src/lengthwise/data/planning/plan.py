@@ -59,5 +59,5 @@ class Plan:
         widths = np.maximum.reduceat(drawn, edges)[::2]
         if self._shapes is not None:
             widths = self._shapes[bucket[order], 0]
-        real = np.add.reduceat(drawn, edges)[::2].sum()
-        return float(1 - real / (widths * (stop - start)[order]).sum())
+        real, padded = np.add.reduceat(drawn, edges)[::2].sum(), widths @ (stop - start)[order]
+        return float(1 - real / padded) if padded else 0.0

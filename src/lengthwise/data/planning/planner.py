@@ -1,20 +1,25 @@
 """The batch plan: a pure function of sizes, seed, epoch and world size."""
 
+import copy
 import hashlib
 from collections.abc import Sequence
+from functools import cached_property, partial
 
 import numpy as np
 
-from lengthwise.data.planning.buckets import Style, cut_buckets, divide, even_out
+from lengthwise.data.planning.buckets import Style, divide, even_out
 from lengthwise.data.planning.budget import Budget
+from lengthwise.data.planning.copies import separate_copies
 from lengthwise.data.planning.locality import find_windows, read_in_sequence, shuffle_runs
-from lengthwise.data.planning.mixing import Mixture
+from lengthwise.data.planning.mixing import Mixture, Shares
 from lengthwise.data.planning.plan import Plan
+from lengthwise.data.planning.seating import seat
 from lengthwise.data.planning.shapes import round_up_to_shapes
+from lengthwise.data.planning.worst import Shape, form_worst, worst_cuts, worst_possible
 from lengthwise.errors import ConfigError
 
 # Each use of the seed has a stream of its own.
-_LAYOUT, _MEMBERS, _ORDER = range(3)
+_LAYOUT, _MEMBERS, _ORDER, _COPIES = range(4)
 
 
 class Planner:
@@ -33,17 +38,22 @@ class Planner:
         seed: With the epoch, decides the batches and their order.
         shuffle: True for training, which leaves out what is `over_budget`. False gives every
             epoch the same batches, longest first, and such an utterance a batch of its own.
-        tokens: Each utterance's token count, for a budget of tokens or for `shapes`.
+        tokens: Each utterance's token count, for a budget of tokens, `by_tokens`, `shapes` and
+            `longest_first`.
+        by_tokens: Group by token count as well as by size.
         shapes: Pad to at most this many widths, which are then whole numbers.
         shortest_first: Go through epoch 0 from the shortest utterance to the longest.
-        longest_first: Start every epoch with the batch that holds the longest utterance.
+        longest_first: Start every epoch with the batches that may need the most memory.
         corpus_sizes: How many of the rows, in order, come from each corpus.
-        weights: Each corpus's share of an epoch's utterances. By default all are taken once.
+        weights: Each corpus's share of an epoch's utterances, or `Shares`. By default all are
+            taken once.
         archives: For each row, the number of the archive that holds it (-1 for none), whose
             rows are in the order of storage. Batches then read neighbouring utterances.
 
     Attributes:
         over_budget: The rows that do not fit the budget even alone.
+        version: Of the rules that it follows, if the plan depends on that, and 1 otherwise. In
+            version 1 copies could share a batch, and `longest_first` moved one batch alone.
     """
 
     def __init__(
@@ -54,19 +64,21 @@ class Planner:
         seed: int = 0,
         shuffle: bool = True,
         tokens: np.ndarray | None = None,
+        by_tokens: bool = False,
         shapes: int | None = None,
         shortest_first: bool = False,
         longest_first: bool = False,
         corpus_sizes: Sequence[int] | None = None,
-        weights: Sequence[float] | None = None,
+        weights: Sequence[float] | Shares | None = None,
         archives: np.ndarray | None = None,
     ) -> None:
         exact = sizes = np.asarray(sizes, np.float64)
         if sizes.ndim != 1 or not len(sizes) or not 0 < sizes.min() <= sizes.max() < np.inf:
             raise ConfigError("A plan needs at least one size, and all finite and above 0.")
+        if by_tokens and (tokens is None or shapes is not None):
+            raise ConfigError("by_tokens needs each utterance's token count, and no shapes.")
         self._seed, self._shuffle, self._rows = seed, shuffle, len(sizes)
         self._shortest_first, self._longest_first = shortest_first, longest_first
-        self._counts_only = budget.counts_only
 
         loads = budget.loads(sizes, tokens)
         fits = ~budget.exceeded_by(loads)
@@ -87,55 +99,70 @@ class Planner:
         rng = self._rng(_LAYOUT)
         self._windows = find_windows(archives, corpus_of, exact, budget.batches_taken(loads), rng)
         window_of = self._windows.of_row
+        tokens = np.zeros(len(sizes), np.int8) if tokens is None else np.asarray(tokens)
+        if by_tokens:
+            in_runs = np.array(self._windows.in_runs)[window_of]
+            loads = np.where(in_runs, loads, budget.size_loads(sizes))
         # Stable sorts only: the others order ties by processor, and ranks must agree.
         order = np.argsort(-loads, kind="stable")
         if len(self._windows.stream) > 1:
             order = order[np.argsort(window_of[order], kind="stable")]
-        self._mixture = Mixture(order[fits[order]] if shuffle else order, corpus_of, weights, rng)
-        self._mixture.sort(loads, window_of)
+        del loads  # There may be millions.
+        shares = weights if isinstance(weights, Shares | None) else Shares(weights=weights)
+        likeness = (window_of, tokens) if by_tokens else None
+        order = order[fits[order]] if shuffle else order
+        mixture = Mixture(order, corpus_of, shares, rng, likeness)
 
         style: Style = "fixed" if shapes is not None else "varied" if shuffle else "tight"
-        self._cut(self._mixture.largest(loads), self._mixture.largest(window_of), budget, style)
-        self._shapes = None
-        if shapes is not None:
-            columns = (sizes, np.zeros(len(sizes)) if tokens is None else tokens)
-            widest = [np.maximum.reduceat(self._mixture.largest(c), self._starts) for c in columns]
-            self._shapes = np.stack(widest, axis=1).astype(np.int64)
-
-    def _cut(self, loads: np.ndarray, windows: np.ndarray, budget: Budget, style: Style) -> None:
-        parts = np.split(loads, np.flatnonzero(np.diff(windows)) + 1)
-        buckets = [bucket for part in parts for bucket in cut_buckets(part, budget, style)]
-        self._members, self._batch_sizes = np.array(buckets).T
-        self._batches = -(-self._members // self._batch_sizes)
-        self._starts = np.cumsum(self._members) - self._members
-        self._loads, self._window = loads[self._starts], windows[self._starts]
+        seated = partial(seat, mixture, self._windows, sizes, tokens, budget, style)
+        self._seating = seated(by_tokens=by_tokens)
+        self._run_tokens = tokens if by_tokens else None
+        self._measures = (sizes, tokens) if longest_first else None
+        self._is_new = by_tokens or isinstance(weights, Shares)
+        self._seated = seated if self._seating.has_copies else None
+        self.version = 2 if self._is_new or longest_first or self._seating.has_copies else 1
 
     def _rng(self, *key: int) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(self._seed, spawn_key=key))
 
-    @property
+    def first_version(self) -> "Planner":
+        """The planner for a run that began with version 1; this one, if that lacked its options."""
+        if self.version == 1 or self._is_new:
+            return self
+        first = copy.copy(self)
+        first.version, first._measures = 1, None
+        vars(first).pop("fingerprint", None)
+        if self._seated is not None:
+            first._seating = self._seated(separates_copies=False)
+        return first
+
+    @cached_property
     def fingerprint(self) -> str:
-        """Changes with the buckets and the order asked for; the seed and the rows are not in it."""
+        """Changes with the buckets and the order asked for; the seed is not in it."""
+        seating = self._seating
         flags = np.array([self._shuffle, self._shortest_first, self._longest_first])
-        layout = np.concatenate([self._members, self._batch_sizes, self._window, flags])
-        return hashlib.blake2b(layout.astype("<i8").tobytes(), digest_size=8).hexdigest()
+        layout = [seating.members, seating.batch_sizes, seating.window, flags]
+        if self.version > 1:
+            # A column's values can decide who sits where, and no other fingerprint covers them.
+            rows = seating.mixture.largest(np.arange(self._rows))
+            layout += [np.array([self.version, self._run_tokens is None]), rows]
+        return hashlib.blake2b(np.concatenate(layout).astype("<i8").data, digest_size=8).hexdigest()
 
     def steps(self, world_size: int = 1) -> int:
         """The number of batches that each rank takes in every epoch."""
-        return -(-int(self._batches.sum()) // world_size)
+        return -(-int(self._seating.batches.sum()) // world_size)
 
     def plan(self, epoch: int, world_size: int = 1) -> Plan:
         """The batches of one epoch."""
-        draws = self._mixture.draws(epoch)
+        seating = self._seating
+        draws, cuts = seating.mixture.draws(epoch), seating.cuts(world_size)
         if self._is_shuffled(epoch):
             self._shuffle_buckets(draws, self._rng(_MEMBERS, epoch))
-        batches = even_out(self._members, self._batches, world_size)
-        # Unless a batch size is promised, the last few are spread out, not left as a tiny batch.
-        is_promised = self._shapes is not None or (self._counts_only and world_size == 1)
-        whole = is_promised & (batches == self._batches)
-        steps = np.where(whole, self._batch_sizes, self._members / batches)
-        cuts = divide(self._starts, self._members, batches, steps)
-        return Plan(epoch, draws, self._deal(cuts, epoch, world_size), self._rows, self._shapes)
+        if self._measures is not None:
+            form_worst(seating, draws, cuts, *self._measures)
+        if seating.has_copies:
+            separate_copies(draws, self._rows, cuts, self._rng(_COPIES, epoch))
+        return self._deal(draws, cuts, epoch, world_size)
 
     def rest(self, plan: Plan, steps_taken: int, world_size: int) -> Plan:
         """What is left of `plan` after some steps, dealt to another number of ranks."""
@@ -145,27 +172,40 @@ class Planner:
         pieces = even_out(stop - start, np.ones(len(left), np.int64), world_size)
         cuts = divide(start, stop - start, pieces, (stop - start) / pieces)
         cuts[:, 2] = bucket[cuts[:, 2]]
-        table = self._deal(cuts, plan.epoch, world_size)
-        return Plan(plan.epoch, plan._draws, table, self._rows, self._shapes)
+        return self._deal(plan._draws, cuts, plan.epoch, world_size)
+
+    def draw_counts(self) -> np.ndarray:
+        """How often each row comes up in the first epoch."""
+        return np.bincount(self._seating.mixture.draws(0) % self._rows, minlength=self._rows)
+
+    def worst_batches(
+        self, sizes: np.ndarray, tokens: np.ndarray
+    ) -> list[tuple[np.ndarray, Shape | None]]:
+        """The rows and the shapes of the batches that need the most memory, over all epochs.
+
+        They are judged by these sizes and token counts. Rows with 0 for both are passed over.
+        """
+        return list(worst_possible(self._seating, sizes, tokens))
 
     def _is_shuffled(self, epoch: int) -> bool:
         return self._shuffle and not (self._shortest_first and epoch == 0)
 
     def _shuffle_buckets(self, draws: np.ndarray, rng: np.random.Generator) -> None:
-        starts = self._starts.copy()
-        # The longest utterance keeps its place at the head of its bucket's first batch.
-        starts[self._loads.argmax()] += self._longest_first
-        columns = (starts, self._starts + self._members, self._batch_sizes, self._window)
+        seating = self._seating
+        starts, stops = seating.starts, np.cumsum(seating.members)
+        # In version 1 the longest utterance keeps its place at the head of its bucket.
+        starts[seating.loads.argmax()] += self._longest_first and self.version == 1
+        columns = (starts, stops, seating.batch_sizes, seating.window)
         for start, stop, size, window in zip(*(each.tolist() for each in columns), strict=True):
             if self._windows.in_runs[window]:
-                shuffle_runs(draws[start:stop], size, rng)
+                shuffle_runs(draws[start:stop], size, rng, self._run_tokens)
             else:
                 rng.shuffle(draws[start:stop])
 
-    def _deal(self, cuts: np.ndarray, epoch: int, world_size: int) -> np.ndarray:
+    def _deal(self, draws: np.ndarray, cuts: np.ndarray, epoch: int, world_size: int) -> Plan:
         """Lay batches out as steps × ranks, with empty ones where there are too few."""
-        rng = self._rng(_ORDER, epoch)
-        loads, window = self._loads[cuts[:, 2]], self._window[cuts[:, 2]]
+        seating, rng = self._seating, self._rng(_ORDER, epoch)
+        loads, window = seating.loads[cuts[:, 2]], seating.window[cuts[:, 2]]
         fillers = np.arange(len(cuts), len(cuts) + -len(cuts) % world_size)
         rising = self._shuffle and not self._is_shuffled(epoch)
         if self._windows.in_sequence and len(cuts) and not rising:
@@ -177,7 +217,11 @@ class Planner:
             if self._shuffle:
                 table = table[::-1] if rising else table[rng.permutation(len(table))]
         if self._longest_first and len(cuts):
-            first = (table == loads.argmax()).any(axis=1)
-            table = np.concatenate([table[first], table[~first]])
-        filler = [[0, 0, int(self._loads.argmin())]]
-        return np.concatenate([cuts, filler])[np.minimum(table, len(cuts))]
+            worst = [int(loads.argmax())]
+            if self._measures is not None:
+                worst = worst_cuts(seating, draws, cuts, *self._measures)
+            first = list(dict.fromkeys((table == cut).any(axis=1).argmax() for cut in worst))
+            table = np.concatenate([table[first], np.delete(table, first, axis=0)])
+        filler = [[0, 0, int(seating.loads.argmin())]]
+        table = np.concatenate([cuts, filler])[np.minimum(table, len(cuts))]
+        return Plan(epoch, draws, table, self._rows, seating.shapes)
