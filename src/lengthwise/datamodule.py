@@ -1,6 +1,8 @@
 """The Lightning plug-in. The work is done in `data.planning` and `data.loading`."""
 
 import inspect
+import logging
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import fields
@@ -14,7 +16,7 @@ from lengthwise.data.corpus import Corpus
 from lengthwise.data.io.remote import is_url
 from lengthwise.data.loading import BatchLoader, Skipped
 from lengthwise.data.loading.agreement import agree
-from lengthwise.data.loading.options import Options
+from lengthwise.data.loading.options import AUTO, DEFAULT_BATCH_SECONDS, Options
 from lengthwise.data.loading.pipeline import Pipeline
 from lengthwise.data.loading.schedule import Driver
 from lengthwise.data.loading.splits import SPLITS
@@ -28,6 +30,8 @@ from lengthwise.data.loading.state import (
 from lengthwise.data.tokenizers import Tokenizer
 from lengthwise.errors import ConfigError
 from lengthwise.resuming import TrainerDriver
+from lengthwise.tuning.budget import find_budget, require_searchable
+from lengthwise.tuning.trials import Trials
 
 __all__ = ["SpeechDataModule"]
 
@@ -78,6 +82,7 @@ class SpeechDataModule(LightningDataModule):
         predict: As `val`.
         sample_rate: All audio is brought to this rate, in Hz.
         batch_seconds: A batch's padded seconds at most; 100 unless `batch_size` is given.
+            auto finds the most that the training step has memory for, when a fit starts.
         batch_size: A batch's utterances: exactly if given alone, at most with `batch_seconds`.
         tokenizer: char (the default where there is training text), word, phone, sentencepiece,
             none, a mapping with `kind` and options, or a `Tokenizer`.
@@ -89,9 +94,14 @@ class SpeechDataModule(LightningDataModule):
         eval_batch_size: The batch size outside training.
         batch_tokens: A batch's padded tokens at most.
         quadratic_seconds: Charge an utterance of d seconds d + d² / this, for attention.
+        bucket_by: [duration], or [duration, tokens] to keep the padding of tokens low too.
+        temperature: Raise the training corpora's shares to the power of 1 / this, which evens
+            them out. A mapping such as {language: 3} does that to the values of a column.
+        weight_by: Whether weights and `temperature` share out utterances or seconds.
         shapes: Pad to at most this many widths, so that `torch.compile` sees few shapes.
         shortest_first: Go through the first epoch from short utterances to long ones.
-        longest_first: Start each epoch with the longest, so that memory runs out at once or never.
+        longest_first: Start each epoch with its worst batches, so that memory runs out at once
+            or never.
         min_duration: Drop shorter training utterances, in seconds.
         max_duration: Drop longer training utterances, in seconds.
         val_fraction: Hold out this share of `train`, in place of `val`.
@@ -112,7 +122,8 @@ class SpeechDataModule(LightningDataModule):
         prefetch_factor: Batches that each worker keeps ready; 2 by default.
         vocabulary_from: A checkpoint whose tokenizer and classes to use.
 
-    `batch_size` and `batch_seconds` can also be set later, as Lightning's `Tuner` does.
+    `batch_size` and `batch_seconds` can also be set later, as Lightning's `Tuner` does. Once auto
+    has found a number, `batch_seconds` is that number.
     """
 
     def __init__(
@@ -122,7 +133,7 @@ class SpeechDataModule(LightningDataModule):
         test: Split = None,
         predict: Split = None,
         sample_rate: int = 16000,
-        batch_seconds: float | None = None,
+        batch_seconds: float | Literal["auto"] | None = None,
         batch_size: int | None = None,
         tokenizer: str | dict[str, Any] | Tokenizer | None = None,
         num_workers: int = 0,
@@ -133,6 +144,9 @@ class SpeechDataModule(LightningDataModule):
         eval_batch_size: int | None = None,
         batch_tokens: int | None = None,
         quadratic_seconds: float | None = None,
+        bucket_by: list[Literal["duration", "tokens"]] | None = None,
+        temperature: float | dict[str, float] | None = None,
+        weight_by: Literal["utterances", "seconds"] = "utterances",
         shapes: int | None = None,
         shortest_first: bool = False,
         longest_first: bool = False,
@@ -161,6 +175,8 @@ class SpeechDataModule(LightningDataModule):
         self._driver: TrainerDriver | None = None
         self._plain_driver = Driver()
         self._log_dir = ""
+        self._is_auto = options.is_auto
+        self._trials: Trials | None = None
         self._agreed: set[str | None] = set()
         for name in _SETTABLE:
             vars(self).setdefault(name, given[name])
@@ -182,10 +198,17 @@ class SpeechDataModule(LightningDataModule):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _SETTABLE and "_pipeline" in vars(self):
             self._pipeline.set_budget(name, value)
+            if name == "batch_seconds":
+                self._is_auto = self._pipeline.options.is_auto
             self.hparams.pop(name, None)
             if is_plain(value):
                 self.hparams[name] = value
         super().__setattr__(name, value)
+
+    def _settle(self, seconds: float | str | None) -> None:
+        """Use this `batch_seconds` for auto, which stays among the hyperparameters."""
+        self._pipeline.set_budget("batch_seconds", seconds)
+        vars(self)["batch_seconds"] = seconds
 
     def set_ranks(self, rank: int, world_size: int) -> None:
         """Give the data-parallel rank and size, where no `Trainer` does.
@@ -307,6 +330,11 @@ class SpeechDataModule(LightningDataModule):
         is_trainers = trainer is not None and stage is trainer.state.fn
         if trainer is not None and stage == "fit":
             self._driver = TrainerDriver(trainer)
+            # A trainer that has taken steps goes on with its run.
+            if is_trainers and trainer.global_step == 0:
+                self._pipeline.start_run()
+                if self._is_auto:
+                    self._settle(AUTO)
             if isinstance(hook := self.val_dataloader, _NoValidation):
                 hook.driver = self._driver
         is_skipping = trainer is not None and self._pipeline.options.on_error == "skip"
@@ -336,10 +364,37 @@ class SpeechDataModule(LightningDataModule):
             self._driver = TrainerDriver(self._running)
         return self._driver
 
+    def _find_budget(self, split: str) -> None:
+        """Search now, as the length of a loader may be read before any hook of training runs."""
+        trainer, pipeline = self._running, self._pipeline
+        options = pipeline.options
+        if split != "train" and (options.eval_batch_seconds or options.eval_batch_size):
+            return
+        if trainer is None or trainer.state.fn != "fit" or not pipeline.splits.has("train"):
+            if split == "train":
+                warnings.warn(
+                    'batch_seconds="auto" is found when a Trainer fits with this data module. '
+                    f"This loader has batches of {DEFAULT_BATCH_SECONDS:g} s.",
+                    stacklevel=4,
+                )
+            return
+        require_searchable(trainer)
+        self._trials, seconds = Trials(pipeline, self._current_driver()), AUTO
+        vars(self)["batch_seconds"] = DEFAULT_BATCH_SECONDS  # The model may compute with it.
+        try:
+            seconds = find_budget(trainer, self._trials)  # type: ignore[assignment]
+        finally:
+            self._trials = None
+            self._settle(seconds)
+
     def _loaders(self, split: str) -> Loaders:
         if not self._pipeline.splits.has(split):
             raise _no_split(split)
         trainer, pin_memory = self._running, self._pipeline.options.pin_memory
+        if self._trials is not None and split == "train":
+            return self._trials.loader
+        if self._pipeline.options.is_auto and self._trials is None:
+            self._find_budget(split)
         if pin_memory is None and trainer is not None:
             pin_memory = trainer.strategy.root_device.type == "cuda"
         if trainer is None:  # A trainer has called `prepare_data`.
@@ -366,10 +421,12 @@ class SpeechDataModule(LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         """The vocabulary, and what it takes to go on with the same batches: builtins only."""
+        seconds = self._pipeline.options.batch_seconds
         return {
             VERSION_KEY: STATE_VERSION,
             "sample_rate": int(self.sample_rate),
             "vocabulary": self._pipeline.vocabulary.state_dict(),
+            "batch_seconds": seconds if is_plain(seconds) else float(seconds),  # type: ignore[arg-type]
             "fingerprint": self._pipeline.fingerprint(),
             "progress": self._driver and self._driver.state_dict(),
         }
@@ -380,7 +437,17 @@ class SpeechDataModule(LightningDataModule):
         pipeline.restore(state)
         driver = self._current_driver()
         is_resuming = isinstance(driver, TrainerDriver) and driver.is_fitting
-        if is_resuming and self._driver and state["progress"] and state["fingerprint"]:
-            planner = pipeline.planner("train", "train", reports=driver.ranks()[0] == 0)
-            changed = pipeline.changes_since(state["fingerprint"])
-            self._driver.resume(state["progress"], changed, planner)
+        progress, before = state["progress"], state["fingerprint"]
+        resumer = self._driver if is_resuming and progress and before else None
+        reports = driver.ranks()[0] == 0
+        # Earlier releases kept the budget among the hyperparameters alone.
+        seconds = state.get(
+            "batch_seconds", resumer.stored_option("batch_seconds") if resumer else AUTO
+        )
+        if self._is_auto and seconds != AUTO:
+            self._settle(seconds)
+            if resumer and reports:
+                message = "Keeping the checkpoint's batch_seconds=%s, and so its batches."
+                logging.getLogger("lengthwise").warning(message, seconds)
+        if resumer:
+            resumer.resume(progress, *pipeline.resume(before, reports))

@@ -66,7 +66,7 @@ class TrainerDriver(Driver):
         """
         progress = Progress(**{key: value for key, value in stored.items() if key != "steps"})
         world_size = self.ranks()[1]
-        self._progress = progress
+        self._progress, self.is_resumed = progress, True
         counter = self._stored_counter()
         if counter is None or (not changed and world_size == progress.world_size):
             return
@@ -87,6 +87,11 @@ class TrainerDriver(Driver):
             self._progress.first_step = steps - min(self._progress.plan(planner).steps, due, steps)
         for name in counter:
             counter[name] += (steps if is_over else self._progress.first_step) - taken
+
+    def stored_option(self, name: str) -> Any:
+        """An argument of the data module in the checkpoint that is being loaded, or None."""
+        loaded = self.trainer._checkpoint_connector._loaded_checkpoint
+        return loaded.get("datamodule_hyper_parameters", {}).get(name)
 
     def _stored_counter(self) -> dict[str, int] | None:
         loops = self.trainer._checkpoint_connector._loaded_checkpoint.get("loops")

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from lengthwise.data.corpus import Corpus, store
 from lengthwise.data.loading.examples import stretch_of
 from lengthwise.data.loading.pipeline import Pipeline
+from lengthwise.data.loading.shares import column_values
 from lengthwise.data.loading.splits import Selection
 from lengthwise.errors import ConfigError, CorpusError
 
@@ -35,32 +36,36 @@ _REMEDY = (
 def agree(pipeline: Pipeline, splits: Sequence[str], read: Callable[[], None]) -> None:
     """Compare what decides the batches of these splits, which `read` then finishes reading."""
     origins = sorted({pipeline.splits.origin(split) for split in splits})
-    _require_same(_from_each_rank(lambda: _settings(pipeline, origins)), "Give all the same.")
+    _require_same(from_each_rank(lambda: _settings(pipeline, origins)), "Give all the same.")
     has_changed = {origin: _match_rows(pipeline, origin) for origin in origins}
     is_training = "train" in splits and pipeline.splits.has("train")
     if is_training and has_changed["train"]:
         # Rank 0 may have learnt its vocabulary from rows that are now left out.
         vocabulary = pipeline.vocabulary
-        first = _from_each_rank(lambda: None if dist.get_rank() else vocabulary.state_dict())[0]
-        _from_each_rank(lambda: vocabulary.adopt(first or {}))
+        first = from_each_rank(lambda: None if dist.get_rank() else vocabulary.state_dict())[0]
+        from_each_rank(lambda: vocabulary.adopt(first or {}))
 
     def plans() -> dict[str, Any]:
         read()
-        return {
+        found: dict[str, Any] = {
             f"the order or storage of the {split} split": list(map(_digest, sets.values()))
             for split in splits
             if (sets := pipeline.splits.get(split))
         }
+        if is_training and (column := pipeline.options.tempering[0]):
+            places = column_values(pipeline.splits.get("train")["train"], column)[1]
+            found[f"the column {column}"] = hashlib.sha256(places.data).hexdigest()[:32]
+        return found
 
-    _require_same(_from_each_rank(plans), _REMEDY)
+    _require_same(from_each_rank(plans), _REMEDY)
     if is_training:
         remedy = "Give a fitted tokenizer, or vocabulary_from, or make the corpora equal."
-        _require_same(_from_each_rank(lambda: _vocabulary(pipeline)), remedy)
+        _require_same(from_each_rank(lambda: _vocabulary(pipeline)), remedy)
     if has_changed.get("train"):
         pipeline.agreed_fingerprint = _digest(pipeline.splits.get("train")["train"])
 
 
-def _from_each_rank(action: Callable[[], T]) -> list[T]:
+def from_each_rank(action: Callable[[], T]) -> list[T]:
     """What `action` returns on each rank. If it fails on one, the others would wait for ever."""
     results: list[Any] = [None] * dist.get_world_size()
     try:
@@ -103,7 +108,7 @@ def _settings(pipeline: Pipeline, origins: list[str]) -> dict[str, Any]:
 def _match_rows(pipeline: Pipeline, split: str) -> bool:
     """Leave out the rows that some rank lacks, or stop. Returns whether the corpora differed."""
     splits = pipeline.splits
-    ranks = _from_each_rank(lambda: [corpus.fingerprint for corpus in splits.parts(split)])
+    ranks = from_each_rank(lambda: [corpus.fingerprint for corpus in splits.parts(split)])
     for number, prints in enumerate(zip(*ranks, strict=True)):
         if len(set(prints)) > 1:
             _match_corpus(pipeline, split, number, prints)
@@ -116,7 +121,7 @@ def _match_corpus(pipeline: Pipeline, split: str, number: int, prints: Sequence[
     # One rank speaks for all that read the same, or the traffic would grow with their number.
     speaks = prints.index(prints[rank]) == rank
     lacking = np.full(len(corpus), -1)
-    for other, theirs in enumerate(_from_each_rank(lambda: mine if speaks else None)):
+    for other, theirs in enumerate(from_each_rank(lambda: mine if speaks else None)):
         if theirs is not None:
             lacking[~np.isin(mine, theirs)] = other
 
@@ -131,14 +136,14 @@ def _match_corpus(pipeline: Pipeline, split: str, number: int, prints: Sequence[
             for at, name in enumerate(rows.ids)
         ]
 
-    left_out = dict(pair for pairs in reversed(_from_each_rank(reasons)) for pair in pairs)
+    left_out = dict(pair for pairs in reversed(from_each_rank(reasons)) for pair in pairs)
     if left_out and pipeline.options.on_error == "raise":
         raise CorpusError(
             f"The ranks differ in {len(left_out)} utterances of the {split} split. The first: "
             f"{next(iter(left_out.values()))} To go on without them, set on_error=skip."
         )
     if left_out:
-        _from_each_rank(lambda: pipeline.leave_out(split, number, lacking < 0, left_out))
+        from_each_rank(lambda: pipeline.leave_out(split, number, lacking < 0, left_out))
 
 
 def _row_digests(corpus: Corpus) -> np.ndarray:

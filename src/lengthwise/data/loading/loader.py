@@ -120,9 +120,11 @@ class BatchLoader(DataLoader):
     def state_dict(self) -> dict[str, int]:
         """The epoch and the batches delivered in it, for a plain loop on the same ranks."""
         epoch, step = self.sampler.reached
-        return {"epoch": epoch, "step": step}
+        version = self.sampler.planner.version
+        return {"epoch": epoch, "step": step} | ({} if version == 1 else {"version": version})
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         """Make the next pass go on from where `state_dict` was called."""
+        self.sampler.keep_version(state.get("version", 1))
         epochs, step = divmod(min(state["step"], len(self)), len(self))
         self.sampler.go_to(state["epoch"] + epochs, step)

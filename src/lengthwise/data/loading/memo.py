@@ -1,13 +1,16 @@
 """Remembering what a pass over a large corpus's transcripts found, for the next start.
 
-A memo is a JSON file named after everything it depends on, this version included. So one that is
-stale or from another version is never opened.
+A memo is a file named after everything it depends on, this version included. So one that is stale
+or from another version is never opened.
 """
 
 import contextlib
 import json
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+import pyarrow as pa
 
 from lengthwise import __version__
 from lengthwise.data.corpus import Corpus, store
@@ -17,12 +20,16 @@ from lengthwise.data.io.caches import caching
 FROM_ROWS = 50_000
 
 
+def _path(corpus: Corpus, key: tuple[Any, ...], suffix: str) -> Path | None:
+    digest = store.digest(__version__, corpus.fingerprint, repr(key))
+    return store.cached_path(f"text-{digest}.{suffix}")
+
+
 class Memo:
+    """A plain value, as JSON."""
+
     def __init__(self, corpus: Corpus, *key: Any) -> None:
-        self._path: Path | None = None
-        if len(corpus) >= FROM_ROWS:
-            digest = store.digest(__version__, corpus.fingerprint, repr(key))
-            self._path = store.cached_path(f"text-{digest}.json")
+        self._path = _path(corpus, key, "json") if len(corpus) >= FROM_ROWS else None
 
     def get(self) -> Any:
         """What was put, or None."""
@@ -36,3 +43,23 @@ class Memo:
         if self._path is not None:
             with contextlib.suppress(OSError, TypeError), caching(self._path) as file:
                 file.write(json.dumps(value).encode())
+
+
+class ColumnMemo:
+    """A count for each row, as an Arrow file. Kept for a corpus of any size."""
+
+    def __init__(self, corpus: Corpus, *key: Any) -> None:
+        self._path, self._rows = _path(corpus, key, "arrow"), len(corpus)
+
+    def get(self) -> np.ndarray | None:
+        """What was put, or None."""
+        table, _ = store.load(self._path) or (None, None)
+        if table is None or table.num_rows != self._rows:
+            return None
+        return np.frombuffer(table["counts"].buffers()[1], np.int32, self._rows)
+
+    def put(self, counts: np.ndarray) -> None:
+        # From the buffer, since `pa.array` would import pandas.
+        buffers = [None, pa.py_buffer(counts.astype(np.int32))]
+        column = pa.Array.from_buffers(pa.int32(), len(counts), buffers)
+        store.save(self._path, pa.record_batch([column], ["counts"]), {})

@@ -1,5 +1,6 @@
 """Everything behind `SpeechDataModule` that does not need Lightning."""
 
+import logging
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -18,10 +19,12 @@ from lengthwise.data.loading.assembly import BatchMaker
 from lengthwise.data.loading.loader import BatchLoader, Feed, as_it_is
 from lengthwise.data.loading.options import Options
 from lengthwise.data.loading.schedule import Driver, FrozenSchedule, Schedule
+from lengthwise.data.loading.shares import report_shares
 from lengthwise.data.loading.skipping import SkipRecord
 from lengthwise.data.loading.splits import Splits
 from lengthwise.data.loading.state import read_state
 from lengthwise.data.loading.targets import doubtful_prefixes
+from lengthwise.data.loading.token_counts import token_widths
 from lengthwise.data.loading.vocabulary import Vocabulary, report_unknown
 from lengthwise.data.planning import Planner
 from lengthwise.data.tokenizers import Tokenizer
@@ -48,6 +51,8 @@ class Pipeline:
         # Stands for the training rows where ranks had to agree on them: theirs differ.
         self.agreed_fingerprint: str | None = None
         self._planners: dict[tuple[str, str], Planner] = {}
+        self._token_widths: dict[tuple[str, str], np.ndarray] = {}
+        self._keeps_first_version = False
         folder = options.cache_audio
         self._cache = None if folder is None else DecodedCache(folder, options.sample_rate)
         self._cached: set[str] = set()
@@ -65,12 +70,19 @@ class Pipeline:
                 stacklevel=3,
             )
 
+    def start_run(self) -> None:
+        """Forget what an earlier run took from its checkpoint."""
+        if self._keeps_first_version:
+            self._keeps_first_version = False
+            self._planners.clear()
+
     def corpora(self, split: str) -> dict[str, Corpus]:
         return {name: each.corpus for name, each in self.splits.get(split).items()}
 
     def read(self, split: str, driver: Driver, skip_file: Path | None = None) -> None:
         """Read a split, and hold what failed in it against the limit."""
-        for name, (corpus, _, _, left_out) in self.splits.get(split).items():
+        for name, selection in self.splits.get(split).items():
+            corpus, left_out = selection.corpus, selection.left_out
             unread = [] if self.splits.is_held_out(split) else corpus.skipped
             known = dict(unread)
             unread += [(key, why) for key, why in left_out.items() if key not in known]
@@ -89,6 +101,7 @@ class Pipeline:
         """Go on with some rows of one of a split's corpora; `why` has the others' ids."""
         self.splits.leave_out(origin, number, kept, why)
         self._planners.clear()
+        self._token_widths.clear()
 
     def cache_audio(self, split: str) -> None:
         """Decode a split into the cache, if there is one. Safe beside other processes."""
@@ -99,15 +112,26 @@ class Pipeline:
                 self._cache.build(_sources(corpus), total=len(corpus) * len(corpus.audio_fields))
         self._cached.add(split)
 
+    def token_widths(self, split: str, name: str) -> np.ndarray | None:
+        """The width of each row's widest token field; None if the set has no tokens."""
+        corpus, tokenizer = self.corpora(split)[name], self.vocabulary.tokenizer
+        if (split, name) not in self._token_widths and tokenizer is not None and corpus.has_text:
+            self._token_widths[split, name] = token_widths(corpus, tokenizer)
+        return self._token_widths.get((split, name))
+
     def planner(self, split: str, name: str, reports: bool) -> Planner:
         if (split, name) not in self._planners:
             selection, tokenizer = self.splits.get(split)[name], self.vocabulary.tokenizer
             corpus, training = selection.corpus, split == "train"
-            planner = sizing.make_planner(selection, training, self.options, tokenizer)
+            widths = partial(self.token_widths, split, name)
+            planner = sizing.make_planner(selection, training, self.options, widths)
+            planner = planner.first_version() if self._keeps_first_version else planner
             self._planners[split, name] = planner
             label = self._label(split, name)
             if reports:
                 sizing.report_over_budget(planner, corpus, f"the {label} split", training)
+            if reports and training:
+                report_shares(planner, selection, self.options)
             if reports and tokenizer is not None and corpus.has_text:
                 self.unknown_symbols[label] = report_unknown(
                     tokenizer, corpus, f"the {label} split"
@@ -126,7 +150,7 @@ class Pipeline:
                 fault: Exception | None = corpus.take([row]).explain(0, error)
                 if self.options.pipeline(split == "train"):
                     # A transform may set the column right, which only a real batch shows.
-                    trial = self._maker(corpus, split, tokenizer, None).make([row])
+                    trial = self.maker(corpus, split, tokenizer, None).make([row])
                     fault = CorpusError(trial.skipped[0][1]) if trial.skipped else trial.error
                 if fault is not None and self.options.on_error == "raise":
                     raise fault
@@ -135,16 +159,22 @@ class Pipeline:
                     break
         self._checked.append((split, tokenizer))
 
-    def _maker(
-        self, corpus: Corpus, split: str, tokenizer: Tokenizer | None, classes: list[Any] | None
+    def maker(
+        self,
+        corpus: Corpus,
+        split: str,
+        tokenizer: Tokenizer | None,
+        classes: list[Any] | None,
+        changed: Options | None = None,
     ) -> BatchMaker:
+        """What makes a set's batches, by the data module's options or by `changed` ones."""
         options = self.options
         for transform in options.pipeline(split == "train"):
             if id(transform) not in self._set_up and hasattr(transform, "setup"):
                 transform.setup()
                 self._set_up.add(id(transform))
         reader = AudioReader(options.sample_rate, threads=options.decode_threads, cache=self._cache)
-        return BatchMaker(corpus, split, options, reader, tokenizer, classes)
+        return BatchMaker(corpus, split, changed or options, reader, tokenizer, classes)
 
     def loaders(
         self, split: str, driver: Driver, *, pin_memory: bool | None, frozen: bool
@@ -154,7 +184,7 @@ class Pipeline:
         self.check_prefixes(split, vocabulary.tokenizer)
         loaders, persists = {}, len(self.corpora(split)) <= _MOST_PERSISTENT
         for name, corpus in self.corpora(split).items():
-            maker = self._maker(corpus, split, vocabulary.tokenizer, vocabulary.classes)
+            maker = self.maker(corpus, split, vocabulary.tokenizer, vocabulary.classes)
             planner = self.planner(split, name, reports=driver.ranks()[0] == 0)
             unknown = Counter[str]()
             if vocabulary.tokenizer is not None and options.pipeline(split == "train"):
@@ -183,6 +213,22 @@ class Pipeline:
             "batching": self._planners["train", "train"].fingerprint,
         }
 
+    def resume(self, before: Mapping[str, Any], reports: bool) -> tuple[list[str], Planner]:
+        """What has changed since a stored fingerprint, and the planner to go on with."""
+        planner = self.planner("train", "train", reports)
+        if (changed := self.changes_since(before)) != ["batching"]:
+            return changed, planner
+        if (first := planner.first_version()).fingerprint != before["batching"]:
+            return changed, planner
+        self._keeps_first_version, self._planners["train", "train"] = True, first
+        if reports:
+            logging.getLogger("lengthwise").warning(
+                "The run keeps the batches that it began with, under an earlier lengthwise. In "
+                "those, copies of an utterance may share a batch, and longest_first puts only "
+                "the longest first."
+            )
+        return [], first
+
     def changes_since(self, before: Mapping[str, Any]) -> list[str]:
         """The parts of the fingerprint that differ. Text that a corpus gained changes no batch."""
         changed = [key for key, now in (self.fingerprint() or {}).items() if now != before.get(key)]
@@ -197,6 +243,7 @@ class Pipeline:
         self.vocabulary.load_state_dict(state["vocabulary"])
         # Token counts may have changed with the tokenizer.
         self._planners.clear()
+        self._token_widths.clear()
 
 
 def _stored_vocabulary(checkpoint: Any, options: Options) -> Mapping[str, Any]:

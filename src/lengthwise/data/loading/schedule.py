@@ -45,6 +45,8 @@ class Driver:
     """Whatever runs the loaders. This one is a plain loop, maybe under `torch.distributed`."""
 
     given_ranks: tuple[int, int] | None = None
+    # Whether the data module has chosen the plan's version, from its own stored state.
+    is_resumed = False
 
     def ranks(self) -> tuple[int, int]:
         """This rank, and the number of ranks."""
@@ -65,7 +67,8 @@ class Schedule(DistributedSampler):
 
     def __init__(self, planner: Planner, driver: Driver) -> None:
         # The parent's constructor would need a process group.
-        self.planner, self.driver = planner, driver
+        self.planner = self._newest = planner
+        self.driver = driver
         self.is_epoch_set = False
         self.go_to(0, 0)
 
@@ -75,6 +78,11 @@ class Schedule(DistributedSampler):
         self.reached = epoch, step
         self._chosen: tuple[int, int] | None = epoch, step
         self._shift = 0
+
+    def keep_version(self, version: int) -> None:
+        """Plan by the rules under which a stored place was reached."""
+        if not self.driver.is_resumed:
+            self.planner = self._newest.first_version() if version == 1 else self._newest
 
     def set_epoch(self, epoch: int) -> None:
         if epoch + self._shift != self.epoch:

@@ -1,15 +1,17 @@
 """From a corpus and the options to a planner."""
 
 import warnings
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from lengthwise.data.corpus import Corpus
 from lengthwise.data.loading.examples import stretch_of
 from lengthwise.data.loading.options import Options
+from lengthwise.data.loading.shares import shares_of
 from lengthwise.data.loading.splits import Selection
 from lengthwise.data.planning import Budget, Planner
-from lengthwise.data.tokenizers import Tokenizer
 from lengthwise.errors import ConfigError
 
 _ROWS_SAMPLED = 1000
@@ -17,42 +19,51 @@ _MOST_NAMED = 3
 _FEW_LENGTHS = 12
 
 
-def make_planner(
-    selection: Selection, training: bool, options: Options, tokenizer: Tokenizer | None
-) -> Planner:
-    """Plan in counts of samples, as they will be after cropping and augmentation."""
-    corpus, rate = selection.corpus, options.sample_rate
-    seconds, utterances, tokens = options.limits(training)
-    if not corpus.has_text:
-        tokenizer = None
-    if tokens is not None and tokenizer is None:
-        if training:
-            raise ConfigError("batch_tokens needs transcripts and a tokenizer; leave it out.")
-        tokens = None
+def budget_of(options: Options, training: bool) -> Budget:
+    """The limits on a batch, with its size in counts of samples."""
+    (seconds, utterances, tokens), rate = options.limits(training), options.sample_rate
     quadratic = options.quadratic_seconds
-    budget = Budget(
+    return Budget(
         size=seconds and seconds * rate,
         utterances=utterances,
         tokens=tokens,
         quadratic=quadratic * rate if seconds and quadratic else None,
     )
-    counts_tokens = tokens is not None or options.shapes is not None
+
+
+def make_planner(
+    selection: Selection,
+    training: bool,
+    options: Options,
+    token_widths: Callable[[], np.ndarray | None],
+) -> Planner:
+    """The planner of one set. `token_widths` is called only if the plan needs them."""
+    budget, by_tokens = budget_of(options, training), training and options.by_tokens
+    longest_first = training and options.longest_first
+    counts_tokens = budget.tokens or options.shapes or by_tokens or longest_first
+    tokens = token_widths() if counts_tokens else None
+    if tokens is None and training and (budget.tokens or by_tokens):
+        option = "batch_tokens" if budget.tokens else "tokens in bucket_by"
+        raise ConfigError(f"{option} needs transcripts and a tokenizer; leave it out.")
     return Planner(
-        _sizes(selection, training, options, budget),
-        budget,
+        planned_sizes(selection, training, options),
+        replace(budget, tokens=None) if tokens is None else budget,
         seed=options.seed,
         shuffle=training,
-        tokens=_token_counts(corpus, tokenizer) if tokenizer and counts_tokens else None,
+        tokens=tokens,
+        by_tokens=by_tokens,
         shapes=options.shapes,
         shortest_first=training and options.shortest_first,
-        longest_first=training and options.longest_first,
+        longest_first=longest_first,
         corpus_sizes=selection.part_sizes,
-        weights=selection.weights,
-        archives=corpus.shards(),
+        weights=shares_of(selection, options) if training else None,
+        archives=selection.corpus.shards(),
     )
 
 
-def _sizes(selection: Selection, training: bool, options: Options, budget: Budget) -> np.ndarray:
+def planned_sizes(selection: Selection, training: bool, options: Options) -> np.ndarray:
+    """Each row's count of samples at most, after cropping and augmentation."""
+    budget = budget_of(options, training)
     corpus, rate, crop = selection.corpus, options.sample_rate, options.crop(training)
     if crop is not None and corpus.has_features:
         raise ConfigError("crop_seconds crops audio, but the training split holds features.")
@@ -85,15 +96,6 @@ def _rounding_of(durations: np.ndarray) -> float:
     if are_multiples(0.05) and len(np.unique(sample)) <= _FEW_LENGTHS:
         return 0
     return next((unit for unit in (0.1, 0.01, 0.001, 0.0001) if are_multiples(unit)), 0)
-
-
-def _token_counts(corpus: Corpus, tokenizer: Tokenizer) -> np.ndarray:
-    """The width of each row's widest token field."""
-    texts = corpus.values("text")
-    counts = (len(tokenizer.split(tokenizer.normalize(text or ""))) for text in texts)
-    first = corpus.take([0])
-    row = {"id": first.ids[0]} | {name: values[0] for name, values in first.columns.items()}
-    return np.fromiter(counts, np.int64, len(corpus)) + len(tokenizer.prefix(row))
 
 
 def report_over_budget(planner: Planner, corpus: Corpus, where: str, training: bool) -> None:

@@ -44,6 +44,7 @@ class Selection(NamedTuple):
 
     corpus: Corpus
     part_sizes: list[int]
+    part_names: list[str]
     weights: list[float] | None
     # The id and the reason for each row that only some ranks could read.
     left_out: Mapping[str, str]
@@ -109,7 +110,8 @@ class Splits:
         if len(parts) > 1 and any(entry.weight is not None for entry in entries):
             weights = [entry.weight or 1.0 for entry in entries]
         if options.val_fraction is not None:
-            halves = self._halves(parts if weights else [_joined(parts)], options.val_fraction)
+            is_mixed = weights or isinstance(options.temperature, Real)
+            halves = self._halves(parts if is_mixed else [_joined(parts)], options.val_fraction)
             parts = [kept for kept, _ in halves]
             self._read["val"] = {
                 "val": _selection([held for _, held in halves if held is not None], None, {})
@@ -122,9 +124,10 @@ class Splits:
                 part.filter(min_duration=shortest, max_duration=options.max_duration)
                 for part in parts
             ]
-        self._read["train"] = {
-            "train": _selection(parts, weights, self._reasons("train", range(len(entries))))
-        }
+        selection = _selection(parts, weights, self._reasons("train", range(len(entries))))
+        if len(parts) > 1:
+            selection = selection._replace(part_names=_names(entries))
+        self._read["train"] = {"train": selection}
 
     def _reasons(self, origin: str, numbers: Iterable[int]) -> dict[str, str]:
         found = (self._left_out.get((origin, number), {}) for number in numbers)
@@ -189,7 +192,8 @@ def _joined(parts: list[Corpus]) -> Corpus:
 def _selection(
     parts: list[Corpus], weights: list[float] | None, left_out: Mapping[str, str]
 ) -> Selection:
-    return Selection(_joined(parts), [len(part) for part in parts], weights, left_out)
+    sizes, names = [len(part) for part in parts], [part.name for part in parts]
+    return Selection(_joined(parts), sizes, names, weights, left_out)
 
 
 def _entries(split: str, given: Any) -> list[Entry]:

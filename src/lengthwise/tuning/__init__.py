@@ -1,0 +1,1 @@
+"""`batch_seconds="auto"`: finding the largest budget that the real training step survives."""

@@ -1,0 +1,80 @@
+"""What the search needs to know of memory: when it has run out, and how much to leave alone."""
+
+import os
+import re
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+# A host that runs out of memory kills the process, so there the search stops by itself: at this
+# budget, or once a trial has taken this share of the memory that the process had left.
+HOST_CEILING_SECONDS = 600.0
+_HOST_SHARE = 0.25
+# Of a GPU's memory, this much is held during the trials, for fragmentation and communication.
+_RESERVED_SHARE = 0.05
+# cuDNN, cuBLAS, cuFFT, Apple's GPUs and the host's allocator raise a plain RuntimeError.
+_SIGNS = re.compile("out of memory|_ALLOC_FAILED|can't allocate memory")
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Whether this error, or one that caused it, says so."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    is_said = isinstance(error, RuntimeError) and _SIGNS.search(str(error))
+    return error is not None and bool(is_said or is_out_of_memory(error.__cause__))
+
+
+def reserve(device: torch.device) -> torch.Tensor | None:
+    """Memory that no trial can have while the result is kept."""
+    if device.type != "cuda":
+        return None
+    total = torch.cuda.get_device_properties(device).total_memory
+    size = total * torch.cuda.get_per_process_memory_fraction(device) * _RESERVED_SHARE
+    return torch.empty(int(size), dtype=torch.uint8, device=device)
+
+
+class HostCeiling:
+    """The most seconds that may be tried next, for one of so many processes on a machine."""
+
+    def __init__(self, processes: int) -> None:
+        self._earlier_peak = _peak_bytes()
+        self._resident = _resident_bytes() or self._earlier_peak
+        self._room = _host_bytes() / processes - self._resident
+
+    def __call__(self) -> float:
+        peak = _peak_bytes()
+        is_near = peak > self._earlier_peak and peak - self._resident > _HOST_SHARE * self._room
+        return 0.0 if is_near else HOST_CEILING_SECONDS
+
+
+def _peak_bytes() -> int:
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def _resident_bytes() -> int | None:
+    with suppress(OSError):
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return None
+
+
+def _host_bytes() -> int:
+    """The machine's memory, or the limit of a container or a cluster job if that is lower."""
+    if sys.platform == "win32":
+        return 0
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    groups = []
+    with suppress(OSError):
+        groups = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
+    for _, kind, group in groups:
+        name = {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(kind)
+        for folder in (Path(group), *Path(group).parents) if name else ():
+            with suppress(OSError, ValueError):  # It says "max" where there is no limit.
+                limits.append(int(Path(f"/sys/fs/cgroup/{kind}/{folder}/{name}").read_text()))
+    return min(limits)

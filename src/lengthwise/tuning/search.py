@@ -1,0 +1,110 @@
+"""Searching for the largest `batch_seconds` at which a step survives the worst batches."""
+
+import math
+from collections.abc import Callable
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
+
+import numpy as np
+
+from lengthwise.data.loading.schedule import Request
+from lengthwise.errors import ConfigError
+from lengthwise.tuning.trials import Trials
+
+# The share of the largest budget that is given up, for what no trial shows.
+MARGIN = 0.05
+_PRECISION = 1.01
+_STEP_DOWN = 0.98
+
+
+def _rounded(seconds: float) -> float:
+    """Down to three digits, so that a budget can be written into a config."""
+    return float(Context(3, ROUND_FLOOR).create_decimal(f"{seconds:.9g}"))
+
+
+class BudgetSearch:
+    """Tries budgets on one rank.
+
+    Args:
+        trials: The source of the batches.
+        survives: Runs a step on one batch, and tells whether the memory was enough.
+    """
+
+    def __init__(self, trials: Trials, survives: Callable[[Request], bool]) -> None:
+        self._trials, self._survives = trials, survives
+        self._known: dict[tuple[object, ...], bool] = {}
+        # With less, training would leave out its longest utterance.
+        self._least = float(trials.costs.max())
+
+    def _failure(self, seconds: float) -> Request | None:
+        """The first of a budget's worst batches that runs out of memory."""
+        for request in self._trials.worst(seconds):
+            if (key := (request.shape, *request)) not in self._known:
+                self._known[key] = self._survives(request)
+            if not self._known[key]:
+                return request
+        return None
+
+    def largest(self, ceiling: Callable[[], float]) -> tuple[float, bool]:
+        """The budget, and whether memory ran out above it. `ceiling` is asked before each rise."""
+        low, trials = self._least, self._trials
+        if failure := self._failure(low):
+            raise self._nothing_fits(failure)
+        # Here a batch holds all that it may, so a larger budget changes nothing.
+        whole = low * min(trials.options.batch_size or math.inf, len(trials.corpus)) * _PRECISION
+        while (high := _rounded(min(2 * low, whole, ceiling()))) > low:
+            if self._failure(high):
+                break
+            low = high
+        else:
+            return low, False
+        while high > low * _PRECISION and low < (middle := _rounded(math.sqrt(low * high))):
+            low, high = (low, middle) if self._failure(middle) else (middle, high)
+        return self.at_most(_rounded(low * (1 - MARGIN))), True
+
+    def at_most(self, seconds: float) -> float:
+        """This budget if it fits, or else the next that does: a lower one has other batches."""
+        while seconds > self._least and self._failure(seconds):
+            seconds = _rounded(seconds * _STEP_DOWN)
+        return max(seconds, self._least)
+
+    def _nothing_fits(self, failure: Request) -> ConfigError:
+        corpus, options = self._trials.corpus, self._trials.options
+        rows = corpus.take([failure[int(corpus.durations[failure].argmax())]])
+        named = f"{rows.where(0)} ({rows.durations[0]:.2f} s)"
+        if len(failure) == 1:
+            cause, remedies = f"on one utterance alone: {named}", []
+        else:
+            cause = (
+                f"at {self._least:g} s, the least that holds the longest utterance, on a batch of "
+                f"{len(failure)} utterances up to {named}"
+            )
+            remedies = [f"set batch_size below {len(failure)}"]
+        if options.crop_seconds is not None:
+            remedies += ["lower crop_seconds"]
+        elif (duration := self._longest_that_fits()) is not None:
+            remedies += [f"set max_duration={duration}, which drops {self._longer(duration)}"]
+        remedies += ["make the step need less memory"]
+        return ConfigError(
+            f'batch_seconds="auto" ran out of memory {cause}. To go on, {", or ".join(remedies)}.'
+        )
+
+    def _longer(self, duration: float) -> str:
+        durations = self._trials.corpus.durations
+        return f"{np.count_nonzero(durations > duration)} of {len(durations)} utterances"
+
+    def _longest_that_fits(self) -> float | None:
+        """The `max_duration` with which the least budget fits, if there is one."""
+        costs, durations = self._trials.costs, self._trials.corpus.durations
+        order = np.flatnonzero(costs)[np.argsort(durations[costs > 0], kind="stable")]
+        budgets, durations = np.maximum.accumulate(costs[order]), durations[order]
+        low, high = -1, len(order) - 1
+        while high > low + 1 and (low < 0 or durations[high] > durations[low] * _PRECISION):
+            middle = (low + high) // 2
+            low, high = (low, middle) if self._failure(budgets[middle]) else (middle, high)
+        if low < 0:
+            return None
+        # As few digits as keep this utterance and no longer one.
+        above = durations[durations > durations[low]].min(initial=math.inf)
+        exact = Decimal(float(durations[low]))
+        shown = (float(Context(n, ROUND_CEILING).create_decimal(exact)) for n in range(3, 20))
+        return next(each for each in shown if each < above)

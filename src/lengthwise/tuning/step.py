@@ -1,0 +1,222 @@
+"""Running the real training step on trial, so that the run that follows cannot tell."""
+
+import copy
+import gc
+import re
+import tempfile
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from lightning.pytorch.core.optimizer import _init_optimizers_and_lr_schedulers
+from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.profilers import PassThroughProfiler
+from lightning.pytorch.trainer import call
+from lightning.pytorch.utilities import CombinedLoader
+from torch import nn
+from torch.optim import Optimizer
+
+from lengthwise.data.loading.schedule import Request
+from lengthwise.probing.sandbox import Sandbox
+from lengthwise.tuning.memory import is_out_of_memory, reserve
+from lengthwise.tuning.trials import TrialSchedule
+
+# The only callback that changes what a step computes. By name, as callbacks import this package.
+_SEAL = ("lengthwise.callbacks.seal", "Seal")
+# What transformers, torchaudio, fairseq, ESPnet and SpeechBrain call the chance to skip a layer.
+_LAYER_DROP = re.compile("layer_?drop|stochastic_depth")
+
+
+class _ScratchLogger(DummyLogger):
+    """Logs nothing, and offers a folder that is thrown away."""
+
+    def __init__(self, folder: str) -> None:
+        super().__init__()
+        self._folder = folder
+
+    @property
+    def save_dir(self) -> str:
+        return self._folder
+
+    log_dir = save_dir
+
+
+def _swap(stack: ExitStack, owner: Any, **values: Any) -> None:
+    """Set attributes until the stack closes."""
+    for name, value in values.items():
+        stack.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, value)
+
+
+@contextmanager
+def trial_step(trainer: Any, schedule: TrialSchedule) -> Iterator["TrialStep"]:
+    """Here no collective leaves the process, so a rank that runs out of memory hangs no other."""
+    with ExitStack() as stack:
+        stack.callback(_release, trainer.strategy.root_device)
+        yield TrialStep(stack, trainer, schedule)
+
+
+class TrialStep:
+    """Forward, backward and the optimiser's step, by Lightning's own loops and precision plugin.
+
+    The weights are stand-ins on the same memory, so the real ones get no gradient and DDP's hooks
+    see nothing. Their values are put back from a copy on the host. `stack` undoes everything.
+    """
+
+    def __init__(self, stack: ExitStack, trainer: Any, schedule: TrialSchedule) -> None:
+        self._trainer, self._schedule, self._stack = trainer, schedule, stack
+        self._model, self._has_state = trainer.lightning_module, False
+        self._device, has_started = trainer.strategy.root_device, bool(trainer.optimizers)
+        # The caller may hold on to this object, and the memory is needed back.
+        stack.callback(vars(self).clear)
+        real = dict(self._model.named_parameters())
+        for weight in real.values():
+            _swap(stack, weight, grad=None, requires_grad=weight.requires_grad)
+        box = stack.enter_context(Sandbox(self._model, self._device))
+        box.swap_weights(lambda w: w.detach() if type(w) is nn.Parameter else w)
+        box.run(lambda: None, training=True)
+        self._stand_ins = {real[name]: new for name, new in self._model.named_parameters()}
+        self._values = {w: w.detach().to("cpu", copy=True) for w in self._stand_ins.values()}
+        stack.callback(self._restore_values)
+        for old, new in self._stand_ins.items():
+            stack.callback(setattr, new, "grad", None)
+            vars(new).update(vars(old))
+        self._keep_every_layer(box.modules)
+        self._isolate_trainer()
+        self._make_optimizers(box.modules)
+
+        stack.enter_context(torch.enable_grad())
+        for hook in ("on_fit_start", "on_train_start", "on_train_epoch_start")[has_started:]:
+            self._call(hook)
+        self._trained = {weight: weight.requires_grad for weight in self._values}
+        self._with_state = {optimizer: set(optimizer.state) for optimizer in trainer.optimizers}
+        self._reserved = reserve(self._device)
+
+    def _keep_every_layer(self, modules: list[nn.Module]) -> None:
+        configs = [vars(module)["config"] for module in modules if "config" in vars(module)]
+        for owner in [*modules, *configs]:
+            for name, value in list(getattr(owner, "__dict__", {}).items()):
+                if type(value) is float and _LAYER_DROP.search(name):
+                    self._stack.callback(vars(owner).__setitem__, name, value)
+                    vars(owner)[name] = 0.0
+
+    def _isolate_trainer(self) -> None:
+        trainer, stack = self._trainer, self._stack
+        seals = [
+            callback
+            for callback in trainer.callbacks
+            if _SEAL in [(base.__module__, base.__name__) for base in type(callback).__mro__]
+        ]
+        logger = _ScratchLogger(stack.enter_context(tempfile.TemporaryDirectory()))
+        _swap(stack, trainer, callbacks=seals, loggers=[logger] if trainer.loggers else [])
+        _swap(stack, trainer, profiler=PassThroughProfiler(), should_stop=False)
+        _swap(stack, trainer.state, stage=type(trainer.state.stage).TRAINING)
+        _swap(stack, trainer.strategy, model=self._model)
+        if getattr(trainer.precision_plugin, "scaler", None) is not None:
+            # A real one skips the optimiser while gradients overflow, and so would hide its state.
+            _swap(stack, trainer.precision_plugin, scaler=torch.GradScaler(enabled=False))
+        # By the user's own hook, which may wrap our loader or put others beside it.
+        loaders = trainer.fit_loop._data_source.dataloader()
+        is_combined = type(loaders).__name__ == CombinedLoader.__name__
+        self._loaders = loaders if is_combined else CombinedLoader(loaders, "max_size_cycle")
+        stack.callback(self._loaders.reset)
+        _swap(stack, trainer.fit_loop, _combined_loader=self._loaders)
+        _swap(stack, trainer.fit_loop, max_batches=len(self._schedule))
+
+    def _make_optimizers(self, modules: list[nn.Module]) -> None:
+        """Call `configure_optimizers`, which may hand out objects that the real run gets too."""
+        held = [value for module in modules for value in vars(module).values()]
+        for each in [*self._trainer.optimizers, *held]:
+            if isinstance(each, Optimizer):
+                self._borrow(each)
+        optimizers, schedules = _init_optimizers_and_lr_schedulers(self._model)
+        for each in [*optimizers, *(schedule.scheduler for schedule in schedules)]:
+            self._borrow(each)
+        strategy = self._trainer.strategy
+        # Setting `optimizers` replaces these wrappers, which the model may have kept.
+        _swap(self._stack, strategy, _lightning_optimizers=[])
+        _swap(self._stack, strategy, optimizers=optimizers, lr_scheduler_configs=schedules)
+
+    def _borrow(self, owner: Any) -> None:
+        attributes = vars(owner)
+        self._stack.callback(attributes.update, dict(attributes))
+        self._stack.callback(attributes.clear)
+        attributes.update({k: copy.copy(v) for k, v in attributes.items() if type(v) is list})
+        if isinstance(owner, Optimizer):
+            owner.param_groups = [
+                {name: v.clone() if torch.is_tensor(v) else v for name, v in group.items()}
+                | {"params": [self._stand_ins.get(each, each) for each in group["params"]]}
+                for group in owner.param_groups
+            ]
+            # Some, such as Adagrad, make their state when they are built.
+            states = {self._stand_ins.get(w, w): copy.deepcopy(s) for w, s in owner.state.items()}
+            owner.state = defaultdict(dict, states)
+
+    def _call(self, hook: str, *args: Any) -> None:
+        call._call_callback_hooks(self._trainer, hook, *args)
+        call._call_lightning_module_hook(self._trainer, hook, *args)
+
+    @torch.no_grad()
+    def _restore_values(self) -> None:
+        for weight, values in self._values.items():
+            weight.copy_(values)
+
+    def survives(self, request: Request) -> bool:
+        """Whether the memory is enough for a step on these rows."""
+        self._restore_values()
+        for weight, is_trained in self._trained.items():  # An error may have cut a toggle short.
+            weight.requires_grad = is_trained
+        self._schedule.requests = [request]
+        # Manual optimisation often takes turns by the batch's index. Otherwise, under
+        # accumulation, batch 1 keeps the gradients that it finds.
+        trainer = self._trainer
+        is_automatic = self._model.automatic_optimization
+        indices = [int(trainer.accumulate_grad_batches > 1)] if is_automatic else [0, 1]
+        try:
+            if not self._has_state:
+                self._step(0)
+                self._complete_state()
+                self._has_state = True
+            for index in indices:
+                self._step(index)
+            return True
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        # Memory may have run out halfway through making a weight's state.
+        for optimizer, at_first in () if self._has_state else self._with_state.items():
+            for weight in optimizer.state.keys() - at_first:
+                del optimizer.state[weight]
+        _release(self._device)
+        return False
+
+    def _step(self, index: int) -> None:
+        trainer, loop = self._trainer, self._trainer.fit_loop.epoch_loop
+        batch = trainer.precision_plugin.convert_input(next(iter(self._loaders))[0])
+        batch = self._model._on_before_batch_transfer(batch, dataloader_idx=0)
+        batch = trainer.strategy.batch_to_device(batch, dataloader_idx=0)
+        self._call("on_train_batch_start", batch, index)
+        arguments = loop._build_kwargs(OrderedDict(), batch, index)
+        # New loops, since the trainer's own count the steps.
+        if self._model.automatic_optimization:
+            type(loop.automatic_optimization)(trainer).run(trainer.optimizers[0], index, arguments)
+        else:
+            type(loop.manual_optimization)(trainer).run(arguments)
+
+    def _complete_state(self) -> None:
+        """Give optimiser state to the weights that the first step passed over."""
+        for optimizer in self._trainer.optimizers:
+            weights = [w for group in optimizer.param_groups for w in group["params"]]
+            lacking = [w for w in weights if w.requires_grad and not optimizer.state.get(w)]
+            if lacking and not isinstance(optimizer, torch.optim.SparseAdam):
+                for weight in (each for each in lacking if each.grad is None):
+                    weight.grad = torch.zeros_like(weight)
+                optimizer.step(lambda: torch.zeros(()))
+
+
+def _release(device: torch.device) -> None:
+    if device.type != "cpu":
+        gc.collect()
+        getattr(torch.get_device_module(device), "empty_cache", lambda: None)()

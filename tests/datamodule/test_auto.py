@@ -1,0 +1,324 @@
+import re
+import resource
+from pathlib import Path
+from types import SimpleNamespace
+
+import lightning as L
+import numpy as np
+import pytest
+import pytorch_lightning
+import torch
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins import MixedPrecision
+from torch import nn
+from torch.utils.data import DataLoader
+
+import lengthwise as lw
+from lengthwise.data.augment import SpeedPerturb
+from lengthwise.errors import ConfigError
+from lengthwise.tuning import memory
+from tests.datamodule.kit import SaveEverywhere, trainer, write_corpus
+from tests.datamodule.planted import (
+    COSTS,
+    LIMITS,
+    RATE,
+    Planted,
+    cost_of,
+    have_equal_weights,
+    spoken,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(many workers|logging interval|treespec)")
+
+
+@pytest.fixture(scope="module")
+def corpus():
+    return spoken(400)
+
+
+def make_data(corpus, seconds="auto", kind=lw.SpeechDataModule, **options):
+    return kind(corpus, sample_rate=RATE, batch_seconds=seconds, **options)
+
+
+def fit(folder, model, data, checkpoint=None, **flags):
+    L.seed_everything(1, verbose=False)
+    runner = trainer(folder, **{"max_epochs": 1} | flags)
+    runner.fit(model, data, ckpt_path=checkpoint)
+    return runner
+
+
+def fit_both_ways(folder, corpus, make_model, options=None, flags=dict):
+    """Train with auto and with its result written in, and see that nothing tells them apart."""
+    data, model, written = make_data(corpus, **options or {}), make_model(), make_model()
+    found = fit(folder / "auto", model, data, **flags())
+    draws = torch.rand(1), np.random.random()
+    given = make_data(corpus, data.batch_seconds, **options or {})
+    reference = fit(folder / "written", written, given, **flags())
+    assert draws == (torch.rand(1), np.random.random())
+    assert model.ids == written.ids and have_equal_weights(model, written)
+    assert found.global_step == reference.global_step > 0
+    return model, data
+
+
+@pytest.mark.parametrize("bucket_by", [None, ["duration", "tokens"]])
+@pytest.mark.parametrize("kind", COSTS)
+def test_it_comes_close_to_a_planted_limit(corpus, tmp_path, kind, bucket_by, caplog):
+    model, data = fit_both_ways(
+        tmp_path, corpus, lambda: Planted(kind), {"bucket_by": bucket_by}, lambda: {"max_epochs": 3}
+    )
+    assert 0.85 * model.limit <= max(model.costs) <= model.limit
+    assert f"Found batch_seconds={data.batch_seconds:g}. It is 5% under" in caplog.text
+    assert data.hparams["batch_seconds"] == "auto"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"augment": [SpeedPerturb([0.7, 1, 1.2])], "num_workers": 1},
+        {"quadratic_seconds": 4, "batch_tokens": 2000, "batch_size": 50},
+        {"shapes": 3, "longest_first": True},
+        {"crop_seconds": 3, "temperature": {"id": 2}, "weight_by": "seconds"},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_it_allows_for_the_other_options(corpus, tmp_path, options):
+    model, _ = fit_both_ways(tmp_path, corpus, lambda: Planted("quadratic"), options)
+    assert 0.8 * model.limit <= max(model.costs) <= model.limit
+
+
+class Manual(Planted):
+    """Two optimisers that take turns, each stepping only on its second batch."""
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        optimizer = self.optimizers()[batch_idx % 2]
+        self.toggle_optimizer(optimizer)
+        self.manual_backward(self.loss_of(batch))
+        if batch_idx % 4 > 1:
+            optimizer.step()
+            optimizer.zero_grad()
+        self.untoggle_optimizer(optimizer)
+        self.lr_schedulers().step()
+
+    def configure_optimizers(self):
+        first, last = (torch.optim.Adam(self.layers[at].parameters()) for at in (0, -1))
+        return [first, last], [torch.optim.lr_scheduler.ExponentialLR(first, 0.9)]
+
+
+class KeepsItsOptimiser(Planted):
+    def __init__(self):
+        super().__init__()
+        self.optimizer = torch.optim.Adagrad(self.parameters())
+
+    def configure_optimizers(self):
+        return [self.optimizer], [torch.optim.lr_scheduler.LinearLR(self.optimizer, 0.5)]
+
+
+class UsesItsHooks(Planted):
+    def on_fit_start(self):
+        self.scale = torch.rand(())
+
+    def on_train_epoch_start(self):
+        self.losses = []
+
+    def training_step(self, batch):
+        assert self.training and self.trainer.training and torch.is_grad_enabled()
+        self.losses.append(loss := self.loss_of(batch) * self.scale)
+        return loss * len(self.trainer.train_dataloader) / self.trainer.num_training_batches
+
+    def validation_step(self, batch):
+        assert batch.wav.data.numel() <= self.trainer.datamodule.batch_seconds * RATE
+
+
+def half_precision():
+    return {"plugins": MixedPrecision("16-mixed", "cpu", torch.GradScaler("cpu", 2.0**40))}
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
+@pytest.mark.parametrize(
+    ("make_model", "flags"),
+    [
+        (Manual, dict),
+        (KeepsItsOptimiser, lambda: {"accumulate_grad_batches": 3, "gradient_clip_val": 0.1}),
+        (lambda: Planted(scheduled=False), lambda: {"precision": "bf16-true"}),
+        (Planted, half_precision),
+        (UsesItsHooks, lambda: {"num_sanity_val_steps": 2}),
+        (lambda: UsesItsHooks(scheduled=False), lambda: {"num_sanity_val_steps": 2}),
+    ],
+    ids=["manual", "accumulating", "bf16", "scaler", "hooks", "sanity check first"],
+)
+def test_it_leaves_no_trace_in_any_kind_of_training(corpus, tmp_path, make_model, flags):
+    options = {"val_fraction": 0.1} if isinstance(make_model(), UsesItsHooks) else {}
+    model, _ = fit_both_ways(tmp_path, corpus, make_model, options, flags)
+    assert 0.85 * model.limit <= max(model.costs)
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
+@pytest.mark.parametrize("base", [Planted, Manual])
+def test_trials_have_the_precision_the_optimiser_state_and_every_layer(corpus, tmp_path, base):
+    seen = set()
+
+    class Model(base):
+        def loss_of(self, batch):
+            trained = [o.state.get(w) for o in self.trainer.optimizers for w in weights_of(o)]
+            if self.config.layerdrop == 0 and all(trained):
+                seen.add((cost_of("linear", batch), torch.is_autocast_enabled("cpu")))
+            return super().loss_of(batch)
+
+    def weights_of(optimizer):
+        return optimizer.param_groups[0]["params"]
+
+    model, data = Model(), make_data(corpus)
+    model.config, model.unused = SimpleNamespace(layerdrop=0.1), nn.Linear(1, 1)
+    fit(tmp_path, model, data, max_steps=1, **half_precision())
+    assert any(0.95 < cost / data.batch_seconds <= 1 and is_cast for cost, is_cast in seen)
+    assert model.config.layerdrop == 0.1
+
+
+def test_loggers_and_callbacks_see_no_trial(corpus, tmp_path):
+    class Model(Planted):
+        def on_train_start(self):
+            self.logger.log_metrics({"started": 1})
+            with open(Path(self.trainer.log_dir).parent / f"{tmp_path.name}.txt", "a") as stream:
+                stream.write("started")
+
+    class Counting(L.Callback):
+        calls = 0
+
+        def on_before_backward(self, *_):
+            self.calls += 1
+
+    counting, logger = Counting(), CSVLogger(tmp_path)
+    runner = fit(
+        tmp_path, Model(), make_data(corpus), logger=logger, log_every_n_steps=1, callbacks=counting
+    )
+    lines = Path(logger.log_dir, "metrics.csv").read_text().splitlines()
+    assert counting.calls == runner.global_step == len(lines) - 2
+
+
+def test_a_resumed_run_keeps_its_budget_and_its_batches(corpus, tmp_path):
+    whole, first = Planted(), make_data(corpus)
+    fit(tmp_path, whole, first, callbacks=[SaveEverywhere(tmp_path)])
+    resumed, data = Planted(limit=500), make_data(corpus)
+    fit(tmp_path, resumed, data, tmp_path / "batch-0-4.ckpt")
+    assert data.batch_seconds == first.batch_seconds and resumed.ids == whole.ids[5:]
+    # Another run searches again.
+    fit(tmp_path, Planted(limit=300), data, max_steps=1)
+    assert 255 < data.batch_seconds <= 300
+
+
+def test_an_utterance_that_does_not_fit_is_named_with_the_remedy(corpus, tmp_path):
+    rows = [*corpus, {"id": "long", "wav": np.ones(40 * RATE), "sample_rate": RATE, "text": "a"}]
+    longer = lw.Corpus.concat([corpus, lw.Corpus.from_rows(rows[-1:])])
+    with pytest.raises(ConfigError, match=r"alone: .*'long'.*40.00 s.*drops 1 of 401") as caught:
+        fit(tmp_path, Planted("quadratic"), make_data(longer))
+    advised = float(re.search(r"max_duration=([\d.]+)", str(caught.value))[1])
+    model = Planted("quadratic")
+    fit(tmp_path, model, make_data(longer, max_duration=advised))
+    assert sum(map(len, model.ids)) == 400
+
+
+@pytest.mark.parametrize("kind", COSTS)
+def test_the_advised_max_duration_is_nearly_the_highest(corpus, tmp_path, kind):
+    limit = COSTS[kind](1, 5, 50)
+    with pytest.raises(ConfigError, match="max_duration") as caught:
+        fit(tmp_path, Planted(kind, limit), make_data(corpus))
+    advised = float(re.search(r"max_duration=([\d.]+)", str(caught.value))[1])
+    fit(tmp_path, Planted(kind, limit), make_data(corpus, max_duration=advised))
+    assert (3.5 if kind == "product" else 4.9) < advised <= 5
+
+
+def test_other_errors_of_the_step_come_through_and_leave_the_weights(corpus, tmp_path):
+    class Model(Planted):
+        def training_step(self, batch):
+            if len(self.costs) > 3:
+                raise KeyError("the model's own")
+            return self.loss_of(batch)
+
+    model, data = Model(), make_data(corpus)
+    with pytest.raises(KeyError, match="own"):
+        fit(tmp_path, model, data)
+    assert have_equal_weights(model, Planted()) and data.batch_seconds == "auto"
+
+
+def test_an_unreadable_utterance_does_not_shrink_the_trials(tmp_path):
+    manifest = write_corpus(tmp_path, 30, rate=RATE, seconds=(2, 8))
+    for row in np.argsort(-lw.Corpus.read(manifest).durations)[:1]:
+        (tmp_path / f"train{row}.wav").write_bytes(b"not audio")
+    model, data = Planted("quadratic", 150), make_data(manifest, on_error="skip")
+    with pytest.warns(UserWarning, match="Skipping"):
+        fit(tmp_path, model, data, max_epochs=6)
+    assert len(data.skipped) == 1 and max(model.costs) > 0.6 * 150
+
+
+def test_on_a_cpu_it_stops_at_the_ceiling(corpus, tmp_path, monkeypatch, caplog):
+    data = make_data(corpus)
+    fit(tmp_path, Planted(limit=1e9), data, max_steps=1)
+    assert data.batch_seconds == 600 and "search ends at 600 s" in caplog.text
+
+    class Hungry(Planted):
+        def loss_of(self, batch):
+            torch.ones(int(cost_of("linear", batch) * 2**20), dtype=torch.uint8)
+            return super().loss_of(batch)
+
+    # A step takes a megabyte a second, on a machine that has 400 left.
+    Path("/proc/self/clear_refs").write_text("5")
+    now = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    monkeypatch.setattr(memory, "_host_bytes", lambda: now + 400 * 2**20)
+    fit(tmp_path, Hungry(limit=1e9), data, max_steps=1)
+    assert 50 < data.batch_seconds < 300
+
+
+def test_the_step_gets_its_batches_as_the_users_hook_arranges_them(corpus, tmp_path):
+    class Data(lw.SpeechDataModule):
+        def train_dataloader(self):
+            return {"speech": super().train_dataloader(), "other": DataLoader(range(5))}
+
+    class Model(Planted):
+        def training_step(self, batch):
+            return self.loss_of(batch["speech"]) * (1 + batch["other"][0])
+
+    model, _ = fit_both_ways(tmp_path, corpus, Model, {"kind": Data})
+    assert 0.85 * model.limit <= max(model.costs)
+
+
+def test_it_works_with_pytorch_lightning(corpus, tmp_path):
+    ours = {
+        name: vars(Planted)[name] for name in ("loss_of", "training_step", "configure_optimizers")
+    }
+    model = type("Model", (pytorch_lightning.LightningModule,), ours)()
+    model.layers, model.costs, model.ids = Planted().layers, [], []
+    model.kind, model.limit, model.scheduled = "linear", LIMITS["linear"], True
+    flags = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    runner = pytorch_lightning.Trainer(accelerator="cpu", max_epochs=1, **flags)
+    runner.fit(model, make_data(corpus, kind=lw.pl.SpeechDataModule))
+    assert 0.85 * model.limit <= max(model.costs) and len(model.ids) == runner.global_step
+
+
+def test_what_cannot_be_searched_is_said(corpus, tmp_path, caplog):
+    class Early(Planted):
+        def setup(self, stage):
+            len(self.trainer.datamodule.train_dataloader())
+
+    lazy = Planted()
+    lazy.layers[0] = nn.LazyLinear(8)
+    for model, message in [(Early(), "asked for earlier"), (lazy, "lazy layers")]:
+        with pytest.raises(ConfigError, match=message):
+            fit(tmp_path, model, make_data(corpus))
+    with pytest.warns(UserWarning, match="found when a Trainer fits.* 100 s"):
+        assert len(make_data(corpus).train_dataloader()) > 1
+    with pytest.raises(ConfigError, match="batch_seconds must be .* or auto, but is 'Auto'"):
+        make_data(corpus, "Auto")
+
+
+def test_ranks_with_different_limits_take_the_lower(on_two_ranks):
+    first, second = on_two_ranks("tests.datamodule.auto_ranks")
+    for kind, limit in LIMITS.items():
+        assert first[kind]["seconds"] == second[kind]["seconds"]
+        assert 0.85 * limit <= max(first[kind]["costs"] + second[kind]["costs"]) <= limit
+        assert first[kind]["is_as_written"] and second[kind]["is_as_written"]
+    assert "Rank 1" in first["too long"] and "max_duration" in first["too long"]
+    assert "max_duration" in second["too long"]
