@@ -2,6 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from lengthwise import SpeechDataModule
 from lengthwise.callbacks import PaddingMonitor, padding_monitor
 from tests.callbacks import foreign
 
@@ -48,3 +49,17 @@ def test_a_batch_without_lengths_is_said_once():
     data = foreign.loader(lambda rows: foreign.as_tuple(rows)[0])
     (warned,) = foreign.fit(Plain(), [PaddingMonitor()], data)
     assert "Only the wait for data is logged" in warned
+
+
+@pytest.mark.parametrize(("layout", "added"), [("padded", 0), ("fairseq", 1)])
+def test_it_logs_the_padding_of_tokens(layout, added):
+    class Model(foreign.Model):
+        def training_step(self, batch):
+            return self.head.weight.sum()
+
+    data = SpeechDataModule("demo:valid", batch_size=48, layout=layout)
+    trainer = foreign.trainer([PaddingMonitor()], max_steps=1)
+    trainer.fit(Model(), data)
+    counts = [len(text) + added for text in data.corpora("train")["train"].values("text")]
+    expected = 1 - sum(counts) / (len(counts) * max(counts))
+    assert trainer.callback_metrics["token_padding_share"] == pytest.approx(expected)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import soundfile
 
+from lengthwise import SpeechDataModule
 from lengthwise.cli import main
 from tests.data.readers import samples
 from tests.data.readers.samples import encoded, make, write
@@ -39,6 +40,21 @@ def test_the_figures_of_a_sound_corpus(tmp_path, inspect):
     status, text = inspect(path, "--plot", tmp_path / "plot.png", "--max-duration", 1)
     assert status == 0 and "8000 Hz (2)" in text and "longer than 1 s (1)" in text
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_token_padding_is_that_of_the_loaders(inspect):
+    def padding(name, **options):
+        data = SpeechDataModule("demo:valid", batch_seconds=9, **options)
+        fields = [batch[name] for batch in data.train_dataloader()]
+        return 1 - sum(int(f.counts.sum()) for f in fields) / sum(f.data.numel() for f in fields)
+
+    tokens = inspect("demo:valid", "--json", "--batch-seconds", 9)[1]["tokens"]
+    assert tokens["padding"] == pytest.approx(padding("tokens"), abs=0.01)
+    both = padding("tokens", bucket_by=["duration", "tokens"])
+    assert tokens["two_axes"]["token_padding"] == pytest.approx(both, abs=0.01)
+    assert (
+        f"token padding {tokens['padding']:.1%}" in inspect("demo:valid", "--batch-seconds", 9)[1]
+    )
 
 
 def test_check_lists_every_problem_at_once(tmp_path, inspect):

@@ -3,9 +3,11 @@
 import time
 import warnings
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import lightning as L
+from torch import Tensor
 
 from lengthwise.auditing.steps.batches import Fields, is_filler
 from lengthwise.auditing.steps.check import NO_INPUTS
@@ -14,9 +16,10 @@ from lengthwise.padded import PaddedData
 
 
 class PaddingMonitor(L.Callback):
-    """Logs three figures in training, each over the batches since the logger last wrote.
+    """Logs these figures in training, each over the batches since the logger last wrote.
 
     - `padding_share`: the fraction of the input's steps that are padding.
+    - `token_padding_share`: the same for the batch's `tokens` or fairseq's `target`, if any.
     - `audio_seconds_per_second`: real audio for each second of training. Where the rate is not
       known, as for features, it is `frames_per_second`.
     - `data_wait_seconds`: the mean time from the end of one step to the start of the next.
@@ -57,6 +60,8 @@ class PaddingMonitor(L.Callback):
         self, trainer: L.Trainer, pl_module: L.LightningModule, batch: Any, batch_idx: int
     ) -> None:
         self._add(wait=time.perf_counter() - self._idle_since, batches=1)
+        if not is_filler(batch):
+            self._add(**_token_counts(batch))
         padded = self._read(batch)
         if padded is not None and not is_filler(batch):
             self._add(real=int(padded.host_counts.sum()), steps=len(padded.data) * padded.width)
@@ -72,6 +77,8 @@ class PaddingMonitor(L.Callback):
             speed = "audio_seconds_per_second" if self._rate else "frames_per_second"
             figures[speed] = sums["real"] / (self._rate or 1) / sums["seconds"]
             figures["padding_share"] = 1 - sums["real"] / sums["steps"]
+        if sums["token_steps"]:
+            figures["token_padding_share"] = 1 - sums["tokens"] / sums["token_steps"]
         pl_module.log_dict(figures, on_step=True, on_epoch=False, batch_size=1)
         if trainer._logger_connector.should_update_logs:
             sums.clear()
@@ -91,3 +98,16 @@ class PaddingMonitor(L.Callback):
                 f"PaddingMonitor: Only the wait for data is logged. {reason}", stacklevel=2
             )
         return padded
+
+
+def _token_counts(batch: Any) -> dict[str, int]:
+    """The real tokens and the places for them."""
+    fields: Mapping[str, Any] = (
+        batch if isinstance(batch, Mapping) else {"tokens": getattr(batch, "tokens", None)}
+    )
+    if isinstance(tokens := fields.get("tokens"), PaddedData):
+        places = len(tokens.data) * tokens.width
+        return {"tokens": int(tokens.host_counts.sum()), "token_steps": places}
+    if isinstance(target := fields.get("target"), Tensor) and "ntokens" in fields:
+        return {"tokens": int(fields["ntokens"]), "token_steps": target.numel()}
+    return {}

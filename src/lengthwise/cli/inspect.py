@@ -155,6 +155,11 @@ def _facts(report: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     if batches["steps"]:
         steps = f"{batches['steps']:,} an epoch"
         yield "padding", f"{batches['padding']:.1%} in batches of {budget} ({steps})"
+    if tokens := report["tokens"]:
+        yield "token padding", f"{tokens['padding']:.1%}, with characters as tokens"
+        both = tokens["two_axes"]
+        shares = f"{both['padding']:.1%} of audio and {both['token_padding']:.1%} of tokens"
+        yield "on two axes", f"{shares}, with bucket_by: [duration, tokens]"
     if batches["over_budget"]:
         yield "over budget", f"{batches['over_budget']:,} longer than {budget}"
 

@@ -1,6 +1,7 @@
 """The figures that describe a corpus, as plain values that JSON can hold."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -54,7 +55,7 @@ def describe(
         "without_text": sum(not text for text in corpus.values("text"))
         if corpus.has_text
         else None,
-        "batches": _batches(corpus, batch_seconds),
+        **_batches(corpus, batch_seconds),
         "problems": listed(problems),
         "suspects": [each._asdict() for each in _suspects(corpus, audio, splits)] if check else [],
     }
@@ -113,9 +114,14 @@ def _batches(corpus: Corpus, seconds: float) -> dict[str, Any]:
     over = int((durations > seconds).sum())
     summary = {"batch_seconds": seconds, "steps": 0, "padding": None, "over_budget": over}
     if over == len(corpus):
-        return summary
-    planner = Planner(durations, budget, archives=corpus.shards())
-    return summary | {
-        "steps": int(planner.steps()),
-        "padding": float(planner.plan(0).padding(durations)),
-    }
+        return {"batches": summary, "tokens": None}
+    planner = partial(Planner, durations, budget, archives=corpus.shards())
+    plan = planner().plan(0)
+    summary |= {"steps": plan.steps, "padding": plan.padding(durations)}
+    if not corpus.has_text:
+        return {"batches": summary, "tokens": None}
+    # Characters are the default tokens.
+    tokens = np.fromiter((len(text or "") for text in corpus.values("text")), np.int32)
+    both = planner(tokens=tokens, by_tokens=True).plan(0)
+    two_axes = {"padding": both.padding(durations), "token_padding": both.padding(tokens)}
+    return {"batches": summary, "tokens": {"padding": plan.padding(tokens), "two_axes": two_axes}}
