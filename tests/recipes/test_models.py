@@ -1,3 +1,4 @@
+import json
 import random
 
 import jiwer
@@ -118,11 +119,15 @@ def test_an_encoder_that_does_not_fit_is_explained(stages, message):
         CTCModel(9, encoder=stages)
 
 
+def guess(wav):
+    return ["one two nine"[: count % 13].strip() for count in wav.counts]
+
+
 def test_error_rates_are_jiwers_on_each_set_and_on_all():
     sets = [{"path": f"demo:{split}", "name": split} for split in ("valid", "test")]
     data = lw.SpeechDataModule(train="demo:valid", test=sets, sample_rate=8000, batch_size=7)
     model = CTCModel(data.vocab_size, sample_rate=8000)
-    model.transcribe = lambda wav: ["one two nine"[: count % 13].strip() for count in wav.counts]
+    model.transcribe = guess
     scores = {}
     for part in L.Trainer(**QUIET).test(model, data, verbose=False):
         scores |= part
@@ -142,6 +147,48 @@ def test_error_rates_are_jiwers_on_each_set_and_on_all():
         for metric in (jiwer.wer, jiwer.cer)
     }
     assert scores == pytest.approx(expected)
+
+
+def test_rates_by_a_column_and_each_utterances_errors_are_jiwers(tmp_path):
+    data = lw.SpeechDataModule(train="demo:valid", test="demo:test", sample_rate=8000, batch_size=7)
+    (corpus,) = data.corpora("test").values()
+    column = corpus.column_named("speaker")
+    model = CTCModel(data.vocab_size, sample_rate=8000, metrics_by=column)
+    model.transcribe = guess
+    trainer = L.Trainer(callbacks=[lw.callbacks.PredictionWriter(tmp_path)], **QUIET)
+    (scores,) = trainer.test(model, data, verbose=False)
+
+    lines = {line["id"]: line for line in map(json.loads, (tmp_path / "test.jsonl").open())}
+    for row in corpus:
+        line = lines[row["id"]]
+        edits = jiwer.process_words(row["text"], line["hypothesis"])
+        assert line["errors"] == edits.substitutions + edits.deletions + edits.insertions
+        assert line["duration"] == pytest.approx(row["duration"], abs=0.01)
+    for speaker in corpus.distinct(column):
+        own = [lines[row["id"]] for row in corpus if row[column] == speaker]
+        texts = [[line[key] for line in own] for key in ("reference", "hypothesis")]
+        for metric in (jiwer.wer, jiwer.cer):
+            found = scores[f"test_{metric.__name__}/{column}/{speaker}"]
+            assert found == pytest.approx(metric(*texts))
+
+
+def test_a_subclass_that_counts_whole_batches_still_works(tmp_path):
+    class Sentences(CTCModel):
+        metrics = ("ser", "wer")
+
+        def errors_of(self, batch):
+            outputs, ((errors, words), _) = super().errors_of(batch)
+            return outputs, [(1, len(batch)), (errors, words)]
+
+    data = lw.SpeechDataModule(train="demo:valid", test="demo:test", batch_size=12)
+    trainer = L.Trainer(callbacks=[lw.callbacks.PredictionWriter(tmp_path)], **QUIET)
+    (scores,) = trainer.test(Sentences(data.vocab_size), data, verbose=False)
+    assert scores["test_ser"] == pytest.approx(1 / 12)
+    line = json.loads((tmp_path / "test.jsonl").read_text().splitlines()[0])
+    assert list(line) == ["id", "hypothesis", "reference", "duration"]
+    for model, message in [(Sentences, "gives only sums"), (CTCModel, "'dialect'.*metrics_by")]:
+        with pytest.raises(ConfigError, match=message):
+            trainer.test(model(data.vocab_size, metrics_by="dialect"), data, verbose=False)
 
 
 @pytest.mark.parametrize("precision", ["bf16-true", "bf16-mixed", "64-true"])

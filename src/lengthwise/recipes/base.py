@@ -9,8 +9,10 @@ import torch
 from lightning.pytorch.callbacks import Callback, ModelCheckpoint
 from torch import Tensor
 
+from lengthwise.datamodule import SpeechDataModule
 from lengthwise.errors import ConfigError
 from lengthwise.padded import PaddedBatch, PaddedData
+from lengthwise.recipes.tallies import ColumnTallies, Counts
 
 _WARM_UP_SHARE = 0.1
 
@@ -22,12 +24,20 @@ class Recipe(L.LightningModule):
         learning_rate: AdamW's peak rate. It rises over the first tenth of training, then falls
             in a straight line to zero.
         weight_decay: AdamW's.
+        metrics_by: Columns, such as language, for each of whose values the error rates are logged
+            too, as `val_wer/language/de`.
     """
 
     # Error rates, the first of which chooses best.ckpt.
     metrics: ClassVar[tuple[str, ...]]
 
-    def __init__(self, learning_rate: float = 4e-3, weight_decay: float = 0.05) -> None:
+    def __init__(
+        self,
+        learning_rate: float = 4e-3,
+        weight_decay: float = 0.05,
+        *,
+        metrics_by: str | list[str] | None = None,
+    ) -> None:
         super().__init__()
         # Modules would be pickled into checkpoints, which then fail to load. From the command
         # line the hyperparameters are the YAML's plain values, and all are kept.
@@ -36,7 +46,10 @@ class Recipe(L.LightningModule):
             self.save_hyperparameters(logger=False)
         self.learning_rate = learning_rate
         self.weight_decay = weight_decay
+        self._columns = [metrics_by] if isinstance(metrics_by, str) else list(metrics_by or ())
         self._tallies: dict[int, Tensor] = {}
+        self._by_value = ColumnTallies()
+        self._durations: dict[int, dict[str, float]] = {}
 
     def signal(self, batch: PaddedBatch) -> PaddedData:
         """The model's input: `batch.feats` if it was given a `feature_size`, else `batch.wav`."""
@@ -48,7 +61,10 @@ class Recipe(L.LightningModule):
         raise NotImplementedError
 
     def errors_of(self, batch: PaddedBatch) -> tuple[dict[str, Any], Sequence[tuple[int, int]]]:
-        """What to write for each utterance; and for each metric, counts of errors and of cases."""
+        """What to write for each utterance; and for each metric, counts of errors and of cases.
+
+        As `Counts`, those also give each utterance's `errors`, and the rates of `metrics_by`.
+        """
         raise NotImplementedError
 
     def training_step(self, batch: PaddedBatch) -> Tensor:
@@ -62,12 +78,46 @@ class Recipe(L.LightningModule):
         outputs, counts = self.errors_of(batch)
         if not batch.is_filler:
             self._tallies[dataloader_idx] = self._tally(dataloader_idx) + torch.tensor(counts)
-        return outputs
+            self._count_by_column(batch, counts)
+        added: dict[str, Any] = {}
+        if isinstance(counts[0], Counts):
+            added["errors"] = [errors for errors, _ in counts[0].each]
+        if durations := self._durations_of(batch, dataloader_idx):
+            added["duration"] = [round(seconds, 4) for seconds in durations]
+        return {**outputs, **{name: value for name, value in added.items() if name not in outputs}}
 
     test_step = validation_step
 
+    def _count_by_column(self, batch: PaddedBatch, counts: Sequence[Any]) -> None:
+        if self._columns and not all(isinstance(each, Counts) for each in counts):
+            raise ConfigError(
+                f"metrics_by needs each utterance's errors, but {type(self).__name__}.errors_of "
+                "gives only sums. Return a Counts of lengthwise.recipes.tallies for each metric."
+            )
+        for column in self._columns:
+            values = field(batch, column, "metrics_by names a column, which every set must have.")
+            listed = values.tolist() if isinstance(values, Tensor) else values
+            self._by_value.add(column, listed, counts)
+
+    def _durations_of(self, batch: PaddedBatch, index: int) -> list[float] | None:
+        """In seconds: of the audio, or as the corpus states them for features. None if unknown."""
+        data = getattr(self._trainer, "datamodule", None)
+        rate = getattr(data, "sample_rate", None) or self.hparams.get("sample_rate")
+        if rate and isinstance(wav := getattr(batch, "wav", None), PaddedData):
+            return [count / rate for count in wav.host_counts.tolist()]
+        if not isinstance(data, SpeechDataModule):
+            return None
+        if index not in self._durations:
+            sets = list(data.corpora("test" if self.trainer.testing else "val").values())
+            rows = (zip(c.values("id"), c.durations.tolist(), strict=True) for c in sets[index:])
+            self._durations[index] = dict(next(rows, ()))
+        known, ids = self._durations[index], getattr(batch, "id", ())
+        return [known[name] for name in ids] if all(name in known for name in ids) else None
+
     def on_validation_epoch_start(self) -> None:
         self._tallies.clear()
+        self._durations.clear()
+        self._by_value = ColumnTallies()
 
     on_test_epoch_start = on_validation_epoch_start
 
@@ -85,12 +135,15 @@ class Recipe(L.LightningModule):
         names = _set_names(loaders)
         tallies = torch.stack([self._tally(index) for index in range(len(names))])
         tallies = self.trainer.strategy.reduce(tallies.to(self.device), reduce_op="sum")
-        parts = {"": tallies.sum(0)}
+        parts = {"": tallies.sum(0).tolist()}
         if len(names) > 1:
-            parts |= {f"/{name}": tally for name, tally in zip(names, tallies, strict=True)}
+            parts |= {f"/{name}": each for name, each in zip(names, tallies.tolist(), strict=True)}
+        if self._columns:
+            totals = self._by_value.totals(self.trainer.world_size)
+            parts |= {f"/{name}": each for name, each in totals.items()}
         for suffix, tally in parts.items():
-            for metric, (errors, cases) in zip(self.metrics, tally.tolist(), strict=True):
-                rate = tally.new_tensor(errors / max(cases, 1), dtype=torch.float32)
+            for metric, (errors, cases) in zip(self.metrics, tally, strict=True):
+                rate = tallies.new_tensor(errors / max(cases, 1), dtype=torch.float32)
                 # Every rank holds the same rate; syncing it only keeps Lightning from warning.
                 name = f"{stage}_{metric}{suffix}"
                 self.log(name, rate, prog_bar=not suffix, sync_dist=True, reduce_fx="max")

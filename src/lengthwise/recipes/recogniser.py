@@ -10,6 +10,7 @@ from lengthwise.data.tokenizers import Tokenizer, restore_tokenizer
 from lengthwise.errors import ConfigError
 from lengthwise.padded import PaddedBatch, PaddedData
 from lengthwise.recipes.base import Recipe, field
+from lengthwise.recipes.tallies import Counts
 
 _NEEDS_TEXT = "Give the corpus a text column; for audio without transcripts, use predict."
 
@@ -78,7 +79,7 @@ class Recogniser(Recipe):
             self._stored_tokenizer = restore_tokenizer(checkpoint["tokenizer"])
 
 
-def _edits(hypotheses: Sequence[Sequence], references: Sequence[Sequence]) -> tuple[int, int]:
+def _edits(hypotheses: Sequence[Sequence], references: Sequence[Sequence]) -> Counts:
     pairs = zip(hypotheses, references, strict=True)
-    errors = sum(edit_distance(ours, theirs) for ours, theirs in pairs if ours != theirs)
-    return errors, sum(map(len, references))
+    errors = (0 if ours == theirs else edit_distance(ours, theirs) for ours, theirs in pairs)
+    return Counts(errors, map(len, references))
