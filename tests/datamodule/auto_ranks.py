@@ -1,4 +1,4 @@
-"""Two ranks with different planted limits, for test_auto.py: `python -m ...auto_ranks FOLDER`."""
+"""Two ranks with different limits and counts, for test_auto.py: `python -m ...auto_ranks DIR`."""
 
 import json
 import os
@@ -12,6 +12,7 @@ from lightning.pytorch.strategies import DDPStrategy
 
 from lengthwise import SpeechDataModule
 from lengthwise.errors import LengthwiseError
+from lengthwise.recipes.tallies import ColumnTallies, Counts
 from tests.datamodule.kit import trainer
 from tests.datamodule.planted import LIMITS, RATE, Planted, have_equal_weights, spoken
 from tests.launching import free_port, torchrun_environment
@@ -50,6 +51,11 @@ def main(rank, port, folder):
         fit(folder, corpus, Talkative(limit=5 if rank else 100), "auto", {})
     except LengthwiseError as error:
         seen["too long"] = str(error)
+    tallies = ColumnTallies()
+    tallies.add(
+        "x", ["all", 1][: rank + 1], [Counts([rank + 1, 5][: rank + 1], [10, 5][: rank + 1])]
+    )
+    seen["by column"] = tallies.totals(2)
     Path(folder, f"{rank}.json").write_text(json.dumps(seen))
     dist.barrier()
 

@@ -1,5 +1,7 @@
+import contextlib
 import re
 import resource
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -37,7 +39,7 @@ def corpus():
 
 
 def make_data(corpus, seconds="auto", kind=lw.SpeechDataModule, **options):
-    return kind(corpus, sample_rate=RATE, batch_seconds=seconds, **options)
+    return kind(corpus, **{"sample_rate": RATE, "batch_seconds": seconds} | options)
 
 
 def fit(folder, model, data, checkpoint=None, **flags):
@@ -182,7 +184,7 @@ def test_loggers_and_callbacks_see_no_trial(corpus, tmp_path):
     class Model(Planted):
         def on_train_start(self):
             self.logger.log_metrics({"started": 1})
-            with open(Path(self.trainer.log_dir).parent / f"{tmp_path.name}.txt", "a") as stream:
+            with open(Path(self.trainer.log_dir, "notes.txt"), "a") as stream:
                 stream.write("started")
 
     class Counting(L.Callback):
@@ -197,6 +199,7 @@ def test_loggers_and_callbacks_see_no_trial(corpus, tmp_path):
     )
     lines = Path(logger.log_dir, "metrics.csv").read_text().splitlines()
     assert counting.calls == runner.global_step == len(lines) - 2
+    assert Path(logger.log_dir, "notes.txt").read_text() == "started"
 
 
 def test_a_resumed_run_keeps_its_budget_and_its_batches(corpus, tmp_path):
@@ -211,8 +214,8 @@ def test_a_resumed_run_keeps_its_budget_and_its_batches(corpus, tmp_path):
 
 
 def test_an_utterance_that_does_not_fit_is_named_with_the_remedy(corpus, tmp_path):
-    rows = [*corpus, {"id": "long", "wav": np.ones(40 * RATE), "sample_rate": RATE, "text": "a"}]
-    longer = lw.Corpus.concat([corpus, lw.Corpus.from_rows(rows[-1:])])
+    row = {"id": "long", "wav": np.ones(40 * RATE), "sample_rate": RATE, "text": "a"}
+    longer = lw.Corpus.concat([corpus, lw.Corpus.from_rows([row])])
     with pytest.raises(ConfigError, match=r"alone: .*'long'.*40.00 s.*drops 1 of 401") as caught:
         fit(tmp_path, Planted("quadratic"), make_data(longer))
     advised = float(re.search(r"max_duration=([\d.]+)", str(caught.value))[1])
@@ -244,16 +247,60 @@ def test_other_errors_of_the_step_come_through_and_leave_the_weights(corpus, tmp
     assert have_equal_weights(model, Planted()) and data.batch_seconds == "auto"
 
 
+@pytest.mark.parametrize("way", ["skips the batch", "in a chain", "in a seal"])
+def test_running_out_is_noticed_behind_other_code(corpus, tmp_path, way):
+    class Layer(nn.Conv1d):
+        def forward(self, signal):
+            if signal.numel() > 150 * RATE and len(signal) > 8:
+                raise torch.OutOfMemoryError
+            return super().forward(signal)
+
+    class Model(Planted):
+        def training_step(self, batch):
+            if way != "skips the batch":
+                signal = batch.wav.with_data(batch.wav.data[:, None], time_dim=2)
+                return self.front(signal).data.mean() + self.loss_of(batch)
+            with contextlib.suppress(torch.OutOfMemoryError):
+                return self.loss_of(batch)
+            return None
+
+    model, data = Model(limit=150 if way == "skips the batch" else 1e9), make_data(corpus)
+    model.front = (lw.seal if way == "in a seal" else lw.Chain)(Layer(1, 1, 9, 50))
+    fit(tmp_path, model, data, max_steps=2)
+    assert 135 < data.batch_seconds < 150
+
+
+def test_a_recipe_under_callbacks_trains_as_with_the_budget_written_in(tmp_path):
+    class Model(lw.recipes.CTCModel):
+        ids = ()
+
+        def training_step(self, batch):
+            loss = super().training_step(batch)
+            if batch.wav.data.numel() > 8 * 8000:
+                raise torch.OutOfMemoryError
+            return loss
+
+    def make_model():
+        torch.manual_seed(0)
+        return Model(30, sample_rate=8000)
+
+    def flags():
+        return {"max_steps": 3, "callbacks": [lw.callbacks.LeakCheck("raise")]}
+
+    _, data = fit_both_ways(tmp_path, "demo:valid", make_model, {"sample_rate": 8000}, flags)
+    assert 7 < data.batch_seconds < 8.5
+
+
 def test_an_unreadable_utterance_does_not_shrink_the_trials(tmp_path):
     manifest = write_corpus(tmp_path, 30, rate=RATE, seconds=(2, 8))
-    for row in np.argsort(-lw.Corpus.read(manifest).durations)[:1]:
-        (tmp_path / f"train{row}.wav").write_bytes(b"not audio")
+    (tmp_path / f"train{lw.Corpus.read(manifest).durations.argmax()}.wav").write_bytes(b"no audio")
     model, data = Planted("quadratic", 150), make_data(manifest, on_error="skip")
     with pytest.warns(UserWarning, match="Skipping"):
         fit(tmp_path, model, data, max_epochs=6)
     assert len(data.skipped) == 1 and max(model.costs) > 0.6 * 150
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="resets the peak of memory through /proc")
 def test_on_a_cpu_it_stops_at_the_ceiling(corpus, tmp_path, monkeypatch, caplog):
     data = make_data(corpus)
     fit(tmp_path, Planted(limit=1e9), data, max_steps=1)
@@ -320,5 +367,6 @@ def test_ranks_with_different_limits_take_the_lower(on_two_ranks):
         assert first[kind]["seconds"] == second[kind]["seconds"]
         assert 0.85 * limit <= max(first[kind]["costs"] + second[kind]["costs"]) <= limit
         assert first[kind]["is_as_written"] and second[kind]["is_as_written"]
+    assert first["by column"] == second["by column"] == {"x/all": [[3, 20]], "x/1": [[5, 5]]}
     assert "Rank 1" in first["too long"] and "max_duration" in first["too long"]
     assert "max_duration" in second["too long"]

@@ -18,12 +18,14 @@ _RESERVED_SHARE = 0.05
 _SIGNS = re.compile("out of memory|_ALLOC_FAILED|can't allocate memory")
 
 
-def is_out_of_memory(error: BaseException | None) -> bool:
-    """Whether this error, or one that caused it, says so."""
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether this error says so, or one that was being handled when it was raised."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
-    is_said = isinstance(error, RuntimeError) and _SIGNS.search(str(error))
-    return error is not None and bool(is_said or is_out_of_memory(error.__cause__))
+    if isinstance(error, RuntimeError) and _SIGNS.search(str(error)):
+        return True
+    earlier = error.__cause__ or error.__context__
+    return earlier is not None and is_out_of_memory(earlier)
 
 
 def reserve(device: torch.device) -> torch.Tensor | None:

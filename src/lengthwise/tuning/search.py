@@ -85,7 +85,8 @@ class BudgetSearch:
             remedies += [f"set max_duration={duration}, which drops {self._longer(duration)}"]
         remedies += ["make the step need less memory"]
         return ConfigError(
-            f'batch_seconds="auto" ran out of memory {cause}. To go on, {", or ".join(remedies)}.'
+            f'With batch_seconds="auto", the step ran out of memory or gave no loss {cause}. '
+            f"To go on, {', or '.join(remedies)}."
         )
 
     def _longer(self, duration: float) -> str:

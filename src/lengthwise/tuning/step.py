@@ -179,9 +179,8 @@ class TrialStep:
                 self._step(0)
                 self._complete_state()
                 self._has_state = True
-            for index in indices:
-                self._step(index)
-            return True
+            if all(map(self._step, indices)):
+                return True
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -192,7 +191,8 @@ class TrialStep:
         _release(self._device)
         return False
 
-    def _step(self, index: int) -> None:
+    def _step(self, index: int) -> bool:
+        """False if there was no loss, which is how a step that catches the error skips a batch."""
         trainer, loop = self._trainer, self._trainer.fit_loop.epoch_loop
         batch = trainer.precision_plugin.convert_input(next(iter(self._loaders))[0])
         batch = self._model._on_before_batch_transfer(batch, dataloader_idx=0)
@@ -201,9 +201,10 @@ class TrialStep:
         arguments = loop._build_kwargs(OrderedDict(), batch, index)
         # New loops, since the trainer's own count the steps.
         if self._model.automatic_optimization:
-            type(loop.automatic_optimization)(trainer).run(trainer.optimizers[0], index, arguments)
-        else:
-            type(loop.manual_optimization)(trainer).run(arguments)
+            automatic = type(loop.automatic_optimization)(trainer)
+            return bool(automatic.run(trainer.optimizers[0], index, arguments))
+        type(loop.manual_optimization)(trainer).run(arguments)
+        return True
 
     def _complete_state(self) -> None:
         """Give optimiser state to the weights that the first step passed over."""
