@@ -153,7 +153,7 @@ def test_rates_by_a_column_and_each_utterances_errors_are_jiwers(tmp_path):
     data = lw.SpeechDataModule(train="demo:valid", test="demo:test", sample_rate=8000, batch_size=7)
     (corpus,) = data.corpora("test").values()
     column = corpus.column_named("speaker")
-    model = CTCModel(data.vocab_size, sample_rate=8000, metrics_by=column)
+    model = CTCModel(data.vocab_size, sample_rate=8000, metrics_by="speaker")
     model.transcribe = guess
     trainer = L.Trainer(callbacks=[lw.callbacks.PredictionWriter(tmp_path)], **QUIET)
     (scores,) = trainer.test(model, data, verbose=False)
@@ -168,7 +168,7 @@ def test_rates_by_a_column_and_each_utterances_errors_are_jiwers(tmp_path):
         own = [lines[row["id"]] for row in corpus if row[column] == speaker]
         texts = [[line[key] for line in own] for key in ("reference", "hypothesis")]
         for metric in (jiwer.wer, jiwer.cer):
-            found = scores[f"test_{metric.__name__}/{column}/{speaker}"]
+            found = scores[f"test_{metric.__name__}/speaker/{speaker}"]
             assert found == pytest.approx(metric(*texts))
 
 

@@ -1,6 +1,7 @@
 """What the reference models share: an optimiser, checkpoints and exact metrics."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, ClassVar
 
@@ -9,8 +10,9 @@ import torch
 from lightning.pytorch.callbacks import Callback, ModelCheckpoint
 from torch import Tensor
 
+from lengthwise.data.corpus import Corpus
 from lengthwise.datamodule import SpeechDataModule
-from lengthwise.errors import ConfigError
+from lengthwise.errors import ConfigError, CorpusError
 from lengthwise.padded import PaddedBatch, PaddedData
 from lengthwise.recipes.tallies import ColumnTallies, Counts
 
@@ -78,7 +80,7 @@ class Recipe(L.LightningModule):
         outputs, counts = self.errors_of(batch)
         if not batch.is_filler:
             self._tallies[dataloader_idx] = self._tally(dataloader_idx) + torch.tensor(counts)
-            self._count_by_column(batch, counts)
+            self._count_by_column(batch, counts, dataloader_idx)
         added: dict[str, Any] = {}
         if isinstance(counts[0], Counts):
             added["errors"] = [errors for errors, _ in counts[0].each]
@@ -88,14 +90,25 @@ class Recipe(L.LightningModule):
 
     test_step = validation_step
 
-    def _count_by_column(self, batch: PaddedBatch, counts: Sequence[Any]) -> None:
+    def _corpus(self, index: int) -> Corpus | None:
+        """The set that is being scored, if a `SpeechDataModule` has it."""
+        if not isinstance(data := getattr(self._trainer, "datamodule", None), SpeechDataModule):
+            return None
+        sets = list(data.corpora("test" if self.trainer.testing else "val").values())
+        return sets[index] if index < len(sets) else None
+
+    def _count_by_column(self, batch: PaddedBatch, counts: Sequence[Any], index: int) -> None:
         if self._columns and not all(isinstance(each, Counts) for each in counts):
             raise ConfigError(
                 f"metrics_by needs each utterance's errors, but {type(self).__name__}.errors_of "
                 "gives only sums. Return a Counts of lengthwise.recipes.tallies for each metric."
             )
         for column in self._columns:
-            values = field(batch, column, "metrics_by names a column, which every set must have.")
+            name = column
+            if name not in batch and (corpus := self._corpus(index)) is not None:
+                with suppress(CorpusError):
+                    name = corpus.column_named(column)  # `speaker` also finds `spk_id`.
+            values = field(batch, name, "metrics_by names a column, which every set must have.")
             listed = values.tolist() if isinstance(values, Tensor) else values
             self._by_value.add(column, listed, counts)
 
@@ -105,12 +118,11 @@ class Recipe(L.LightningModule):
         rate = getattr(data, "sample_rate", None) or self.hparams.get("sample_rate")
         if rate and isinstance(wav := getattr(batch, "wav", None), PaddedData):
             return [count / rate for count in wav.host_counts.tolist()]
-        if not isinstance(data, SpeechDataModule):
+        if (corpus := self._corpus(index)) is None:
             return None
         if index not in self._durations:
-            sets = list(data.corpora("test" if self.trainer.testing else "val").values())
-            rows = (zip(c.values("id"), c.durations.tolist(), strict=True) for c in sets[index:])
-            self._durations[index] = dict(next(rows, ()))
+            rows = zip(corpus.values("id"), corpus.durations.tolist(), strict=True)
+            self._durations[index] = dict(rows)
         known, ids = self._durations[index], getattr(batch, "id", ())
         return [known[name] for name in ids] if all(name in known for name in ids) else None
 
