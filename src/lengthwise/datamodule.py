@@ -379,10 +379,11 @@ class SpeechDataModule(LightningDataModule):
                 )
             return
         require_searchable(trainer)
-        self._trials, seconds = Trials(pipeline, self._current_driver()), AUTO
+        seconds: float | str = AUTO
+        self._trials = Trials(pipeline, self._current_driver())
         vars(self)["batch_seconds"] = DEFAULT_BATCH_SECONDS  # The model may compute with it.
         try:
-            seconds = find_budget(trainer, self._trials)  # type: ignore[assignment]
+            seconds = find_budget(trainer, self._trials)
         finally:
             self._trials = None
             self._settle(seconds)
@@ -441,13 +442,11 @@ class SpeechDataModule(LightningDataModule):
         resumer = self._driver if is_resuming and progress and before else None
         reports = driver.ranks()[0] == 0
         # Earlier releases kept the budget among the hyperparameters alone.
-        seconds = state.get(
-            "batch_seconds", resumer.stored_option("batch_seconds") if resumer else AUTO
-        )
-        if self._is_auto and seconds != AUTO:
+        earlier = resumer.stored_option("batch_seconds") if resumer else AUTO
+        if self._is_auto and (seconds := state.get("batch_seconds", earlier)) != AUTO:
             self._settle(seconds)
             if resumer and reports:
                 message = "Keeping the checkpoint's batch_seconds=%s, and so its batches."
-                logging.getLogger("lengthwise").warning(message, seconds)
+                logging.getLogger("lengthwise").warning(message, pipeline.options.limits(True)[0])
         if resumer:
             resumer.resume(progress, *pipeline.resume(before, reports))

@@ -1,4 +1,5 @@
 import contextlib
+import random
 import re
 import resource
 import sys
@@ -121,7 +122,7 @@ class KeepsItsOptimiser(Planted):
 
 class UsesItsHooks(Planted):
     def on_fit_start(self):
-        self.scale = torch.rand(())
+        self.scale = next(iter(self.trainer.datamodule.train_dataloader())).wav.data.std()
 
     def on_train_epoch_start(self):
         self.losses = []
@@ -270,6 +271,25 @@ def test_running_out_is_noticed_behind_other_code(corpus, tmp_path, way):
     assert 135 < data.batch_seconds < 150
 
 
+@pytest.mark.parametrize(
+    "stretch",
+    [
+        lambda: 1.5 if torch.rand(()) < 0.04 else 1,
+        lambda: 1.5 if random.random() > 0.96 else 1,
+        lambda: 1 + 0.5 * int(torch.randint(20, ()) == 19),
+    ],
+)
+def test_it_allows_for_augmentation_inside_the_model(corpus, tmp_path, stretch):
+    class Model(Planted):
+        def training_step(self, batch):
+            self.limit = 150 / stretch()
+            return self.loss_of(batch)
+
+    data = make_data(corpus)
+    fit(tmp_path, Model(), data, max_steps=1)
+    assert 90 < data.batch_seconds <= 100
+
+
 def test_a_recipe_under_callbacks_trains_as_with_the_budget_written_in(tmp_path):
     class Model(lw.recipes.CTCModel):
         ids = ()
@@ -345,11 +365,17 @@ def test_it_works_with_pytorch_lightning(corpus, tmp_path):
     assert 0.85 * model.limit <= max(model.costs) and len(model.ids) == runner.global_step
 
 
-def test_what_cannot_be_searched_is_said(corpus, tmp_path, caplog):
+def test_what_cannot_be_searched_is_said(corpus, tmp_path):
     class Early(Planted):
         def setup(self, stage):
             len(self.trainer.datamodule.train_dataloader())
 
+    class Keeping(lw.SpeechDataModule):
+        def train_dataloader(self):
+            return vars(self).setdefault("kept", super().train_dataloader())
+
+    with pytest.raises(ConfigError, match="train_dataloader has kept it"):
+        fit(tmp_path, Planted(), make_data(corpus, kind=Keeping))
     lazy = Planted()
     lazy.layers[0] = nn.LazyLinear(8)
     for model, message in [(Early(), "asked for earlier"), (lazy, "lazy layers")]:

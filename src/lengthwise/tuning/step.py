@@ -2,13 +2,15 @@
 
 import copy
 import gc
+import random
 import re
 import tempfile
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch.core.optimizer import _init_optimizers_and_lr_schedulers
 from lightning.pytorch.loggers.logger import DummyLogger
@@ -19,6 +21,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lengthwise.data.loading.schedule import Request
+from lengthwise.probing.determinism import DRAWS, FixedDraws, host_random_state
 from lengthwise.probing.sandbox import Sandbox
 from lengthwise.tuning.memory import is_out_of_memory, reserve
 from lengthwise.tuning.trials import TrialSchedule
@@ -41,6 +44,15 @@ class _ScratchLogger(DummyLogger):
         return self._folder
 
     log_dir = save_dir
+
+
+class _ExtremeDraws(FixedDraws):
+    """Leaves dropout as it is, since its masks take memory."""
+
+    def on_function(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if "dropout" in name or "attention" in name:
+            return function(*args, **kwargs)
+        return super().on_function(name, function, args, kwargs)
 
 
 def _swap(stack: ExitStack, owner: Any, **values: Any) -> None:
@@ -68,7 +80,10 @@ class TrialStep:
     def __init__(self, stack: ExitStack, trainer: Any, schedule: TrialSchedule) -> None:
         self._trainer, self._schedule, self._stack = trainer, schedule, stack
         self._model, self._has_state = trainer.lightning_module, False
-        self._device, has_started = trainer.strategy.root_device, bool(trainer.optimizers)
+        self._device = trainer.strategy.root_device
+        hooks = ["on_train_start", "on_train_epoch_start"]
+        if self._model._current_fx_name in ("configure_optimizers", "on_fit_start"):
+            hooks.insert(0, "on_fit_start")
         # The caller may hold on to this object, and the memory is needed back.
         stack.callback(vars(self).clear)
         real = dict(self._model.named_parameters())
@@ -88,7 +103,7 @@ class TrialStep:
         self._make_optimizers(box.modules)
 
         stack.enter_context(torch.enable_grad())
-        for hook in ("on_fit_start", "on_train_start", "on_train_epoch_start")[has_started:]:
+        for hook in hooks:
             self._call(hook)
         self._trained = {weight: weight.requires_grad for weight in self._values}
         self._with_state = {optimizer: set(optimizer.state) for optimizer in trainer.optimizers}
@@ -165,21 +180,10 @@ class TrialStep:
 
     def survives(self, request: Request) -> bool:
         """Whether the memory is enough for a step on these rows."""
-        self._restore_values()
-        for weight, is_trained in self._trained.items():  # An error may have cut a toggle short.
-            weight.requires_grad = is_trained
         self._schedule.requests = [request]
-        # Manual optimisation often takes turns by the batch's index. Otherwise, under
-        # accumulation, batch 1 keeps the gradients that it finds.
-        trainer = self._trainer
-        is_automatic = self._model.automatic_optimization
-        indices = [int(trainer.accumulate_grad_batches > 1)] if is_automatic else [0, 1]
         try:
-            if not self._has_state:
-                self._step(0)
-                self._complete_state()
-                self._has_state = True
-            if all(map(self._step, indices)):
+            if self._run():
+                self._run_at_extremes(len(request))
                 return True
         except Exception as error:
             if not is_out_of_memory(error):
@@ -190,6 +194,36 @@ class TrialStep:
                 del optimizer.state[weight]
         _release(self._device)
         return False
+
+    def _run(self) -> bool:
+        self._restore_values()
+        for weight, is_trained in self._trained.items():  # An error may have cut a toggle short.
+            weight.requires_grad = is_trained
+        if not self._has_state:
+            self._step(0)
+            self._complete_state()
+            self._has_state = True
+        # Manual optimisation often takes turns by the batch's index. Otherwise, under
+        # accumulation, batch 1 keeps the gradients that it finds.
+        is_accumulating = self._trainer.accumulate_grad_batches > 1
+        indices = [int(is_accumulating)] if self._model.automatic_optimization else [0, 1]
+        return all(map(self._step, indices))
+
+    def _run_at_extremes(self, rows: int) -> None:
+        """Augmentation inside the model, such as a random tempo, may lengthen a batch."""
+        for quantile, seed in DRAWS[:2]:
+            random.seed(seed)
+            np.random.seed(seed)
+            before, observer = host_random_state(), _ExtremeDraws(quantile, rows)
+            try:
+                with observer.watching():
+                    self._run()
+            except Exception as error:
+                # No real step draws like this, so only its need of memory counts.
+                if is_out_of_memory(error):
+                    raise
+            if not observer.draws and before == host_random_state():
+                return
 
     def _step(self, index: int) -> bool:
         """False if there was no loss, which is how a step that catches the error skips a batch."""

@@ -82,7 +82,9 @@ class Trials:
         self._maker = pipeline.maker(
             self.corpus, "train", vocabulary.tokenizer, vocabulary.classes, stretched
         )
-        self.schedule = TrialSchedule(self._planner(self.costs.max() or _VAST_SECONDS), driver)
+        least = self.costs.max() or _VAST_SECONDS
+        self.schedule = TrialSchedule(self._planner(least), driver)
+        self.schedule.requests = self.worst(least)  # for a hook that looks at the data
         # What is skipped here is recorded when training meets it.
         feed = Feed(self._maker, SkipRecord("train", len(self.corpus), 1.0), Counter(), False)
         self.loader = BatchLoader(

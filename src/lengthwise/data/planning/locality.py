@@ -75,11 +75,16 @@ def shuffle_runs(
     """
     length = max(batch_size // _RUNS_PER_BATCH, min(_SHORTEST_RUN, batch_size))
     run = (np.arange(len(draws)) + rng.integers(length)) // length
-    place, in_order = rng.permutation(len(draws) // length + 2), np.sort(draws)
-    if tokens is not None:
-        widest = np.zeros_like(place)
-        np.maximum.at(widest, run, tokens[in_order % len(tokens)])
-        rank = np.lexsort((place, widest)).argsort()
+    in_order = np.sort(draws)
+    if tokens is None:
+        place = rng.permutation(len(draws) // length + 2)
+    else:
+        # Shorter runs sort better, and parting rows that are no neighbours costs no read.
+        is_first = np.append(True, (np.diff(run) > 0) | (np.diff(in_order) > 1))
+        run = np.cumsum(is_first) - 1
+        widest = np.maximum.reduceat(tokens[in_order % len(tokens)], np.flatnonzero(is_first))
+        place = rng.permutation(len(widest))
+        rank = np.argsort(np.lexsort((place, widest)))
         place += rank * _TOKEN_CLASSES // len(place) * len(place)
     draws[:] = in_order[np.argsort(place[run], kind="stable")]
 
