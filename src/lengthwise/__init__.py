@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from lengthwise import (
         callbacks,
         compat,
+        ctc,
         data,
         errors,
         kaldi,
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
         testing,
     )
     from lengthwise.auditing import audit
+    from lengthwise.chunking import chunked
     from lengthwise.compat import Seq2SeqCollater
     from lengthwise.data import Corpus
     from lengthwise.datamodule import SpeechDataModule
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
         to_relative,
     )
     from lengthwise.sealing import seal, seal_, unseal_
+    from lengthwise.targets import frame_targets
     from lengthwise.tracking import Chain, WithCounts, WithRelative, length_map
 
 __version__ = "0.1.0"
@@ -52,10 +55,13 @@ __all__ = [
     "audit",
     "batch_pad_right",
     "callbacks",
+    "chunked",
     "compat",
+    "ctc",
     "data",
     "errors",
     "export",
+    "frame_targets",
     "kaldi",
     "length_map",
     "length_to_mask",
@@ -85,6 +91,8 @@ _HOMES = {
     "WithRelative": "tracking",
     "audit": "auditing",
     "batch_pad_right": "padded",
+    "chunked": "chunking",
+    "frame_targets": "targets",
     "export": "exporting",
     "length_map": "tracking",
     "length_to_mask": "padded",

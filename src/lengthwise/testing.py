@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from lengthwise.auditing import Report, audit
 from lengthwise.auditing.findings import without_ignored
+from lengthwise.auditing.lookahead import UNCHECKED
 from lengthwise.padded import PaddedData, batch_pad_right
 from lengthwise.padded.data import require_padded
 from lengthwise.probing.conventions import Stage, unwrap
@@ -24,6 +25,7 @@ def assert_padding_invariant(
     garbage: bool = True,
     nan: bool = False,
     ignore: str | Sequence[str] = (),
+    lookahead: int | None = None,
 ) -> Report:
     """Fail unless `module` gives each utterance the same counts and values in a batch as alone.
 
@@ -41,6 +43,7 @@ def assert_padding_invariant(
         garbage: If the module is told the lengths, also try it with large values in the padding.
         nan: Also try it with NaN in the padding, which fails code that masks by multiplying.
         ignore: Globs for stages whose findings are left out, with those of their submodules.
+        lookahead: Also fail if a frame sees more than this count of input steps past its own hop.
     """
     __tracebackhide__ = True
     if isinstance(padded, list):
@@ -56,12 +59,14 @@ def assert_padding_invariant(
         batches["NaN in the padding"] = map_leaves(_with_nan, given)
     reports = []
     for padding, (positional, named) in batches.items():
-        report = audit(module, *positional, kwargs=named)
+        report = audit(module, *positional, kwargs=named, lookahead=None if reports else lookahead)
         reports.append(report.with_findings(without_ignored(report.findings, ignore)))
         if not reports[-1].ok:
             raise AssertionError(f"With {padding}: {reports[-1]}")
         if report.utterances < len(padded.data):
             raise AssertionError(f"Not every utterance could be checked. {report}")
+        if any(note.startswith(UNCHECKED) for note in report.notes):
+            raise AssertionError(str(report))
     return reports[0]
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from lengthwise.auditing.examination import Examination
+from lengthwise.auditing.lookahead import Lookahead, require_steps
 from lengthwise.auditing.report import Report
 from lengthwise.padded import PaddedData
 from lengthwise.padded.data import require_padded
@@ -22,6 +23,7 @@ def audit(
     *args: Any,
     kwargs: Mapping[str, Any] | None = None,
     gradients: bool = False,
+    lookahead: int | None = None,
 ) -> Report:
     """Compare what `module` gives each utterance in the batch with what it gives it alone.
 
@@ -42,7 +44,10 @@ def audit(
         kwargs: Its keyword arguments, likewise.
         gradients: If the values are right, also compare the parameters' gradients with the sum
             of those that the utterances give alone.
+        lookahead: Also measure, in eval mode, how far each stage sees into the future, and blame
+            the first whose frames see more than this count of input steps past their own hop.
     """
+    require_steps(lookahead)
     if not callable(module) or isinstance(module, type):
         raise TypeError(f"audit takes a module or a function first, but got {module!r}.")
     padded, (stage, given) = require_padded(padded, "audit"), unwrap(module)
@@ -51,6 +56,8 @@ def audit(
     convention = resolved(stage, convention_for(padded, given), padded)
     call = Call.on(stage, convention, padded)
     report = Examination(call, stage, gradients=gradients, all_ranks=True).run()
+    if lookahead is not None:
+        Lookahead(call, lookahead, stage).add_to(report)
     if given.kind == "mask":
         meaning = "real steps" if convention.kind == "true_for_real" else "padding"
         report.notes.append(

@@ -11,7 +11,7 @@ from torch import Tensor
 from lengthwise.kaldi import format_indexes
 from lengthwise.padded.data import name_utterances
 
-Kind = Literal["drift", "leak", "rounding"]
+Kind = Literal["drift", "leak", "lookahead", "rounding"]
 Source = Literal["padding", "other utterances", "non-finite padding"]
 Range = tuple[int, int, int]
 
@@ -22,6 +22,7 @@ class Finding:
 
     Attributes:
         kind: `"drift"`: lengths in use are wrong. `"leak"`: something else changes real frames.
+            `"lookahead"`: frames see further into the future than was allowed.
             `"rounding"`, an advisory: reusing the input's relative lengths would be wrong.
         stage: The submodule's dotted name; empty for the audited module's own code.
         items: The batch positions of the utterances affected.

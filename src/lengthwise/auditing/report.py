@@ -2,6 +2,7 @@
 
 import html
 import json
+import math
 import textwrap
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,7 +16,8 @@ if TYPE_CHECKING:
 
 _JSON_VERSION = 1
 _LINE_WIDTH = 100
-_COLOURS = {"drift": "#d97706", "leak": "#dc2626", "rounding": "#6b7280"}
+_COLOURS = {"drift": "#d97706", "leak": "#dc2626", "lookahead": "#7c3aed", "rounding": "#6b7280"}
+_FAULTS = {"drift": "drift", "leak": "leak", "lookahead": "look-ahead fault"}
 
 
 @dataclass(repr=False)
@@ -27,6 +29,8 @@ class Report:
         utterances: How many utterances were compared with themselves alone.
         stages: How many modules ran, the audited one included.
         notes: What could not be checked, and why.
+        lookahead: If it was asked for: by dotted name, how many of the input's steps each stage's
+            frames see past their own hop. Infinite for the whole utterance.
     """
 
     findings: list[Finding] = field(default_factory=list)
@@ -34,10 +38,11 @@ class Report:
     stages: int = 0
     notes: list[str] = field(default_factory=list)
     _panels: list[Panel] = field(default_factory=list, compare=False)
+    lookahead: dict[str, float] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:
-        """True if something was checked, with no drift and no leak. Advisories do not count."""
+        """True if something was checked, and has no fault. Advisories do not count."""
         return self.utterances > 0 and all(each.kind == "rounding" for each in self.findings)
 
     @property
@@ -46,7 +51,7 @@ class Report:
         if not self.utterances and not self.findings:
             return "Nothing was checked."
         kinds = [finding.kind for finding in self.findings]
-        faults = [_counted(kinds.count(kind), kind) for kind in ("drift", "leak") if kind in kinds]
+        faults = [_counted(kinds.count(kind), _FAULTS[kind]) for kind in _FAULTS if kind in kinds]
         verdict = " and ".join(faults) or "No fault"
         if "rounding" in kinds:
             verdict += f", with {_counted(kinds.count('rounding'), 'warning')} about rounding,"
@@ -58,7 +63,8 @@ class Report:
         return replace(self, findings=findings, notes=list(self.notes))
 
     def to_dict(self) -> dict[str, Any]:
-        """The report as plain values."""
+        """The report as plain values. An unbounded look-ahead is None."""
+        ahead = {name: None if math.isinf(n) else n for name, n in self.lookahead.items()}
         return {
             "version": _JSON_VERSION,
             "ok": self.ok,
@@ -66,6 +72,7 @@ class Report:
             "stages": self.stages,
             "findings": [finding.to_dict() for finding in self.findings],
             "notes": self.notes,
+            **({"lookahead": ahead} if ahead else {}),
         }
 
     def to_json(self) -> str:
@@ -93,12 +100,25 @@ class Report:
                 lines["remedy"] = f"As for {first}."
             rows = [_hanging(f"   {name:8} ", text) for name, text in lines.items()]
             blocks.append("\n".join([f"{number}. {finding.title}", *rows]))
+        if self.lookahead:
+            blocks.append(_hanging("Look-ahead: ", self._growth_of_lookahead()))
         if self.notes:
             blocks.append("\n".join(_hanging("Note: ", note) for note in self.notes))
         return "\n\n".join(blocks)
 
+    def _growth_of_lookahead(self) -> str:
+        parts, most = [], 0.0
+        for name, steps in self.lookahead.items():
+            if steps > most:
+                most = steps
+                amount = "unbounded" if math.isinf(steps) else _counted(int(steps), "step")
+                parts.append(f"{amount} after {name or 'the whole'}")
+        return f"{'; '.join(parts) or 'none'}."
+
     def _repr_html_(self) -> str:
-        notes = (f"<p><i>Note: {html.escape(note)}</i></p>" for note in self.notes)
+        notes = [f"<p><i>Note: {html.escape(note)}</i></p>" for note in self.notes]
+        if self.lookahead:
+            notes.insert(0, f"<p>Look-ahead: {html.escape(self._growth_of_lookahead())}</p>")
         parts = [f"<p><b>{html.escape(self.summary)}</b></p>", *map(_html, self.findings), *notes]
         return f"<div>{''.join(parts)}</div>"
 

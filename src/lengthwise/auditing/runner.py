@@ -13,7 +13,7 @@ from lengthwise.probing.call import HALVES, Call, in_float32, named_arguments
 from lengthwise.probing.conventions import describe
 from lengthwise.probing.determinism import DRAWS, FixedDraws, host_random_state
 from lengthwise.probing.nested import Flat, join
-from lengthwise.probing.observers import without_modes
+from lengthwise.probing.observers import Observer, without_modes
 from lengthwise.probing.reachable import submodules
 from lengthwise.probing.sandbox import Sandbox
 
@@ -83,6 +83,7 @@ class Runner:
         conditions: Conditions,
         visit: Visitor,
         watched: Container[Stack] | None = None,
+        others: Sequence[Observer] = (),
     ) -> "Pass":
         """Make the call on these rows. `visit` sees the `watched` calls, or all of them."""
         call, (quantile, seed) = self.call.select(rows, width), DRAWS[conditions.draw]
@@ -94,7 +95,7 @@ class Runner:
         observer.halves |= {lowered} if lowered else set()
         with torch.autocast(self.sandbox.device.type, lowered, bool(lowered)):
             whole = partial(observer.whole, call)
-            self.sandbox.run(whole, observer, training=conditions.training, seed=seed)
+            self.sandbox.run(whole, *others, observer, training=conditions.training, seed=seed)
         return observer
 
 

@@ -108,10 +108,14 @@ class Round:
             return
         trainer, data = self.trainer, self.trainer.datamodule  # type: ignore[attr-defined]
         known = {finding.kind for each in self.team for finding in each.findings}
+        # The look-ahead follows from the model's structure, so it is measured once.
+        new = [each for each in self.team if each.report is None or not each.report.lookahead]
+        allowed = [each.lookahead for each in new if each.lookahead is not None]
         report = check.report(
             leaks=any("leak" in each._kinds for each in self.team),
             pictures=trainer.is_global_zero and bool(tensorboards(trainer)),
             most_traced=1 if "leak" in known else _MOST_TRACED,
+            lookahead=min(allowed, default=None),
         )
         for each in self.team:
             if "drift" in each._kinds:

@@ -5,12 +5,13 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import lightning as L
 
 from lengthwise.auditing import Finding, Report
 from lengthwise.auditing.findings import without_ignored
+from lengthwise.auditing.lookahead import require_steps
 from lengthwise.auditing.steps.batches import Fields
 from lengthwise.auditing.steps.check import Scope
 from lengthwise.auditing.wording import SEAL
@@ -46,7 +47,8 @@ class Check(L.Callback):
         report: The report of the latest check, or None.
     """
 
-    _kinds: ClassVar[tuple[str, ...]]
+    _kinds: tuple[str, ...]
+    lookahead: int | None = None
 
     def __init__(
         self,
@@ -153,7 +155,9 @@ class Check(L.Callback):
     def _receive(self, report: Report, trainer: L.Trainer) -> list[Finding]:
         """Warn of what is new and of this check's kinds; return the faults to raise."""
         mine = [_with_entry(each) for each in report.findings if each.kind in self._kinds]
+        ahead = report.lookahead or (self.report.lookahead if self.report else {})
         self.report = report.with_findings(without_ignored(mine, self.ignore))
+        self.report.lookahead = ahead
         known = {(each.kind, each.stage) for each in self.findings}
         new = [each for each in self.report.findings if (each.kind, each.stage) not in known]
         self.findings += new
@@ -191,10 +195,18 @@ class LengthCheck(Check):
 class LeakCheck(Check):
     """Finds leaks: padding or other utterances that change real frames, and NaN born in padding.
 
-    The arguments are those of its base class.
+    Args:
+        lookahead: Also blame the first stage whose frames see more than this count of the batch's
+            input steps past their own hop. The other arguments are those of its base class.
     """
 
     _kinds = ("leak",)
+
+    def __init__(self, *args: Any, lookahead: int | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        require_steps(lookahead)
+        self.lookahead = lookahead
+        self._kinds += ("lookahead",) * (lookahead is not None)
 
 
 def _with_entry(finding: Finding) -> Finding:

@@ -6,7 +6,7 @@ import json
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -21,6 +21,8 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from lengthwise.auditing.steps.batches import is_filler
+from lengthwise.callbacks import timed_text
+from lengthwise.ctc import Word
 from lengthwise.data.io.remote import DEFAULT_STORAGE, is_url
 from lengthwise.data.io.retries import outages_reported
 from lengthwise.errors import ConfigError, CorpusError
@@ -43,20 +45,29 @@ class PredictionWriter(L.Callback):
       utterance, unpadded, and the line holds its path.
     - A `PaddedData` called "wav" becomes a 32-bit float WAV file. By itself, one of shape (batch,
       samples) is called so.
+    - "words", as `lengthwise.ctc` gives them, are written with their times, and the line then
+      names the recording too.
     - JSON has no NaN or infinity, so in a line they become null, with a warning.
 
     Args:
         output_dir: A folder or an fsspec URL; by default the trainer's log folder. Files of the
             same names are replaced.
         sample_rate: Of audio; by default the data module's.
+        formats: Any of ctm, srt and vtt, to write as well: `predict.ctm`, and
+            `predict/RECORDING.srt`. Without "words", subtitles have a cue for each hypothesis.
 
     Attributes:
         paths: The `.jsonl` files of the last run: a `Path` each, or a URL.
     """
 
     def __init__(
-        self, output_dir: str | os.PathLike[str] | None = None, *, sample_rate: int | None = None
+        self,
+        output_dir: str | os.PathLike[str] | None = None,
+        *,
+        sample_rate: int | None = None,
+        formats: str | Sequence[str] = (),
     ) -> None:
+        self.formats = checked_formats(formats)
         self.output_dir = output_dir
         self.sample_rate = sample_rate
         self.paths: list[Any] = []
@@ -84,6 +95,8 @@ class PredictionWriter(L.Callback):
             return
         stem, ids = _stem(trainer, dataloader_idx), _ids(batch)
         rows = {key: _rows(key, column, len(ids)) for key, column in columns.items()}
+        if self.formats or any(map(_are_words, rows.get("words", ()))):
+            rows |= _timed(rows, batch, self.formats)
         rate = self.sample_rate or getattr(trainer.datamodule, "sample_rate", None)  # type: ignore[attr-defined]
         for item, name in enumerate(ids):
             if name in self._lines[stem]:
@@ -109,6 +122,28 @@ class PredictionWriter(L.Callback):
             with _writing(path) as stream:
                 stream.writelines(f"{merged[name]}\n".encode() for name in sorted(merged))
             rank_zero_info(f"Wrote {len(merged)} predictions to {path}")
+            if self.formats:
+                self._write_timed(stem, map(json.loads, merged.values()))
+
+    def _write_timed(self, stem: str, lines: Iterable[dict[str, Any]]) -> None:
+        recordings: dict[str, dict[int, list[Word]]] = defaultdict(lambda: defaultdict(list))
+        for line in lines:
+            words = [Word(**each) for each in line["words"]]
+            recordings[str(line["recording"])][line.get("recording_channel", 1)] += words
+        for kind in self.formats:
+            if kind == "ctm":
+                files = {f"{stem}.ctm": timed_text.ctm(recordings)}
+            else:
+                files = {
+                    f"{stem}/{_file_name(name)}.{kind}": timed_text.subtitles(tracks, kind)
+                    for name, tracks in recordings.items()
+                }
+            for name, pieces in files.items():
+                with _writing(self._place(name)) as stream:
+                    stream.writelines(piece.encode() for piece in pieces)
+            rank_zero_info(
+                f"Wrote {self._place(f'{stem}.ctm' if kind == 'ctm' else f'{stem}/*.{kind}')}"
+            )
 
     on_test_start = on_predict_start
     on_test_batch_end = on_predict_batch_end
@@ -152,6 +187,50 @@ class PredictionWriter(L.Callback):
             else:
                 np.save(stream, array)
         return relative
+
+
+def checked_formats(formats: str | Sequence[str]) -> list[str]:
+    names = formats.replace(",", " ").split() if isinstance(formats, str) else formats
+    names = [str(name).lower().replace("webvtt", "vtt") for name in names]
+    if wrong := [name for name in names if name not in timed_text.FORMATS]:
+        raise ConfigError(
+            f"There is no format {wrong[0]!r} for timed words; choose from "
+            f"{', '.join(timed_text.FORMATS)}. JSON Lines is always written."
+        )
+    return names
+
+
+def _are_words(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], Word)
+
+
+def _timed(rows: dict[str, list[Any]], batch: Any, formats: list[str]) -> dict[str, list[Any]]:
+    """The words as plain values, and the recording and channel that their times are of."""
+    words = rows.get("words")
+    if words is None:
+        signal = getattr(batch, "wav", None) or getattr(batch, "feats", None)
+        if "ctm" in formats or "hypothesis" not in rows or not isinstance(signal, PaddedData):
+            raise ConfigError(
+                f"To write {formats[0] if 'ctm' not in formats else 'ctm'}, the step has to return "
+                "{'words': ...}, as lengthwise.ctc.words gives them. Of the recipes, those that "
+                "decode with CTC do; subtitles can also be made of hypotheses."
+            )
+        signal._grid()
+        stretches = zip(
+            rows["hypothesis"], *(t.tolist() for t in signal._clock.extent()), strict=True
+        )
+        words = [[Word(text, *times, 1.0)] if text.strip() else [] for text, *times in stretches]
+    plain = [
+        [Word(text, *(round(n, 6) for n in numbers))._asdict() for text, *numbers in each]
+        for each in words
+    ]
+    names = getattr(batch, "recording", _ids(batch))
+    names = names.tolist() if isinstance(names, Tensor) else names
+    timed: dict[str, list[Any]] = {"words": plain, "recording": [str(each) for each in names]}
+    channels = getattr(getattr(batch, "origins", None), "channels", ())
+    if any(channels):
+        timed["recording_channel"] = [(channel or 0) + 1 for channel in channels]
+    return timed
 
 
 @contextmanager

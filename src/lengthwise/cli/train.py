@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import math
 import pkgutil
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,12 +16,14 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, SaveCon
 from torch import nn
 
 import lengthwise as lw
+from lengthwise.callbacks.prediction_writer import checked_formats
 from lengthwise.cli import configs
 from lengthwise.cli.messages import explain
 from lengthwise.cli.parser import Parser
 from lengthwise.datamodule import SpeechDataModule
 from lengthwise.errors import ConfigError, LengthwiseError
 from lengthwise.recipes.base import Recipe
+from lengthwise.recipes.ctc import CTCRecogniser
 
 # A model's argument with one of these names is filled in from the data.
 _LINKED = (
@@ -36,6 +39,11 @@ _LINKED = (
 # Lightning also knows "best", but only in the process that trained.
 _LIGHTNINGS_OWN = ("last", "hpc")
 _SPLIT_OF = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
+_PREDICT_OPTIONS: list[tuple[str, Any, str]] = [
+    ("output_format", str | list[str] | None, "Also write timed words: any of ctm, srt and vtt."),
+    ("chunk_seconds", float | None, "Run long recordings in chunks of this length."),
+    ("overlap_seconds", float | None, "What neighbouring chunks share; by default a quarter."),
+]
 
 
 def run(argv: list[str]) -> int:
@@ -105,6 +113,9 @@ class SpeechCLI(LightningCLI):
         if self._command in ("test", "predict"):
             where = "Where predictions are written; by default, the run's log folder."
             parser.add_argument("--output_dir", type=str | None, default=None, help=where)
+        if self._command == "predict":
+            for name, kind, text in _PREDICT_OPTIONS:
+                parser.add_argument(f"--{name}", type=kind, default=None, help=text)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(args)
@@ -145,15 +156,37 @@ class SpeechCLI(LightningCLI):
         is_ours = isinstance(self.model, Recipe)
         if self._command == "predict" or (self._command == "test" and is_ours):
             self._add_writer()
+        if self.options.get("chunk_seconds") is not None or self.options.get("overlap_seconds"):
+            self._use_chunks(self.options.chunk_seconds, self.options.overlap_seconds)
         self._built = True
 
     def _add_writer(self) -> None:
         callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
         writers = [each for each in callbacks if isinstance(each, lw.callbacks.PredictionWriter)]
         if not writers:
-            callbacks.append(lw.callbacks.PredictionWriter(self.options.output_dir))
-        elif self.options.output_dir:
-            writers[0].output_dir = self.options.output_dir
+            callbacks += (writers := [lw.callbacks.PredictionWriter()])
+        writers[0].output_dir = self.options.output_dir or writers[0].output_dir
+        writers[0].formats = checked_formats(
+            self.options.get("output_format") or writers[0].formats
+        )
+        if writers[0].formats and isinstance(self.model, CTCRecogniser):
+            self.model.word_times = True
+
+    def _use_chunks(self, seconds: float | None, overlap: float | None) -> None:
+        if not isinstance(self.model, CTCRecogniser):
+            raise ConfigError(
+                f"--chunk_seconds is for the CTC recipes, not {type(self.model).__name__}. Give the "
+                "split window_seconds, or use lengthwise.chunked in the model's predict_step."
+            )
+        overlap = (seconds or 0) / 4 if overlap is None else overlap
+        if seconds is None or not 0 <= overlap < seconds < math.inf:
+            raise ConfigError(
+                f"--chunk_seconds has to be above 0 and above --overlap_seconds, but they are "
+                f"{seconds} and {overlap}."
+            )
+        # Features are taken to have Kaldi's usual 100 frames a second.
+        rate = 100 if self.model.hparams.get("feature_size") else self.datamodule.sample_rate
+        self.model._decode_in_chunks(math.ceil(seconds * rate), int(overlap * rate))
 
     def before_fit(self) -> None:
         train, val = (

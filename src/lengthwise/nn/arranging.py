@@ -14,7 +14,8 @@ class Reverse(Layer):
 
     def forward(self, padded: PaddedData) -> PaddedData:
         padded = require_padded(padded, "Reverse")
-        return padded.with_data(reverse(padded.cleared().data, padded.counts, padded.time_dim))
+        turned = padded.with_data(reverse(padded.cleared().data, padded.counts, padded.time_dim))
+        return turned._placed(padded, (padded.host_counts - 1, -1))
 
 
 class PadTo(Layer):
@@ -37,7 +38,7 @@ class PadTo(Layer):
             self._refuse_long(padded)
         data = inputs.resized(padded.data, self.size, padded.time_dim)
         counts = padded.host_counts.clamp(max=self.size)
-        return padded.with_data(data, counts=counts).cleared(self.value)
+        return padded.with_data(data, counts=counts)._placed(padded, (0, 1)).cleared(self.value)
 
     def _refuse_long(self, padded: PaddedData) -> None:
         remedy = "Leave longer utterances out of the corpus, or pass truncate=True to cut them."

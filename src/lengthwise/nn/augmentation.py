@@ -20,6 +20,10 @@ from lengthwise.nn.resampling import Resample
 from lengthwise.padded.data import PaddedData
 
 _SLOWEST, _FASTEST = 0.1, 10.0
+_WARPED = (
+    "The times are not known, since SpecAugment's time_warp has moved the frames unevenly. Set "
+    "time_warp=0 to train with timed labels."
+)
 
 
 class SpecAugment(Layer):
@@ -77,6 +81,8 @@ class SpecAugment(Layer):
             filler = moments(x, padded.mask(broadcast=True), [1, 2]).mean.to(x.dtype)
         x = torch.where(bands[:, None, :] | stretches[:, :, None], filler, x)
         hidden = padded.with_data(clear_(x, padded.host_counts, 1))
+        if self.time_warp:
+            hidden._placed(padded, _WARPED)
         return inputs.time_at(hidden, features.time_dim)
 
     def _warp(self, x: Tensor, counts: Tensor, chosen: Tensor) -> Tensor:
@@ -144,12 +150,13 @@ class SpeedPerturb(Layer):
         picks = torch.where(_uniform(counts.shape) < self.probability, picks, -1)
         resamplers: list[Resample] = list(self.resamplers)  # type: ignore[arg-type]
         width = max([wav.width, *[each._resampled(wav.width) for each in resamplers]])
-        out = inputs.resized(x, width, dim)
+        out, speeds = inputs.resized(x, width, dim), torch.ones_like(counts, dtype=torch.float64)
         for pick, resampler in enumerate(resamplers):
             if resampler.down != resampler.up:
                 out = _resample_rows(out, x, picks == pick, resampler, dim)
                 counts = torch.where(picks == pick, resampler._resampled(wav.host_counts), counts)
-        return wav.with_data(out, counts=counts).cleared()
+                speeds = speeds.masked_fill(picks == pick, resampler.down / resampler.up)
+        return wav.with_data(out, counts=counts)._placed(wav, (0, speeds)).cleared()
 
     def extra_repr(self) -> str:
         return f"factors={self.factors}, probability={self.probability}"

@@ -90,7 +90,8 @@ class Fbank(Framing):
         counts = self._frame_counts(wav.host_counts)
         with without_autocast(wav.data):
             features = self._features(wav, counts)
-        return wav.with_data(clear_(features.to(wav.data.dtype), counts, 1), counts=counts)
+        features = clear_(features.to(wav.data.dtype), counts, 1)
+        return wav.with_data(features, counts=counts)._placed(wav, self._grid)
 
     def _features(self, wav: PaddedData, counts: Tensor) -> Tensor:
         power = in_blocks(self._mel_power, self._cut(wav))

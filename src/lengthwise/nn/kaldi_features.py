@@ -107,17 +107,21 @@ class KaldiFbank(Layer):
             features = in_blocks(self._analyse, self._frames(inputs.trimmed(wav)))
         counts = self._frame_counts(wav.host_counts)
         features = inputs.resized(features.to(wav.data.dtype), self._frame_counts(wav.width))
-        return wav.with_data(clear_(features, counts, 1), counts=counts)
+        grid = self._first_sample + (self.size - 1) / 2, self.hop
+        return wav.with_data(clear_(features, counts, 1), counts=counts)._placed(wav, grid)
 
     def _frame_counts(self, counts: inputs.Count) -> inputs.Count:
         if self.snip_edges:
             return (counts - self.size) // self.hop + 1
         return (counts + self.hop // 2) // self.hop
 
-    def _frames(self, wav: PaddedData) -> Tensor:
+    @property
+    def _first_sample(self) -> int:
         # Without snipping, frame t is centred on sample t * hop + hop // 2.
-        start = 0 if self.snip_edges else self.hop // 2 - self.size // 2
-        right = 0 if self.snip_edges else self.size
+        return 0 if self.snip_edges else self.hop // 2 - self.size // 2
+
+    def _frames(self, wav: PaddedData) -> Tensor:
+        start, right = self._first_sample, 0 if self.snip_edges else self.size
         samples = at_least_float32(wav.data) * _FULL_SCALE
         samples = pad_edges(samples, wav.host_counts, max(-start, 0), right, "symmetric")
         frames = samples[:, max(start, 0) :].unfold(-1, self.size, self.hop)

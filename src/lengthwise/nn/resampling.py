@@ -66,7 +66,8 @@ class Resample(Layer):
         if self.down == self.up:
             return wav
         samples = self._convolve(wav.data, wav.time_dim)
-        return wav.with_data(samples, counts=self._resampled(wav.host_counts)).cleared()
+        resampled = wav.with_data(samples, counts=self._resampled(wav.host_counts))
+        return resampled._placed(wav, (0, self.down / self.up)).cleared()
 
     def _resampled(self, counts: inputs.Count) -> inputs.Count:
         """Counts after resampling for these counts before it."""
@@ -82,7 +83,11 @@ class Resample(Layer):
         # for small inputs: a logarithm in an empty band would magnify that.
         with without_autocast(x):
             blocks = exact_product(samples.unfold(-1, span, hop).contiguous(), self.kernel)
-        return blocks.flatten(-2)[..., : self._resampled(x.shape[dim])].movedim(-1, dim).to(x.dtype)
+        return self._cut_to_resampled(blocks.flatten(-2), x.shape[dim]).movedim(-1, dim).to(x.dtype)
+
+    def _cut_to_resampled(self, samples: Tensor, width: int) -> Tensor:
+        # `tracking.recording` knows this method by name, since no single stride gives the size.
+        return samples[..., : self._resampled(width)]
 
     def extra_repr(self) -> str:
         return f"{self.orig_rate}, {self.new_rate}"

@@ -65,6 +65,11 @@ class Framing(Layer):
         """Counts of frames for these counts of samples."""
         return (counts + 2 * self.margin - self.n_fft) // self.hop + 1
 
+    @property
+    def _grid(self) -> tuple[int, int]:
+        """The first frame's centre, where its window peaks, and the hop."""
+        return self.n_fft // 2 - self.margin, self.hop
+
     def _cut(self, wav: PaddedData) -> Tensor:
         """A view of the frames, batch × … × frames × n_fft, of audio that has time last."""
         inputs.require_steps(self, wav, max(self.n_fft - 2 * self.margin, 1), "sample")
@@ -98,7 +103,7 @@ class STFT(Framing):
         frames = self._cut(inputs.time_at(wav, wav.data.ndim - 1))
         spectra = torch.fft.rfft(frames * self.window.to(frames.dtype)).movedim(-2, 1)
         counts = self._frame_counts(wav.host_counts)
-        return wav.with_data(spectra, counts=counts, time_dim=1).cleared()
+        return wav.with_data(spectra, counts=counts, time_dim=1)._placed(wav, self._grid).cleared()
 
 
 class ISTFT(Framing):
@@ -121,7 +126,8 @@ class ISTFT(Framing):
             counts, width, time_dim = like.host_counts, like.width, like.time_dim
             samples = samples.to(like.data.dtype)
         samples = clear_(inputs.resized(samples, width, -1), counts, -1).movedim(-1, time_dim)
-        return spectra.with_data(samples, counts=counts, time_dim=time_dim)
+        wav = spectra.with_data(samples, counts=counts, time_dim=time_dim)
+        return wav._placed(spectra, (-self._grid[0] / self.hop, 1 / self.hop))
 
     def _checked(self, spectra: PaddedData) -> PaddedData:
         given = require_padded(spectra, "ISTFT")

@@ -64,7 +64,8 @@ class ConvSubsampling(Layer):
         for convolution in self.convolutions:
             counts = (padded.host_counts + self.stride - 1) // self.stride
             x = nn.functional.gelu(convolution(x))
-            padded = padded.with_data(x, counts=counts, time_dim=2).cleared()
+            strided = padded.with_data(x, counts=counts, time_dim=2)
+            padded = strided._placed(padded, (0, self.stride)).cleared()
             x = padded.data
         if self.projection is None:
             return inputs.time_at(padded, 1)

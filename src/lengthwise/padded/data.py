@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from lengthwise.errors import LengthError
+from lengthwise.padded.clock import NO_CLOCK, Clock, Grid, Stage, as_seconds
 from lengthwise.padded.conversions import Lengths, checked_counts, to_counts, to_relative
 
 _MOST_NAMED = 5
@@ -52,6 +53,7 @@ class PaddedData:
         # Not fields, but `dataclasses.replace` hands these properties to the constructor.
         time_dim: InitVar[int]
         _replaced: InitVar[PaddedData]
+    _clock = NO_CLOCK  # for pickles that are older than clocks
 
     def __init__(
         self,
@@ -101,6 +103,7 @@ class PaddedData:
         self._counts = counts
         self._time_dim = time_dim
         self._identity = who
+        self._clock = NO_CLOCK
 
     @property
     def _replaced(self) -> PaddedData:
@@ -158,6 +161,53 @@ class PaddedData:
         shape[0], shape[self._time_dim] = mask.shape
         return mask.view(shape)
 
+    def times(self) -> Tensor:
+        """Batch × time, float64: the centre of each step, in seconds of its recording.
+
+        Sample `i` of a file is at `i / rate`. The padding continues each row's even steps. The
+        result is on the device of `data`, or on the CPU where that has no float64.
+
+        >>> PaddedData(torch.ones(1, 3), [1.0]).with_clock(100, start=2).times().tolist()
+        [[2.0, 2.01, 2.02]]
+        """
+        start, step = self._grid()
+        times = start[:, None] + step[:, None] * torch.arange(self.width, device="cpu")
+        return times if self.data.is_mps else times.to(self.data.device)
+
+    def _grid(self) -> tuple[Tensor, Tensor]:
+        """Each utterance's start and step in seconds, on the CPU."""
+        read = self._clock.read  # It may run probes, which the compiler cannot follow.
+        return (torch.compiler.disable(read) if torch.compiler.is_compiling() else read)(
+            self._counts
+        )
+
+    def with_clock(
+        self, rate: float | Sequence[float] | Tensor, start: float | Sequence[float] | Tensor = 0.0
+    ) -> PaddedData:
+        """The same utterances with `rate` steps a second, the first being at `start` seconds.
+
+        Each is a number, or one for each utterance. A `SpeechDataModule` sets them itself.
+        """
+        rates, starts = as_seconds(rate).clone(), as_seconds(start).clone()
+        if not {rates.shape, starts.shape} <= {(), self._counts.shape} or not (
+            torch.compiler.is_compiling()
+            or ((rates > 0).all() and (rates + starts).isfinite().all())
+        ):
+            raise LengthError(
+                f"with_clock takes a rate above 0 and a start, each a number or one for each of "
+                f"{len(self._counts)} utterances, but got {rate!r:.80} and {start!r:.80}."
+            )
+        padded = self.with_data(self.data)
+        padded._clock = Clock(self._counts, (starts, 1 / rates))
+        return padded
+
+    def _placed(self, given: PaddedData, move: Grid | Stage | str, own: bool = False) -> PaddedData:
+        """Note where a stage put this, its fresh result, in steps of what it was `given`."""
+        if torch.compiler.is_compiling() or given._clock is not NO_CLOCK:
+            earlier = given._clock, given._counts
+            self._clock = Clock(self._counts, move, earlier, self._clock if own else None)
+        return self
+
     def unpad(self) -> list[Tensor]:
         """Each utterance without its padding or the batch axis, as a view of `data`."""
         return [
@@ -191,6 +241,7 @@ class PaddedData:
             )
         padded = object.__new__(PaddedData)
         padded._fill(data, host, time_dim, self._identity, "counts")
+        padded._clock = self._clock
         return padded
 
     def to(self, *args: Any, **kwargs: Any) -> PaddedData:
@@ -214,11 +265,11 @@ class PaddedData:
         )
 
 
-def _flatten(padded: PaddedData) -> tuple[list[Any], tuple[int, _Identity]]:
-    who = padded._identity
+def _flatten(padded: PaddedData) -> tuple[list[Any], tuple[int, _Identity, Clock]]:
+    who, clock = padded._identity, padded._clock
     if torch.compiler.is_exporting():  # The program would give every result the example's ids.
-        who = _Identity(None, who.is_filler)
-    return [padded.data, padded._counts], (padded._time_dim, who)
+        who, clock = _Identity(None, who.is_filler), NO_CLOCK
+    return [padded.data, padded._counts], (padded._time_dim, who, clock)
 
 
 def _flatten_with_keys(padded: PaddedData) -> tuple[list[tuple[Any, Any]], Any]:
@@ -226,8 +277,8 @@ def _flatten_with_keys(padded: PaddedData) -> tuple[list[tuple[Any, Any]], Any]:
     return list(zip(map(pytree.GetAttrKey, ("data", "_counts")), leaves, strict=True)), context
 
 
-def _unflatten(leaves: Iterable[Any], context: tuple[int, _Identity]) -> PaddedData:
-    (data, counts), (time_dim, who) = leaves, context
+def _unflatten(leaves: Iterable[Any], context: tuple[int, _Identity, Clock]) -> PaddedData:
+    (data, counts), (time_dim, who, clock) = leaves, context
     padded = object.__new__(PaddedData)
     # torch also fills trees with shapes, None and traced tensors, which have no values to check.
     is_real = isinstance(data, Tensor) and type(counts) is Tensor and not counts.is_meta
@@ -241,6 +292,7 @@ def _unflatten(leaves: Iterable[Any], context: tuple[int, _Identity]) -> PaddedD
         padded._fill(data, counts, time_dim, who, "counts")
     else:
         vars(padded).update(data=data, _counts=counts, _time_dim=time_dim, _identity=who)
+    padded._clock = clock
     return padded
 
 
@@ -252,10 +304,10 @@ pytree.register_pytree_node(
     flatten_with_keys_fn=_flatten_with_keys,
     serialized_type_name="lengthwise.PaddedData",
     to_dumpable_context=lambda context: [context[0], context[1].is_filler],
-    from_dumpable_context=lambda stored: (stored[0], _Identity(None, stored[1])),
+    from_dumpable_context=lambda stored: (stored[0], _Identity(None, stored[1]), NO_CLOCK),
 )
 # A saved program holds its example, and is loaded with `weights_only`.
-torch.serialization.add_safe_globals([PaddedData, _Identity])
+torch.serialization.add_safe_globals([PaddedData, _Identity, Clock])
 
 
 def move(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:

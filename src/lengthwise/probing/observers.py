@@ -140,6 +140,10 @@ def _observed_by(observers: tuple[Observer, ...]) -> Iterator[None]:
         _thread.observers = before
 
 
+def is_observing(observer: Observer) -> bool:
+    return observer in _thread.observers
+
+
 def unobserved() -> Any:
     """A block that the observers which are already watching do not see."""
     return _observed_by(())

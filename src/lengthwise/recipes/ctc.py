@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lengthwise import ctc
+from lengthwise.chunking import chunked
 from lengthwise.losses import CTCLoss
 from lengthwise.losses.ctc import OnInfeasible
 from lengthwise.padded import PaddedBatch, PaddedData
@@ -12,7 +14,39 @@ from lengthwise.recipes.encoder import Encoder, chained, small_encoder
 from lengthwise.recipes.recogniser import Recogniser
 
 
-class CTCModel(Recogniser):
+class CTCRecogniser(Recogniser):
+    """Base of the recognisers whose `forward` gives CTC's logits.
+
+    Attributes:
+        word_times: Whether `predict_step` also returns each utterance's words with their times.
+    """
+
+    loss: CTCLoss
+    word_times = False
+
+    def _decode_in_chunks(self, size: int, overlap: int) -> None:
+        """From now on, decode in chunks, as `chunked` does with these counts of input steps."""
+        # Not as a submodule, since it holds this one.
+        vars(self)["_chunked"] = chunked(self, size, overlap)
+
+    def _logits(self, wav: PaddedData) -> PaddedData:
+        return vars(self).get("_chunked", self)(wav)
+
+    def loss_of(self, batch: PaddedBatch) -> Tensor:
+        return self.loss(self(self.signal(batch)), batch.tokens)
+
+    def decode(self, wav: PaddedData) -> list[list[int]]:
+        return best_path(self._logits(wav), self.loss.blank)
+
+    def predict_step(self, batch: PaddedBatch, batch_idx: int, dataloader_idx: int = 0) -> Any:
+        if not self.word_times:
+            return super().predict_step(batch, batch_idx, dataloader_idx)
+        words = ctc.words(self._logits(self.signal(batch)), self.tokenizer)
+        texts = [" ".join(word.text for word in each) for each in words]
+        return {"hypothesis": texts, "words": words}
+
+
+class CTCModel(CTCRecogniser):
     """An encoder and a linear layer, trained with CTC and decoded greedily.
 
     Args:
@@ -48,12 +82,6 @@ class CTCModel(Recogniser):
         """Logits (batch, frames, classes), with exact counts."""
         frames = self.encoder(wav)
         return frames.with_data(self.output(frames.data))
-
-    def loss_of(self, batch: PaddedBatch) -> Tensor:
-        return self.loss(self(self.signal(batch)), batch.tokens)
-
-    def decode(self, wav: PaddedData) -> list[list[int]]:
-        return best_path(self(wav), self.loss.blank)
 
 
 def best_path(logits: PaddedData, blank: int) -> list[list[int]]:

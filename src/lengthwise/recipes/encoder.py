@@ -54,7 +54,8 @@ class RandomTempo(nn.Module):
         steps = torch.arange(most if torch.compiler.is_compiling() else int(new.max()))
         sources = steps * old[:, None] // new[:, None]
         rows = torch.arange(len(old))[:, None]
-        return frames.with_data(frames.data[rows, sources.clamp(max=frames.width - 1)], counts=new)
+        data = frames.data[rows, sources.clamp(max=frames.width - 1)]
+        return frames.with_data(data, counts=new)._placed(frames, (0, old.double() / new))
 
 
 def small_encoder(

@@ -2,20 +2,17 @@
 
 from typing import Any
 
-from torch import Tensor
-
 from lengthwise.errors import ConfigError, import_extra
 from lengthwise.losses import CTCLoss
 from lengthwise.losses.ctc import OnInfeasible
 from lengthwise.nn import UtteranceNorm
-from lengthwise.padded import PaddedBatch, PaddedData
-from lengthwise.recipes.ctc import best_path
-from lengthwise.recipes.recogniser import Recogniser
+from lengthwise.padded import PaddedData
+from lengthwise.recipes.ctc import CTCRecogniser
 from lengthwise.sealing import seal
 from lengthwise.tracking import Chain
 
 
-class Wav2Vec2Model(Recogniser):
+class Wav2Vec2Model(CTCRecogniser):
     """A Hugging Face CTC model of the wav2vec 2.0 family, sealed so that batching changes nothing.
 
     Its convolutions are frozen. If the vocabulary's size is not the pretrained one, the output
@@ -66,9 +63,3 @@ class Wav2Vec2Model(Recogniser):
     def forward(self, wav: PaddedData) -> PaddedData:
         """Logits (batch, frames, classes), with exact counts."""
         return self.network(wav)
-
-    def loss_of(self, batch: PaddedBatch) -> Tensor:
-        return self.loss(self(self.signal(batch)), batch.tokens)
-
-    def decode(self, wav: PaddedData) -> list[list[int]]:
-        return best_path(self(wav), self.loss.blank)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from lengthwise.errors import LengthError
 from lengthwise.padded import PaddedData
+from lengthwise.padded.clock import SET_A_CLOCK
 from lengthwise.probing.arguments import Accompanied, outline
 from lengthwise.probing.binding import as_long, find_ties
 from lengthwise.probing.conventions import describe
@@ -83,6 +84,15 @@ class Attempts:
         self.settings = self.settings or Settings(module)
         if self.settings.changed() and self.by_layout:
             self.outdated, self.by_layout = self.by_layout, {}
+
+    def grid(self) -> tuple[float, float]:
+        """Where the result of a compiled call lies, in steps of its first sequence."""
+        if self.latest is None or self.latest.program.source:
+            raise LengthError(
+                "The times are not known: compiled, a sealed module has them only for a result "
+                f"that follows its first sequence. {SET_A_CLOCK}"
+            )
+        return self.latest.program.output.grid()
 
     def is_steady(self) -> bool:
         """False if the module has or gets step counters or generators, by which it may decide."""

@@ -69,7 +69,8 @@ def compiled_call(known: Attempts, token: str, args: Any, kwargs: Any) -> Any:
     given = [each for each in (*args, *kwargs.values()) if isinstance(each, PaddedData)]
     result = _whole(token, weights, call)
     if _is_plain(result):
-        return _padded(result, *given[:1])
+        result = _padded(result, *given[:1])
+        return result._placed(given[0], known) if given and result is not None else result
     return pytree.tree_map(_padded, result, is_leaf=_is_plain)
 
 

@@ -151,7 +151,7 @@ class Program:
             ones = [axis for axis, size in enumerate(shape) if size == 1 and axis != found.time_dim]
             later = None if found.time_dim is None else found.time_dim + 1
             axes = (found.time_dim, ones[0], found.rank) if ones else (later, 0, found.rank + 1)
-        main = alone.main_of(results, padded, axes)
+        main = self._placed(alone.main_of(results, padded, axes), padded, own=False)
         if not method_of(padded):
             return Result(main)
         whole = joined_results(results, self.doubled)
@@ -220,9 +220,15 @@ class Program:
                     data = source.with_data(data, counts=inner[axis], time_dim=axis).cleared().data
             main = source.with_data(data, counts=counts, time_dim=_axis_after_batch(found))
         main = unaccompanied(main).cleared() if isinstance(main, PaddedData) else main
+        main = self._placed(main, padded, own=self.convention.kind == "padded")
         if not method_of(padded):
             return Result(main, None, inner)
         return Result(main, with_main(returned, main, found.batch_dim, self.is_relative), inner)
+
+    def _placed(self, main: Any, padded: PaddedData, own: bool) -> Any:
+        if not isinstance(main, PaddedData):
+            return main
+        return main.with_data(main.data)._placed(sequences(padded)[self.source], self.output, own)
 
     @staticmethod
     def _counts(training: bool, found: StageMap, given: PaddedData, output: Tensor) -> Any:

@@ -27,11 +27,14 @@ class Derivation:
     """A formula, and the divisions in it that were the module's own Python arithmetic.
 
     Those may be floating-point: `int(n / 16000 * 100)` is `n // 160` except at a few edges.
-    Each is kept with the formula of its input.
+    Each is kept with the formula of its input. `steps` are the last ones, which lead here from the
+    sizes in `parent`.
     """
 
     formula: Formula
     hand_computed: tuple[tuple[Formula, Stride], ...] = ()
+    parent: Series | None = None
+    steps: tuple[Step, ...] = ()
 
     def unsure(self, counts: Counts) -> NDArray[np.bool_]:
         """Which counts fall on an edge of a long hand-computed stride, and have to be asked."""
@@ -79,24 +82,26 @@ def _origins(traces: list[Trace]) -> dict[Series, _Origin]:
 def _explain(series: Series, origin: _Origin, known: dict[Series, Derivation]) -> Derivation | None:
     sizes = np.array(series)
     if min(series) == max(series):
-        return Derivation(Formula((Stride(factor=0, offset=series[0]),)))
-    parents = [(np.array(parent), derivation) for parent, derivation in reversed(known.items())]
+        fixed = (Stride(factor=0, offset=series[0]),)
+        return Derivation(Formula(fixed), (), next(iter(known)), fixed)
+    parents = [(key, np.array(key), derivation) for key, derivation in reversed(known.items())]
     for rule in origin.rules:
         if isinstance(rule, SincResample) and rule.dtype not in ("float32", "float64"):
             return None
-        for parent, derivation in parents:
+        for key, parent, derivation in parents:
             if np.array_equal(rule(parent), sizes):
-                return Derivation(derivation.formula.then(rule), derivation.hand_computed)
+                formula = derivation.formula.then(rule)
+                return Derivation(formula, derivation.hand_computed, key, (rule,))
     if any(isinstance(rule, SincResample) for rule in origin.rules):
         return None
     bounds = (None, None), (None, max(series)), (min(series), None), (min(series), max(series))
     for least, most in bounds:
-        for parent, derivation in parents:
+        for key, parent, derivation in parents:
             if steps := _fit_clamped(parent, sizes, least, most):
                 by_hand = derivation.hand_computed
                 if isinstance(steps[0], Stride) and _may_be_float(steps[0], origin.function):
                     by_hand += ((derivation.formula, steps[0]),)
-                return Derivation(derivation.formula.then(*steps), by_hand)
+                return Derivation(derivation.formula.then(*steps), by_hand, key, tuple(steps))
     return None
 
 

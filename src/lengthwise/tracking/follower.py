@@ -54,6 +54,9 @@ class Follower:
                 self._settings.had_no_effect()
         return found
 
+    def grid(self) -> tuple[float, float]:
+        return self.current_map().grid()
+
     def follow(self, counts: Tensor, width: int, size: int, ids: Sequence[str] | None) -> Tensor:
         """The output counts, given that the stage turned `width` steps into `size`."""
         found = self.current_map()

@@ -21,6 +21,7 @@ from lengthwise.probing.conventions import (
 from lengthwise.probing.masks import resolved
 from lengthwise.tracking.exported import exported_counts
 from lengthwise.tracking.follower import Follower, follow_compiled, not_run_yet
+from lengthwise.tracking.stage_map import StageMap
 
 _MOST_LAYOUTS = 16
 # By axis of a batch of frames, the layers of torch that look for features there.
@@ -83,18 +84,29 @@ class Link:
         time_dim = follower.time_dim + (follower.time_dim < follower.batch_dim)
         data = output.movedim(follower.batch_dim, 0) if follower.batch_dim else output
         try:
-            return padded.with_data(data, counts=counts, time_dim=time_dim), follower.batch_dim
+            result = padded.with_data(data, counts=counts, time_dim=time_dim)
         except LengthError as error:
             raise LengthError(f"{self._title(name)} gave counts that do not fit. {error}") from None
+        return result._placed(padded, follower), follower.batch_dim
+
+    def length_map(self, padded: PaddedData) -> StageMap:
+        """The stage's map for inputs like this one, without running it on that."""
+        if self.convention.kind == "mask":
+            self.convention = resolved(self.module, self.convention, padded, 0)
+        return self._follower(padded, 0, "").current_map()
 
     def _run_on_padded(self, padded: PaddedData, name: str) -> Any:
         try:
-            return self.module(padded)
+            result = self.module(padded)
         except LengthError as error:
             raise type(error)(f"{self._title(name)}: {error}") from error.__cause__
+        if not isinstance(result, PaddedData) or getattr(self.module, "ignores_padding", False):
+            return result
+        stage = _Unprobed(self, name, layout_of(padded))
+        return result.with_data(result.data)._placed(padded, stage, own=True)
 
     def _title(self, name: str) -> str:
-        return f"Stage {name} ({describe(self.module)})"
+        return f"Stage {name} ({describe(self.module)})" if name else describe(self.module)
 
     def _counts(self, follower: Follower, padded: PaddedData, size: int) -> Tensor | None:
         """The output's counts; None if they are the input's."""
@@ -157,6 +169,19 @@ class Link:
             return
         if padded.width < found.min_length:
             found.check_minimum(padded.host_counts.numpy(), padded.ids)
+
+
+class _Unprobed:
+    """A stage that answers for its own counts. It is probed only if it left the clock behind."""
+
+    def __init__(self, link: Link, name: str, layout: tuple[Any, ...]) -> None:
+        self.link, self.name, self.layout = link, name, layout
+
+    def grid(self) -> tuple[float, float]:
+        others, time_dim, dtype, device = self.layout
+        shape = [1, *others[: time_dim - 1], 1, *others[time_dim - 1 :]]
+        example = PaddedData(torch.ones(shape, dtype=dtype, device=device), [1.0], time_dim)
+        return self.link._follower(example, 0, self.name).grid()
 
 
 def _batch_first(module: nn.Module) -> bool | None:

@@ -1,7 +1,10 @@
 """`length_map`: a module's exact map from input counts to output counts."""
 
 import copy
+import math
+import operator
 from collections.abc import Sequence
+from fractions import Fraction
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +19,10 @@ from lengthwise.tracking.stage_map import StageMap
 
 
 class LengthMap:
-    """Maps input counts to output counts, and prints as a formula. Get one from `length_map`."""
+    """Maps input counts to output counts, and prints as a formula. Get one from `length_map`.
+
+    `hop`, `span` and `lookahead` are found when they are first asked for.
+    """
 
     def __init__(self, found: StageMap) -> None:
         self._found = found
@@ -30,6 +36,34 @@ class LengthMap:
     def min_length(self) -> int:
         """The smallest count that the module accepts and returns something for."""
         return self._found.min_length
+
+    @property
+    def hop(self) -> Fraction:
+        """Input steps for each output frame."""
+        return self._found.frames.hop
+
+    def span(self, frame: int) -> tuple[float, float]:
+        """The first and the last input step that a frame depends on, in an input that goes on.
+
+        They are integers, or infinite where attention, recurrence or a norm over time leaves an end
+        unbounded. A frame that depends on no step has `(0, -1)`.
+
+        >>> length_map(torch.nn.Conv1d(1, 4, 400, stride=160), torch.ones(1, 1, 800), 2).span(10)
+        (1600, 1999)
+        """
+        if operator.index(frame) < 0:
+            raise LengthError(f"span takes a frame's number from 0, but got {frame}.")
+        return self._found.frames.field.span(int(frame))
+
+    @property
+    def lookahead(self) -> float:
+        """By how many input steps a frame's span passes the end of its own hop; 0 if causal.
+
+        It is infinite where unbounded. The first few frames, which reflected padding lets see
+        further, are left out.
+        """
+        last = self._found.frames.last[0]
+        return max(last.ahead, 0) if last else math.inf
 
     def __call__(self, counts: Tensor | Sequence[int] | int) -> Tensor:
         """The output counts for these input counts, in the same shape and on the same device."""

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -15,8 +15,10 @@ from lengthwise.errors import LengthError
 from lengthwise.padded import PaddedData
 from lengthwise.probing.call import in_float32
 from lengthwise.probing.conventions import Convention, Stage, main_output
-from lengthwise.probing.reachable import modules_within, submodules
+from lengthwise.probing.observers import Observer
+from lengthwise.probing.reachable import is_sealed, modules_within, submodules
 from lengthwise.probing.sandbox import Sandbox
+from lengthwise.tracking.dependence import Dependence, with_trained_weights
 from lengthwise.tracking.recording import Recorder, Trace
 
 # Two rows, so that `squeeze()` and batch statistics behave as they do in a real batch.
@@ -55,7 +57,8 @@ class Prober:
         self.is_signal = example.is_floating_point() or example.is_complex()
         self.shapes_only = True
         self._training = set() if in_eval_mode else _in_training(stage)
-        self._modules = submodules(stage)
+        self._all_training = {m for m in modules_within(stage) if m.training and not in_eval_mode}
+        self.modules = submodules(stage)
         self._seeds, self._knows_hooks = itertools.count(), False
         seed = example.detach().narrow(time_dim, 0, min(self.example_length, _SEED_STEPS))
         seed = seed if batch_dim is None else seed.narrow(batch_dim, 0, 1)
@@ -95,9 +98,40 @@ class Prober:
                 raise Refusal(f"too long to probe but on fake tensors: {refusal}") from refusal
         return self._trace(self._utterances(length, rows, content), True)
 
+    def noise(self, length: int) -> Any:
+        """A probe of this count as the stage takes it, with noise in place of the example."""
+        return self._utterances(length, ROWS, torch.ones(length))
+
+    def call(self, function: Callable[[], Any], *observers: Observer) -> Any:
+        """Run a function that calls the stage, in the example's modes, those of batch norms too."""
+        return self._box.run(function, *observers, training=self._all_training)
+
+    def follow(self, length: int, axis: int, backwards: bool) -> tuple[Tensor, Dependence]:
+        """For each step on this axis of the output, the furthest input step that it depends on."""
+        self._box.swap_weights(with_trained_weights)
+        given, observer = self.noise(length), Dependence(self.modules, length)
+
+        def marked() -> Tensor:
+            is_padded = isinstance(given, PaddedData)
+            data, time_dim = (given.data, given.time_dim) if is_padded else (given, self.time_dim)
+            observer.mark(data, time_dim, backwards)
+            output: Any = main_output(self._call(given))
+            return observer.along(output.data if isinstance(output, PaddedData) else output, axis)
+
+        try:
+            if any(map(is_sealed, self._box.modules)):  # its checks would read the values
+                self.call(partial(self._call, self.noise(length)))
+            return self.call(marked, observer), observer
+        except Exception as error:
+            raise Refusal(f"{type(error).__name__}: {error}") from error
+
     def is_cheap(self, length: int) -> bool:
         """Whether a probe of this count is small enough for real tensors."""
         return self._peak(length) <= _CHEAP
+
+    def is_bearable(self, length: int) -> bool:
+        """Whether a probe of this count leaves room for marks beside its tensors."""
+        return self._peak(length) <= _BEARABLE // 2
 
     def _peak(self, length: int) -> float:
         peak = float(ROWS * length * self.step_size)
@@ -156,7 +190,7 @@ class Prober:
         return self._trace(fake if given is outline else given.with_data(fake), True, mode)
 
     def _trace(self, given: Any, shapes_only: bool, mode: Any = None) -> Trace:
-        recorder = Recorder(self._modules, shapes_only and self.shapes_only)
+        recorder = Recorder(self.modules, shapes_only and self.shapes_only)
         call, seed = partial(self._call, given, mode), next(self._seeds)
         try:
             returned = self._box.run(call, recorder, training=self._training, seed=seed)
@@ -164,6 +198,7 @@ class Prober:
             shape = [] if output is None else list(output.data.shape)
             if isinstance(output, PaddedData):
                 shape[output.time_dim] = int(output.host_counts[0])
+                recorder.trace.clock = output._clock, output._counts
         except Exception as error:
             raise Refusal(f"{type(error).__name__}: {error}") from error
         if output is None:
@@ -179,7 +214,7 @@ class Prober:
         counts = [data.shape[self.time_dim]] * data.shape[batch_dim]
         time_dim = self.time_dim + (self.time_dim < batch_dim)
         padded = PaddedData.from_counts(data.movedim(batch_dim, 0), counts, time_dim)
-        padded = self.convention.accompanied(padded)
+        padded = self.convention.accompanied(padded.with_clock(1))
         return in_float32(padded) if self._box.has_wide_weights() else padded
 
     def _call(self, given: Any, mode: Any = None) -> Any:

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from lengthwise.padded import PaddedData
+from lengthwise.padded.clock import Clock
 from lengthwise.probing.nested import is_dense, leaves
 from lengthwise.probing.observers import Observer, Site, without_modes
 from lengthwise.tracking.arithmetic import Notes, watched
+from lengthwise.tracking.geometry import Geometry, geometries
 from lengthwise.tracking.steps import Interpolate, SincResample, Step
 
 Shape = tuple[int, ...]
@@ -31,7 +33,10 @@ class Trace:
     # Sizes that come out of floating-point arithmetic, which no amount of probing pins down.
     rules: dict[Site, list[Step]] = field(default_factory=dict)
     notes: Notes = field(default_factory=dict)
+    geometry: dict[tuple[Site, int], Geometry] = field(default_factory=dict)
     output: Shape = ()
+    # The clock and counts of a `PaddedData` that came out, the input having had a step a second.
+    clock: tuple[Clock, Tensor] | None = None
 
 
 class Recorder(Observer):
@@ -71,6 +76,8 @@ class Recorder(Observer):
         if is_dense(first):
             self.trace.shapes[site, OUTPUT] = tuple(first.shape)
             self._note_rule(site, kwargs)
+            for number, each in enumerate(geometries(name, args, kwargs, result)):
+                self.trace.geometry[site, number] = each
         return self._watched(result) if name == "size" else result
 
     def _watched(self, sizes: Any) -> Any:
@@ -90,6 +97,9 @@ class Recorder(Observer):
         ):
             dtype = str(torch.get_default_dtype()).removeprefix("torch.")
             self.trace.rules[site] = [SincResample(names["orig_freq"], names["new_freq"], dtype)]
+        elif caller is not None and caller.f_code.co_name == "_cut_to_resampled":
+            layer = caller.f_locals["self"]  # lengthwise.nn.Resample, which rounds exactly
+            self.trace.rules[site] = [SincResample(layer.down, layer.up, "float64")]
 
 
 def _shaped_zeros(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

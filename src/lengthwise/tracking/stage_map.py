@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 
 import numpy as np
 from torch import Tensor
 
 from lengthwise.errors import LengthError
+from lengthwise.padded.clock import SET_A_CLOCK
 from lengthwise.padded.data import name_utterances
 from lengthwise.tracking.fitting import Derivation
+from lengthwise.tracking.frames import Frames
 from lengthwise.tracking.probe_search import NotDetermined, ProbeSearch, not_determined
 from lengthwise.tracking.prober import Prober, Refusal
 from lengthwise.tracking.steps import Counts, Formula
@@ -74,6 +77,7 @@ class StageMap:
             return
         self._rule = self.search.establish(self.time_dim, reach)
         self._exceptions = self.search.exceptions()
+        vars(self).pop("frames", None)
         try:
             self.search.check_determined(thorough=self._formula is None)
         except NotDetermined as error:
@@ -133,6 +137,19 @@ class StageMap:
         assert self._rule is not None
         return counts[self._rule.unsure(counts) | self._exceptions.among(counts)]
 
+    @cached_property
+    def frames(self) -> Frames:
+        """Where the output's steps lie, and what they depend on."""
+        self.require_map()
+        return Frames(self.search, self.time_dim or 0, self._formula, self.name)
+
+    def grid(self) -> tuple[float, float]:
+        """The centre of the output's first step, and the hop, in input steps."""
+        try:
+            return self.frames.start, float(self.frames.hop)
+        except LengthError as error:
+            raise LengthError(f"The times are not known. {error} {SET_A_CLOCK}") from None
+
     def require_map(self) -> None:
         """Raise unless the output has counts that follow from the input's."""
         if self.undetermined is not None:
@@ -155,6 +172,7 @@ class StageMap:
             self._confirmed = max(self._confirmed, length)
         if self._formula is None or self._formula.at(length) != size:
             self._rule = None
+            vars(self).pop("frames", None)
             answer = self._ask([length], np.array([length]), None)[0]
             if answer != size:
                 raise self._no_map(not_determined(length, answer, size))

@@ -9,6 +9,7 @@ import torch
 from lengthwise.auditing.drift import SLACK, assumed, is_doubtful, miscounts
 from lengthwise.auditing.examination import Examination
 from lengthwise.auditing.findings import without_repeats
+from lengthwise.auditing.lookahead import Lookahead, Sight
 from lengthwise.auditing.paired_runs import RESULT
 from lengthwise.auditing.panels import MOST_PANELS, Panel
 from lengthwise.auditing.report import Report
@@ -23,9 +24,12 @@ from lengthwise.probing.sandbox import Sandbox
 _FAR_BEYOND = 8
 
 
-def replay(calls: list[StageCall], timeline: Timeline, **options: Any) -> Report:
+def replay(
+    calls: list[StageCall], timeline: Timeline, lookahead: int | None = None, **options: Any
+) -> Report:
     """One report for all the calls, examined with `options`. `timeline` gains their time axes."""
     total = Report()
+    sights: list[tuple[StageCall, Sight]] = []
     audited = [at for at, s in enumerate(calls) if s.call.stage is not None and s.is_audited]
     for at, seen in enumerate(calls):
         try:
@@ -33,6 +37,9 @@ def replay(calls: list[StageCall], timeline: Timeline, **options: Any) -> Report
                 _replay_call(total, seen, timeline, options)
             elif at < max(audited, default=0):  # later stages need its true counts
                 _replay_call(Report(), seen, timeline, {"leaks": False, "pictures": False})
+            if lookahead is not None and seen.call.stage is not None:
+                sight = _look_ahead(total if seen.is_audited else Report(), seen, sights, lookahead)
+                sights += [(seen, sight)] if sight else []
         except Exception as error:  # a check must not end a run that would have gone on
             cause = f"{type(error).__name__}: {error}"
             total.notes.append(f"{seen.name or 'forward'} could not be run again. {cause}")
@@ -71,6 +78,25 @@ def _replay_call(total: Report, seen: StageCall, timeline: Timeline, options: An
     timeline.sizes |= sizes
     if located and report.utterances:
         _follow(timeline, located[0], seen, examination, report)
+
+
+def _look_ahead(
+    total: Report, seen: StageCall, sights: list[tuple[StageCall, Sight]], allowed: int
+) -> Sight | None:
+    """A call's look-ahead adds to that of the latest earlier call whose result it may have got."""
+    call = seen.call
+    if call.time_dim is None:
+        return None
+    fitting = (sight for earlier, sight in reversed(sights) if _feeds(earlier, call))
+    before, report = next(fitting, Sight()), Report(lookahead=total.lookahead)
+    sight = Lookahead(call, allowed, name=seen.name, before=before).add_to(report)
+    total.findings += report.findings
+    total.notes += [f"{seen.name or 'forward'}: {note}" for note in report.notes]
+    return sight
+
+
+def _feeds(earlier: StageCall, call: Call) -> bool:
+    return any(call.width in shape for shape in earlier.result.shapes.values())
 
 
 def _meant_otherwise(

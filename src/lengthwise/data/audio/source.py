@@ -144,6 +144,11 @@ class Crop(NamedTuple):
 class SharedCrop(Crop):
     """For a row's audio fields, whose lengths may differ a little: the first one places it."""
 
+    @property
+    def start(self) -> int:
+        """Where it was placed, as a count."""
+        return self.__dict__.get("placed", 0)
+
     def offset(self, count: int) -> int:
         return min(self.__dict__.setdefault("placed", super().offset(count)), count - 1)
 

@@ -5,7 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from lengthwise.data.audio.decoding import resample
-from lengthwise.data.augment.transform import Example, Transform, audio_fields, check_probability
+from lengthwise.data.augment.transform import (
+    SPEED,
+    Example,
+    Transform,
+    audio_fields,
+    check_probability,
+)
 from lengthwise.errors import ConfigError
 
 _SLOWEST, _FASTEST = 0.25, 4.0
@@ -41,7 +47,8 @@ class SpeedPerturb(Transform):
         factor = self.factors[rng.integers(len(self.factors))]
         if factor == 1:
             return example
-        return example | {name: _play(example[name], factor) for name in audio_fields(example)}
+        played = {name: _play(example[name], factor) for name in audio_fields(example)}
+        return example | played | ({SPEED: example[SPEED] * factor} if SPEED in example else {})
 
 
 def _play(samples: np.ndarray, factor: float) -> np.ndarray:

@@ -8,6 +8,8 @@ import numpy as np
 from lengthwise.errors import ConfigError
 
 Example = dict[str, Any]
+# The key under which a transform tells the loader by what factor it has sped the audio up.
+SPEED = "/speed"
 
 
 class Transform:

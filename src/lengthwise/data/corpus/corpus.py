@@ -13,7 +13,7 @@ from typing import Any, overload
 import numpy as np
 
 from lengthwise.data.audio import Source
-from lengthwise.data.corpus import selection, summaries
+from lengthwise.data.corpus import selection, summaries, windows
 from lengthwise.data.corpus.arrays import as_list, checksums
 from lengthwise.data.corpus.building import part_from_rows, read_part
 from lengthwise.data.corpus.conditions import DERIVED, Condition, rows_where
@@ -21,6 +21,7 @@ from lengthwise.data.corpus.datasets import MapDataset
 from lengthwise.data.corpus.part import Part
 from lengthwise.data.corpus.rows import Rows
 from lengthwise.data.corpus.view import View
+from lengthwise.data.io.retries import outages_reported
 from lengthwise.data.readers import names
 from lengthwise.data.readers.options import Options
 from lengthwise.data.readers.report import printable, shown
@@ -81,6 +82,10 @@ class Corpus:
                 - `pattern`: columns from the audio's path, as in `"{speaker}/{id}.wav"`.
                 - `set`: columns with one value for all rows, as in `{"language": "en"}`.
                 - `where`, `hours`, `seed`: which rows to keep, as for `filter`.
+                - `annotations`: files of timed labels, which batches then hold: RTTM with UEM,
+                  CTM, STM, TextGrid, subtitles, or Lhotse manifests with alignments.
+                - `window_seconds`: cut recordings into windows or, with transcripts, join whole
+                  segments into them. A data module places those without text at random in training.
                 - `audio`: the audio columns, where a row has several.
                 - `segment_unit`: `"seconds"`, `"milliseconds"` or `"samples"`, for start and stop.
                 - `channel`: the channel to take, from 0. Default: the mean of all.
@@ -295,6 +300,11 @@ class Corpus:
         )
         return corpus._without({f"beyond {hours:g} hours": ~kept}, "raise `hours`.")
 
+    def _for_training(self) -> "Corpus":
+        """The same, with the tiles of `window_seconds` placed at random."""
+        view = windows.at_random(self._view)
+        return self if view is self._view else type(self)(view, self.name, self.dropped)
+
     def _where(self, name: str, given: Any) -> "Corpus":
         is_derived = name in DERIVED and name not in self.columns
         if is_derived and name != "duration":
@@ -359,4 +369,19 @@ def _chosen(part: Part, options: Options, limits: Mapping[str, Any], seed: int) 
         if column not in (options.where or {}):
             warnings.warn(message, stacklevel=4)
     seed = seed if options.seed is None else options.seed
-    return corpus.filter(**limits, where=options.where, hours=options.hours, seed=int(seed))
+    corpus = corpus.filter(where=options.where)
+    if options.annotations is not None or options.window_seconds is not None:
+        corpus = _timed(corpus, options)
+    return corpus.filter(**limits, hours=options.hours, seed=int(seed))
+
+
+@outages_reported()
+def _timed(corpus: Corpus, options: Options) -> Corpus:
+    cutter = windows.Cutter(corpus._view.parts[0])
+    if options.annotations is not None:
+        cutter.annotate(options)
+    part = cutter.cut(corpus._view.locate(np.arange(len(corpus)))[1], options.window_seconds)
+    for reason, count in (+cutter.dropped).items():
+        log.warning("%s: left out %d utterances %s.", corpus.name, count, reason)
+    view = corpus._view if part is None else View([part])
+    return Corpus(view, corpus.name, Counter(corpus.dropped) + cutter.dropped)

@@ -15,18 +15,18 @@ from lengthwise.data.corpus.part import Part, checksum
 from lengthwise.data.io.caches import cache_path, caching
 from lengthwise.data.io.files import Files, absolute, stamp
 from lengthwise.data.io.remote import CONNECTIONS, Storage, is_url
-from lengthwise.data.readers.options import CHOOSING, Options
+from lengthwise.data.readers.options import CHOOSING, TIMED, Options
 
 # A smaller corpus is read in less time than it takes to notice, and so is never stale.
 MIN_ROWS = 10_000
 # Raised when a reader is corrected, so that tables cached by the old one are not served.
-_READERS = 2
+_READERS = 3
 
 
 class Index:
     def __init__(self, patterns: list[str], paths: list[str], options: Options) -> None:
         settings = vars(options) | {"root": options.root and absolute(options.root)}
-        for name in (*CHOOSING, "storage_options"):
+        for name in (*CHOOSING, *TIMED, "storage_options"):
             del settings[name]
         settings["format"] = getattr(options.format, "__qualname__", options.format)
         settings["replacements"] = {

@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from lengthwise.data.audio import Source
 from lengthwise.data.corpus import store
 from lengthwise.data.corpus.arrays import JSON, STAMP, as_list, as_numpy, plain
+from lengthwise.data.corpus.timed import TimedLabels
 from lengthwise.data.io.remote import DEFAULT_STORAGE, Storage
 from lengthwise.data.readers.names import SPEAKER, canonical
 
@@ -34,6 +35,7 @@ class Part:
         storage: Storage = DEFAULT_STORAGE,
     ) -> None:
         self.storage = storage
+        self.timed: TimedLabels | None = None
         self.batch, self.facts, self.held, self.path = batch, facts, held, path
         self.names: list[str] = batch.schema.names
         self.audio_fields: tuple[str, ...] = tuple(facts["audio_fields"])
@@ -57,8 +59,12 @@ class Part:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.path is None:
-            return Part, (self.batch, self.facts, self.held, None, self.storage)
-        return Part.open, (self.path,), {"storage": self.storage}
+            return (
+                Part,
+                (self.batch, self.facts, self.held, None, self.storage),
+                {"timed": self.timed},
+            )
+        return Part.open, (self.path,), {"storage": self.storage, "timed": self.timed}
 
     def __len__(self) -> int:
         return self.batch.num_rows

@@ -4,13 +4,19 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from lengthwise.data.audio import ChangedAudioError, Source
 from lengthwise.data.corpus.arrays import STAMP, as_list
 from lengthwise.data.corpus.part import Part, sources_of
-from lengthwise.data.readers.manifest import FILE, LINE
+from lengthwise.data.corpus.recordings import recording_ids, start_seconds
+from lengthwise.data.corpus.timed import Annotation
+from lengthwise.data.readers.manifest import FILE, FIRST_FRAME, LINE, RECORDING
 from lengthwise.data.readers.report import locate, printable
 from lengthwise.errors import CorpusError
+
+# Marks a row whose segment is only the room in which a window of its duration is placed at random.
+RANDOM = "/random"
 
 
 class Rows:
@@ -59,6 +65,57 @@ class Rows:
         text = {} if self.texts is None else {"text": self.texts}
         lists = {"id": self.ids, **self.sources, **text, "duration": self.durations, **self.columns}
         return (dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True))
+
+    def hidden(self, name: str) -> list[Any] | None:
+        """One of the tables' own columns, such as `RECORDING`; None if no table has it."""
+        values = None
+        for number, part in enumerate(self._parts):
+            if name in part.names and len(places := np.flatnonzero(self._part_numbers == number)):
+                values = values or [None] * len(self)
+                found = as_list(part.batch.column(name).take(pa.array(self._rows[places])))
+                for place, value in zip(places.tolist(), found, strict=True):
+                    values[place] = value
+        return values
+
+    def named_by_file(self) -> list[str]:
+        """What each row's recording is called where the format gives it no id."""
+        if not self.sources:
+            return self.ids
+        sources = next(iter(self.sources.values()))
+        folders = [part.facts.get("shared_folder") for part in self._parts]
+        names = {folder: recording_ids(sources, self.ids, folder) for folder in set(folders)}
+        if len(names) == 1:
+            return names[folders[0]]
+        return [names[folders[number]][at] for at, number in enumerate(self._part_numbers.tolist())]
+
+    @property
+    def recordings(self) -> list[str]:
+        """The id of each row's recording."""
+        if (stated := self.hidden(RECORDING)) is None:
+            return self.named_by_file()
+        if None not in stated:
+            return stated
+        return [own or name for own, name in zip(stated, self.named_by_file(), strict=True)]
+
+    def starts(self, field: str | None = None) -> list[float]:
+        """The second of its recording at which each row's audio, or its first frame, lies."""
+        if not self.sources:
+            return [each or 0.0 for each in self.hidden(FIRST_FRAME) or [0.0] * len(self)]
+        return list(map(start_seconds, self.sources[field or next(iter(self.sources))]))
+
+    @property
+    def is_annotated(self) -> bool:
+        return any(part.timed is not None for part in self._parts)
+
+    def annotations(self, starts: np.ndarray, stops: np.ndarray) -> list[list[Annotation] | None]:
+        """For each row those that overlap these seconds; None if its corpus was given none."""
+        sources: Any = next(iter(self.sources.values()), [None] * len(self))
+        tables = [self._parts[number].timed for number in self._part_numbers.tolist()]
+        wanted = zip(tables, self.recordings, starts.tolist(), stops.tolist(), sources, strict=True)
+        return [
+            table and table.within(name, start, stop, source and source.channel)
+            for table, name, start, stop, source in wanted
+        ]
 
     def where(self, position: int) -> str:
         """The manifest, line and id of a row, for a message."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from lengthwise.data.audio import AudioReader, SharedCrop
 from lengthwise.data.corpus import Corpus, Rows
+from lengthwise.data.corpus.rows import RANDOM
 from lengthwise.data.features import FeatureReader
 from lengthwise.data.io.retries import outages_reported
 from lengthwise.data.loading import examples as one_by_one
@@ -17,6 +18,7 @@ from lengthwise.data.loading.buffers import allocate
 from lengthwise.data.loading.options import Options
 from lengthwise.data.loading.parcel import Padded, Parcel, stack_numbers
 from lengthwise.data.loading.schedule import Request
+from lengthwise.data.loading.timing import Timing
 from lengthwise.data.tokenizers import Targets, Tokenizer
 from lengthwise.errors import ConfigError, CorpusError, LengthwiseError
 
@@ -112,17 +114,24 @@ class BatchMaker:
         width, token_width = request.shape or (0, 0)
         if self._crop is not None and self._options.crop_short == "pad":
             width = max(width, self._crop)
-        keys = []
-        if self._crop is not None or self._transforms:
+        keys, is_random = [], rows.hidden(RANDOM)
+        if self._crop is not None or self._transforms or is_random:
             draws = zip(rows.ids, copies, strict=True)
             keys = [one_by_one.draw_key(self._options.seed, request.epoch, *each) for each in draws]
 
         lists = {"id": rows.ids, **({} if rows.texts is None else {"text": rows.texts})}
-        audio = self._decode(rows, keys, width)
+        crops = self._crops(rows, keys, is_random)
+        audio, timings = self._decode(rows, crops, width)
+        timings = timings or _of_features(rows)
+        timed = _annotations(rows, audio, timings) if rows.is_annotated else {}
         resized: Collection[int] = ()
         examples: list[dict[str, Any]] = []
         if self._transforms or self._features is not None:
-            examples, widths = self._transform(rows, lists | rows.columns, audio, keys, width)
+            examples, widths, speeds = self._transform(
+                rows, lists | rows.columns, audio, keys, width
+            )
+            for timing in timings.values():
+                timing.steps = timing.steps * np.array(speeds)
             fields = one_by_one.collate(examples, widths, request.shape is not None)
             resized = _resized(audio, fields)
         else:
@@ -138,13 +147,29 @@ class BatchMaker:
             known = self._class_ids.get
             ids = [_UNSEEN_CLASS if x is None else known(str(x), _UNSEEN_CLASS) for x in values]
             fields["label"] = np.array(ids, np.int64)
-        resized = resized if self._crop is None else range(len(copies))
-        return Parcel(fields, resized=resized, unknown=unknown)
+        resized = resized if crops is None else range(len(copies))
+        fields |= {name: value for name, value in timed.items() if name not in fields}
+        return Parcel(fields, [], resized, rows.recordings, timings, unknown=unknown)
 
-    def _decode(self, rows: Rows, keys: list[int], width: int) -> dict[str, Padded]:
-        crops = None
-        if self._crop is not None:
-            crops = [SharedCrop(self._crop, (key >> 75) / 2**53) for key in keys]
+    def _crops(
+        self, rows: Rows, keys: list[int], is_random: list[Any] | None
+    ) -> list[SharedCrop | None] | None:
+        """A crop for each row, or else for each of the windows that are placed at random."""
+        lengths: list[int | None] = [self._crop] * len(rows)
+        if self._crop is None and is_random:
+            rate, windows = self._options.sample_rate, zip(rows.durations, is_random, strict=True)
+            lengths = [max(round(seconds * rate), 1) if flag else None for seconds, flag in windows]
+        elif self._crop is None:
+            return None
+        draws = zip(lengths, keys, strict=True)
+        return [
+            SharedCrop(length, (key >> 75) / 2**53) if length else None for length, key in draws
+        ]
+
+    def _decode(
+        self, rows: Rows, crops: list[SharedCrop | None] | None, width: int
+    ) -> tuple[dict[str, Padded], dict[str, Timing]]:
+        rate = self._options.sample_rate
         repeats = self._crop if self._options.crop_short == "repeat" else None
         buffers = []
 
@@ -154,18 +179,22 @@ class BatchMaker:
             buffers.append(allocate(shape, np.float32) if is_final else np.empty(shape, np.float32))
             return np.asarray(buffers[-1])
 
-        audio = {}
+        audio, timings = {}, {}
         for name, sources in rows.sources.items():
             decoded = self._reader.read_batch(sources, crops, make_buffer)
             if decoded.failures:
                 raise _FailedRows(decoded.failures)
+            timing = timings[name] = Timing.of(rows.ids, sources, rate)
+            if crops is not None:
+                timing.starts += np.array([crop.start if crop else 0 for crop in crops]) / rate
             if repeats is not None:
+                timing.steps = np.where(decoded.counts < repeats, np.nan, timing.steps)
                 for row in np.flatnonzero(decoded.counts < repeats):
                     samples = decoded.samples[row]
                     samples[:repeats] = np.resize(samples[: decoded.counts[row]], repeats)
                     decoded.counts[row] = repeats
             audio[name] = Padded(buffers[-1], decoded.counts)
-        return audio
+        return audio, timings
 
     def _transform(
         self,
@@ -174,9 +203,9 @@ class BatchMaker:
         audio: dict[str, Padded],
         keys: list[int],
         width: int,
-    ) -> tuple[list[dict[str, Any]], dict[str, int]]:
-        """Each row as an example, and the least width of each padded field."""
-        rate = self._options.sample_rate
+    ) -> tuple[list[dict[str, Any]], dict[str, int], list[float]]:
+        """Each row as an example, the least width of each padded field, and each row's speed."""
+        rate, speeds = self._options.sample_rate, [1.0] * len(rows)
         widths = dict.fromkeys(audio, width)
         on_error = self._options.on_error
         context = {"sample_rate": rate, "audio_fields": tuple(audio), "on_error": on_error}
@@ -188,11 +217,12 @@ class BatchMaker:
                 example = self._features.read(example)
                 frames = round(width / rate / rows.durations[at] * len(example["feats"]))
                 widths.update(feats=frames, alignments=frames)
-            if not self._transforms:
-                return example
-            return one_by_one.apply_transforms(example, self._transforms, keys[at], context)
+            if self._transforms:
+                given = example, self._transforms, keys[at], context
+                example, speeds[at] = one_by_one.apply_transforms(*given)
+            return example
 
-        return _for_each(make_example, range(len(rows))), widths
+        return _for_each(make_example, range(len(rows))), widths, speeds
 
     def _tokenize(
         self,
@@ -231,6 +261,24 @@ def _for_each(function: Callable[[Any], Any], values: Sequence[Any]) -> list[Any
     if errors:
         raise _FailedRows(errors)
     return results
+
+
+def _of_features(rows: Rows) -> dict[str, Timing]:
+    if None in (frames := rows.columns.get("feats_frames", [None])):
+        return {}
+    starts, shifts = np.array(rows.starts()), np.array(rows.durations) / frames
+    return {name: Timing(rows.ids, starts, shifts, {}) for name in ("feats", "alignments")}
+
+
+def _annotations(
+    rows: Rows, audio: dict[str, Padded], timings: dict[str, Timing]
+) -> dict[str, Any]:
+    """Those that overlap what was decoded of each row."""
+    name, timing = next(iter(timings.items()))
+    seconds = audio[name].counts * timing.steps if audio else np.array(rows.durations)
+    starts = timing.first_seconds()
+    stops = starts + np.where(np.isnan(seconds), rows.durations, seconds)
+    return {"annotations": rows.annotations(starts.round(9), stops.round(9))}
 
 
 def _resized(audio: dict[str, Padded], fields: dict[str, Any]) -> list[int]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lengthwise.data.augment.transform import SPEED
 from lengthwise.data.loading.parcel import pad_arrays, stack_numbers
 from lengthwise.errors import ConfigError
 
@@ -35,14 +36,19 @@ def apply_transforms(
     transforms: Sequence[Transform],
     key: int,
     context: Mapping[str, Any],
-) -> Example:
-    """Run the transforms, holding each to the length that the budget allowed for."""
+) -> tuple[Example, float]:
+    """Run the transforms, holding each to the length that the budget allowed for.
+
+    Also returns by what factor they sped the audio up: NaN if they changed its length otherwise.
+    """
     rng = np.random.default_rng(key)
     utterance, audio_fields = example["id"], context["audio_fields"]
     hidden = {name: example[name] for name in context if name in example}
+    speed, timed = 1.0, (*audio_fields, "feats")
     for transform in transforms:
         before = {name: len(example[name]) for name in audio_fields if name in example}
-        result = transform({**example, **context}, rng)
+        sizes = [np.shape(example[name])[:1] for name in timed if name in example]
+        result = transform({**example, **context, SPEED: 1.0}, rng)
         if not isinstance(result, Mapping):
             raise ConfigError(
                 f"The transform {name_of(transform)} must return the example, a dictionary, but "
@@ -52,7 +58,11 @@ def apply_transforms(
         for name in before.keys() & example.keys():
             example[name] = np.asarray(_as_numpy(example[name]), np.float32)
             _check_stretch(transform, before[name], len(example[name]), utterance)
-    return {name: value for name, value in example.items() if name not in context} | hidden
+        speed *= (factor := example.pop(SPEED, 1.0))
+        after = [np.shape(example[name])[:1] for name in timed if name in example]
+        if factor == 1 and after[: len(sizes)] != sizes:
+            speed = math.nan
+    return {name: value for name, value in example.items() if name not in context} | hidden, speed
 
 
 def _check_stretch(transform: Transform, before: int, after: int, utterance: str) -> None:

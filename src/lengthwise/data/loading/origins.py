@@ -30,6 +30,11 @@ class Origins(Sequence[Origin | None]):
         sources = self._corpus.take(self._rows).sources[self._corpus.audio_fields[0]]
         return [None if at in self._resized else _origin(each) for at, each in enumerate(sources)]
 
+    @property
+    def channels(self) -> list[int | None]:
+        """The channel that each example was taken from, from 0; None for the mean of all."""
+        return [source.channel for source in self._corpus.sources(self._rows)]
+
     def __len__(self) -> int:
         return len(self._rows)
 

@@ -12,8 +12,10 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from lengthwise.compat import to_fairseq
 from lengthwise.data.loading.buffers import allocate
+from lengthwise.data.loading.timing import Timing
 from lengthwise.errors import ConfigError, LengthwiseError
 from lengthwise.padded import PaddedBatch, PaddedData
+from lengthwise.padded.clock import Clock
 
 _NUMBERS = (int, float, np.number, np.bool_)
 
@@ -35,6 +37,8 @@ class Parcel:
     fields: dict[str, Any] = field(default_factory=dict)
     rows: list[int] = field(default_factory=list)
     resized: Collection[int] = ()
+    recordings: list[str] = field(default_factory=list)
+    timings: dict[str, Timing] = field(default_factory=dict)
     skipped: list[tuple[str, str]] = field(default_factory=list)
     # Symbols outside the vocabulary that transforms brought into the text.
     unknown: Counter[str] = field(default_factory=Counter)
@@ -57,9 +61,13 @@ class Parcel:
                     torch.from_numpy(value.counts),
                 )
                 fields[key] = PaddedData.from_counts(data, counts, ids=ids)
+                if key in self.timings:
+                    fields[key]._clock = Clock(fields[key]._counts, self.timings[key])
             elif key not in fields:
                 fields[key] = torch.as_tensor(value)
         batch = PaddedBatch.from_fields(fields, self.is_filler)
+        if "recording" not in batch:  # No field, or code that unpacks a batch would break.
+            batch.recording = self.recordings
         if self.fairseq_ids is None:
             return batch
         return to_fairseq(batch, ids=self.rows, **self.fairseq_ids)

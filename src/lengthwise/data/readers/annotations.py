@@ -1,4 +1,4 @@
-"""Parsers of timed annotations: STM, RTTM, CTM, SRT, WebVTT and Praat's TextGrid.
+"""Parsers of timed annotations: STM, RTTM, UEM, CTM, SRT, WebVTT and Praat's TextGrid.
 
 They only read the file. Times are seconds of the recording, and nothing is said of where it is.
 """
@@ -105,6 +105,14 @@ def rttm(manifest: Manifest) -> Iterator[Span]:
         return Span(number, _seconds(start), stop, labels, recording, channel)
 
     return _by_line(manifest, "SPEAKER recording channel start duration <NA> <NA> speaker", parse)
+
+
+def uem(manifest: Manifest) -> Iterator[Span]:
+    def parse(number: int, line: str) -> Span:
+        recording, channel, start, stop = _fields(line, 4, 4)
+        return Span(number, _seconds(start), _seconds(stop), {}, recording, channel)
+
+    return _by_line(manifest, "recording channel start end", parse)
 
 
 def ctm(manifest: Manifest) -> Iterator[Span]:

@@ -8,7 +8,7 @@ from typing import Any
 from lengthwise.data.audio import Source
 from lengthwise.data.features import feature_rows
 from lengthwise.data.io.remote import is_url
-from lengthwise.data.readers.manifest import FEATURES, FILE, LINE, Manifest
+from lengthwise.data.readers.manifest import FEATURES, FILE, FIRST_FRAME, LINE, RECORDING, Manifest
 from lengthwise.data.readers.names import NAMED_FOR_TEXT
 from lengthwise.data.readers.report import locate, shown
 from lengthwise.errors import CorpusError
@@ -17,6 +17,7 @@ _ARCHIVE_ENTRY = re.compile(r"(.+):(\d{1,18})")
 # What Kaldi's extract-segments allows.
 _OVERSHOOT_SECONDS = 0.5
 _OWN_FILE = re.compile(r"(wav|feats)\.scp|segments|text|(utt|spk|reco)2\w+")
+_NUMBER = re.compile(r"(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,2})?", re.ASCII)
 _LABELS = {"text": "text", "utt2spk": "speaker", "utt2lang": "language"}
 
 
@@ -91,6 +92,8 @@ def _feature_rows(manifest: Manifest) -> Iterator[dict[str, Any]]:
     options, path = manifest.options, f"{manifest.folder}/feats.scp"
     # The rows point into archives that are opened elsewhere, so no stamp shows their changes.
     manifest.files.traceable = False
+    segments = _table(manifest, listed) if (listed := manifest.beside("segments")) else {}
+    centre = _first_centre(manifest)
     for row in feature_rows(
         manifest.folder,
         root=manifest.root if options.root else None,
@@ -101,7 +104,26 @@ def _feature_rows(manifest: Manifest) -> Iterator[dict[str, Any]]:
         on_bad=lambda key, line, why: manifest.report.reject(path, line, key, why),
     ):
         line = row.pop("line", 0)
-        yield row | {FILE: path, LINE: line, FEATURES: True}
+        recording, start, *_ = [*segments.get(row["id"], "").split(), row["id"], "0"]
+        if not _NUMBER.fullmatch(start):
+            why = "its line in `segments` is not `recording start end`, in seconds. Correct it."
+            manifest.report.reject(path, line, row["id"], why)
+            continue
+        offset = row["duration"] / row["feats_frames"] / 2 if centre is None else centre
+        place = {RECORDING: recording, FIRST_FRAME: float(start) + offset}
+        yield row | place | {FILE: path, LINE: line, FEATURES: True}
+
+
+def _first_centre(manifest: Manifest) -> float | None:
+    """The second at which the first frame's window has its middle; None for half a shift."""
+    path = manifest.beside("conf/fbank.conf", "conf/mfcc.conf", "conf/plp.conf")
+    lines = [line.partition("#")[0] for line in manifest.lines(path)] if path else []
+    given = dict(line.strip().replace("_", "-").partition("=")[::2] for line in lines)
+    if given.get("--snip-edges", "true").lower() in ("false", "f", "0"):
+        return None
+    if not _NUMBER.fullmatch(length := given.get("--frame-length", "25")):
+        raise CorpusError(f"{path}: --frame-length={shown(length)} is no number. Correct it.")
+    return float(length) / 2000
 
 
 def _audio_rows(manifest: Manifest) -> Iterable[dict[str, Any]]:
@@ -112,6 +134,7 @@ def _audio_rows(manifest: Manifest) -> Iterable[dict[str, Any]]:
     path = f"{manifest.folder}/wav.scp"
     return (
         {"id": key, "wav": source, "duration": durations.get(key), FILE: path, LINE: line}
+        | {RECORDING: key}
         for line, key, source in _recordings(manifest)
     )
 
@@ -165,7 +188,7 @@ def _segments(manifest: Manifest, path: str) -> Iterator[dict[str, Any]]:
             why = f"{shown(value)} is not `recording start end`, in seconds. Correct the line."
             manifest.report.reject(path, line, key, why)
         else:
-            yield {"id": key, "wav": source, FILE: path, LINE: line}
+            yield {"id": key, "wav": source, RECORDING: value.split()[0], FILE: path, LINE: line}
 
 
 def _segment(

@@ -10,7 +10,7 @@ from lengthwise.data.audio import Source
 from lengthwise.data.io.files import absolute
 from lengthwise.data.readers import json_rows, json_values
 from lengthwise.data.readers.kaldi import command_source
-from lengthwise.data.readers.manifest import LINE, Manifest
+from lengthwise.data.readers.manifest import LINE, RECORDING, Manifest
 from lengthwise.data.readers.report import shown
 from lengthwise.errors import CorpusError
 
@@ -143,7 +143,7 @@ def _audio(
         first = int(start * rate + 0.5)
         last = first + int(duration * rate + 0.5)
         source = source._replace(start=first, stop=last, stated_rate=round(rate))
-    return {"wav": source._replace(duration=float(duration))}
+    return {"wav": source._replace(duration=float(duration)), RECORDING: str(recording["id"])}
 
 
 def _channel_source(

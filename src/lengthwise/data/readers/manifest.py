@@ -24,6 +24,8 @@ _HEAD_BYTES = 512
 FILE, LINE, STEM = "/file", "/line", "/stem"
 # The key that marks rows which point at features, and so need no audio.
 FEATURES = "/features"
+# The id of a row's recording, where the format has one; and the second of its first feature frame.
+RECORDING, FIRST_FRAME = "/recording", "/first_frame"
 
 _PLACEHOLDER = re.compile(r"\$\{(\w+)\}|\$(\w+)|\{(\w+)\}")
 _DRIVE = re.compile(r"[A-Za-z]:/")

@@ -16,8 +16,10 @@ from lengthwise.errors import ConfigError
 UNITS = ("seconds", "milliseconds", "samples")
 # These choose among the rows of a table, and do not change it.
 CHOOSING = ("where", "hours", "seed")
+# These are applied to the finished table.
+TIMED = ("annotations", "window_seconds")
 # Users' own readers may have had options of these names before lengthwise did.
-_YIELDING = ("pattern", "set", "storage_options", *CHOOSING)
+_YIELDING = ("pattern", "set", "storage_options", *CHOOSING, *TIMED)
 
 
 @dataclass
@@ -46,6 +48,8 @@ class Options:
     hours: float | None = None
     seed: int | None = None
     storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    annotations: Any = None
+    window_seconds: float | None = None
     # Whatever else was given, for a user's own reader.
     extra: dict[str, Any] = field(default_factory=dict)
 
@@ -109,8 +113,18 @@ def _lists_names(value: Any) -> bool:
     return isinstance(value, list | tuple) and {type(name) for name in value} == {str}
 
 
+def _names_files(value: Any) -> bool:
+    entries = value if isinstance(value, list | tuple) else [value]
+    paths = [each.get("path") if isinstance(each, Mapping) else each for each in entries]
+    return bool(paths) and all(isinstance(path, str | os.PathLike) and path for path in paths)
+
+
 _NAMES = [option.name for option in fields(Options) if option.name != "extra"]
 _FLAG = (lambda v: isinstance(v, bool), "true or false")
+_POSITIVE = (
+    lambda v: isinstance(v, Real) and v is not True and 0 < float(v) < math.inf,
+    "a number above 0",
+)
 _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
     "format": (lambda v: isinstance(v, str) or callable(v), "a name, an import path or a function"),
     "root": (lambda v: isinstance(v, str), "a path or URL"),
@@ -141,9 +155,8 @@ _RULES: dict[str, tuple[Callable[[Any], bool], str]] = {
         lambda v: _maps_names(v, object),
         "a mapping of a file system's arguments, such as {anon: true}",
     ),
-    "hours": (
-        lambda v: isinstance(v, Real) and v is not True and 0 < float(v) < math.inf,
-        "a number above 0",
-    ),
+    "hours": _POSITIVE,
+    "window_seconds": _POSITIVE,
+    "annotations": (_names_files, "a path, a mapping with a path, or a list of those"),
     "seed": (lambda v: isinstance(v, Integral) and int(v) >= 0, "a whole number from 0"),
 }

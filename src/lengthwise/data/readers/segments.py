@@ -46,7 +46,7 @@ class Kind:
     def detect(self, manifest: Manifest) -> bool:
         if manifest.is_folder:
             return self._detect_folder(manifest)
-        is_named = self.ending != "json" and self.ending == _ending(manifest.path)
+        is_named = self.ending != "json" and self.ending == ending_of(manifest.path)
         return is_named or self.is_content(manifest)
 
     def _detect_folder(self, manifest: Manifest) -> bool:
@@ -105,14 +105,14 @@ class Kind:
             _report_rest(manifest, used)
 
 
-def _ending(path: str) -> str:
+def ending_of(path: str) -> str:
     return path.rpartition("/")[2].lower().removesuffix(".gz").rpartition(".")[2]
 
 
 def _by_ending(manifest: Manifest) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     for path in manifest.listing:
-        found.setdefault(_ending(path), []).append(path)
+        found.setdefault(ending_of(path), []).append(path)
     return found
 
 

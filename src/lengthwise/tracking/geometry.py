@@ -1,0 +1,86 @@
+"""What the arguments of one operation say about where its first output step lies."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor
+
+from lengthwise.probing.nested import is_dense
+
+_CUTS = ("__getitem__", "narrow", "split", "split_with_sizes", "chunk", "tensor_split")
+
+
+class Geometry(NamedTuple):
+    """One result of an operation.
+
+    Attributes:
+        starts: For each axis of the input, the place there of the output's first step. A flip has
+            1 for the axes that it turns round.
+    """
+
+    kind: Literal["window", "cut", "flip"]
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+    starts: tuple[float, ...]
+
+
+def geometries(name: str, args: Any, kwargs: Any, result: Any) -> Iterator[Geometry]:
+    """One for each result of a convolution, pool, transform, slice or flip."""
+    if not args or not is_dense(data := args[0]):
+        return
+    results = result if isinstance(result, tuple | list) else [result]
+    if name in _CUTS:
+        for each in results:
+            if each._base is not None:
+                yield Geometry("cut", tuple(data.shape), tuple(each.shape), _cut(data, each))
+    elif name == "flip":
+        given = [*args[1:], *kwargs.values()]
+        axes = {axis % data.ndim for axis in (given if isinstance(given[0], int) else given[0])}
+        flags = tuple(axis in axes for axis in range(data.ndim))
+        yield Geometry("flip", tuple(data.shape), tuple(data.shape), flags)
+    elif starts := _window(name, args, kwargs):
+        padded = (*[0.0] * (data.ndim - len(starts)), *starts)
+        yield Geometry("window", tuple(data.shape), tuple(results[0].shape), padded)
+
+
+def _cut(whole: Tensor, part: Tensor) -> tuple[float, ...]:
+    left, starts = part.storage_offset() - whole.storage_offset(), [0] * whole.ndim
+    for axis in sorted(range(whole.ndim), key=whole.stride, reverse=True):
+        if whole.shape[axis] > 1 and whole.stride(axis):
+            starts[axis], left = divmod(left, whole.stride(axis))  # type: ignore[assignment]
+    return tuple(starts)
+
+
+def _window(name: str, args: Any, kwargs: Any) -> list[float]:
+    """The centre of the first window, on each of the last axes."""
+
+    def given(position: int, key: str, default: Any) -> Any:
+        return args[position] if len(args) > position else kwargs.get(key, default)
+
+    def each(position: int, key: str, default: int) -> Sequence[int]:
+        value = given(position, key, default)
+        values = [default] if isinstance(value, str) else value
+        values = list(values) if isinstance(values, tuple | list) else [values]
+        return values * (rank // len(values))
+
+    if name == "stft":
+        return [0 if given(5, "center", True) else given(1, "n_fft", 0) // 2]
+    family, _, suffix = name.removesuffix("_with_indices").rpartition("d")
+    family, digit = family[:-1], family[-1:]
+    if suffix or not digit.isdigit():
+        return []
+    rank, ones = int(digit), [1] * int(digit)
+    if family in ("conv", "conv_transpose"):
+        kernel, padding = given(1, "weight", None).shape[2:], each(4, "padding", 0)
+        dilation = each(5 if family == "conv" else 7, "dilation", 1)
+    elif family in ("max_pool", "avg_pool"):
+        kernel, padding = each(1, "kernel_size", 1), each(3, "padding", 0)
+        dilation = each(4, "dilation", 1) if family == "max_pool" else ones
+    elif family == "lp_pool":
+        kernel, padding, dilation = each(2, "kernel_size", 1), [0] * rank, ones
+    else:
+        return []
+    centres = [d * (k - 1) / 2 - p for k, p, d in zip(kernel, padding, dilation, strict=True)]
+    if family != "conv_transpose":
+        return centres
+    return [-centre / stride for centre, stride in zip(centres, each(3, "stride", 1), strict=True)]
