@@ -109,7 +109,7 @@ class _Utterance(NamedTuple):
         if not len(ids):
             return torch.full((frames,), blank, device="cpu")
         needed = len(ids) + int((ids[1:] == ids[:-1]).sum())
-        if blank in ids or not 0 <= min(ids.min(), blank) <= max(ids.max(), blank) < classes:
+        if blank in ids or not 0 <= blank < classes or ((ids < 0) | (ids >= classes)).any():
             raise LengthError(
                 f"The ids of {self.name} must lie from 0 to {classes - 1} and not be the blank, "
                 f"{blank}. Check the tokenizer, and pass blank= if that is another id."

@@ -57,7 +57,7 @@ def assert_padding_invariant(
         batches["garbage in the padding"] = (_with_garbage(padded), *args), given[1]
     if nan:
         batches["NaN in the padding"] = map_leaves(_with_nan, given)
-    reports = []
+    reports: list[Report] = []
     for padding, (positional, named) in batches.items():
         report = audit(module, *positional, kwargs=named, lookahead=None if reports else lookahead)
         reports.append(report.with_findings(without_ignored(report.findings, ignore)))

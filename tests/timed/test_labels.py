@@ -35,7 +35,9 @@ def stretches(found, error=1e-4):
     """Each utterance's recording, start and stop, told by its samples and checked by its times."""
     result = []
     for batch in found:
-        for name, wav, times in zip(batch.recording, batch.wav.unpad(), batch.wav.times()):
+        for name, wav, times in zip(
+            batch.recording, batch.wav.unpad(), batch.wav.times(), strict=False
+        ):
             torch.testing.assert_close(wav.double() * 100, times[: len(wav)], rtol=0, atol=error)
             result.append(
                 (name, round(times[0].item(), 4), round(times[0].item() + len(wav) / RATE, 4))
@@ -135,7 +137,9 @@ def test_files_of_one_name_are_different_recordings(tmp_path):
         write(tmp_path / "cues" / who / "1.srt", f"1\n00:00:00,500 --> 00:00:01,000\n{who}\n")
     split = {"path": str(tmp_path / "*" / "1.wav"), "annotations": tmp_path / "cues"}
     (batch,) = batches(val=split)
-    assert {name: own[0].label for name, own in zip(batch.recording, batch.annotations)} == {
+    assert {
+        name: own[0].label for name, own in zip(batch.recording, batch.annotations, strict=False)
+    } == {
         "ann/1": "ann",
         "bob/1": "bob",
     }
@@ -280,7 +284,9 @@ def test_training_windows_are_whole_random_and_clear_of_held_out_ones(tmp_path, 
             assert stop - start == pytest.approx(2) or stop == 41
             assert all(stop <= begin + 1e-4 or start >= end - 1e-4 for _, begin, end in held)
         for batch in found:
-            for own, times, count in zip(batch.annotations, batch.wav.times(), batch.wav.counts):
+            for own, times, count in zip(
+                batch.annotations, batch.wav.times(), batch.wav.counts, strict=False
+            ):
                 start, stop = times[0].item(), times[0].item() + count.item() / RATE
                 wanted = [t[1] for t in turns if t[1] < stop - 1e-6 and t[2] > start + 1e-6]
                 assert [each.start for each in own] == wanted
@@ -358,8 +364,10 @@ def test_targets_agree_with_pyannote(shared_data, split):
     for batch in batches(split, **{split: given}, sample_rate=16000, augment=[SpeedPerturb()]):
         frames = encoder(batch.wav)
         targets = lw.frame_targets(batch.annotations, frames, speakers)
-        for name, own, times in zip(batch.recording, targets.unpad(), frames.times().tolist()):
-            for active, time in zip(own.tolist(), times):
+        for name, own, times in zip(
+            batch.recording, targets.unpad(), frames.times().tolist(), strict=False
+        ):
+            for active, time in zip(own.tolist(), times, strict=False):
                 wanted = [
                     bool(truth[name].label_timeline(who).overlapping(time)) for who in speakers
                 ]

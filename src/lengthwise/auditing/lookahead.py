@@ -125,8 +125,8 @@ class Lookahead:
         for (boundary, _), edge in edges.items():
             if edge and boundary == _RESULT and edge.ahead_at_start > edge.ahead:
                 self._notes.append(
-                    f"The first frames see {edge.ahead_at_start * self.before.hop:.0f} steps ahead, "
-                    "as reflected padding makes them. That is not counted."
+                    f"The first frames see {edge.ahead_at_start * self.before.hop:.0f} steps "
+                    "ahead, as reflected padding makes them. That is not counted."
                 )
         if unbounded := [place for place, edge in edges.items() if edge is None]:
             sights |= self._try_signals(unbounded, sights, lengths.passes[-2].length)
@@ -162,9 +162,10 @@ class Lookahead:
             for path, tensor in flat.tensors.items():
                 shapes[boundary, path] = tensor.shape
                 axis = self._axis((boundary, path), tensor.shape)
-                if axis is not None and tensor.numel():
-                    if (found := observer.along(tensor, axis)).any():
-                        numbers[boundary, path] = found
+                if axis is None or not tensor.numel():
+                    continue
+                if (found := observer.along(tensor, axis)).any():
+                    numbers[boundary, path] = found
 
         observer = Dependence(Runner(self.call, self._box, self.name).modules, length)
         if any(map(is_sealed, self._box.modules)):  # its checks would read the values
@@ -242,7 +243,8 @@ class Lookahead:
         kind = self._runner.type_name(stack)
         how_far = "to the end of the utterance" if math.isinf(ahead) else f"{ahead} steps ahead"
         hints = f"{kind} {self._joiner[1] if self._joiner and math.isinf(ahead) else ''}".lower()
-        finding = Finding("lookahead", self._runner.name(stack), [], self.call.ids, kind)
+        ids = None if self.call.ids is None else list(self.call.ids)
+        finding = Finding("lookahead", self._runner.name(stack), [], ids, kind)
         return replace(
             finding._affecting(self.call.rows),
             problem=f"Its frames see {how_far}, and {self.allowed} input steps are allowed.",

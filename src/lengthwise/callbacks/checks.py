@@ -200,7 +200,7 @@ class LeakCheck(Check):
             input steps past their own hop. The other arguments are those of its base class.
     """
 
-    _kinds = ("leak",)
+    _kinds: tuple[str, ...] = ("leak",)
 
     def __init__(self, *args: Any, lookahead: int | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

@@ -219,7 +219,7 @@ def _timed(rows: dict[str, list[Any]], batch: Any, formats: list[str]) -> dict[s
         stretches = zip(
             rows["hypothesis"], *(t.tolist() for t in signal._clock.extent()), strict=True
         )
-        words = [[Word(text, *times, 1.0)] if text.strip() else [] for text, *times in stretches]
+        words = [[Word(text, a, b, 1.0)] if text.strip() else [] for text, a, b in stretches]
     plain = [
         [Word(text, *(round(n, 6) for n in numbers))._asdict() for text, *numbers in each]
         for each in words

@@ -175,8 +175,8 @@ class SpeechCLI(LightningCLI):
     def _use_chunks(self, seconds: float | None, overlap: float | None) -> None:
         if not isinstance(self.model, CTCRecogniser):
             raise ConfigError(
-                f"--chunk_seconds is for the CTC recipes, not {type(self.model).__name__}. Give the "
-                "split window_seconds, or use lengthwise.chunked in the model's predict_step."
+                f"--chunk_seconds is for the CTC recipes, not {type(self.model).__name__}. Give "
+                "the split window_seconds, or use lengthwise.chunked in the model's predict_step."
             )
         overlap = (seconds or 0) / 4 if overlap is None else overlap
         if seconds is None or not 0 <= overlap < seconds < math.inf:

@@ -44,10 +44,10 @@ def geometries(name: str, args: Any, kwargs: Any, result: Any) -> Iterator[Geome
 
 
 def _cut(whole: Tensor, part: Tensor) -> tuple[float, ...]:
-    left, starts = part.storage_offset() - whole.storage_offset(), [0] * whole.ndim
+    left, starts = int(part.storage_offset() - whole.storage_offset()), [0] * whole.ndim
     for axis in sorted(range(whole.ndim), key=whole.stride, reverse=True):
         if whole.shape[axis] > 1 and whole.stride(axis):
-            starts[axis], left = divmod(left, whole.stride(axis))  # type: ignore[assignment]
+            starts[axis], left = divmod(left, whole.stride(axis))
     return tuple(starts)
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,7 +51,7 @@ class TimedLabels:
     def __init__(self, spans: dict[str, list[Span]]) -> None:
         ordered = [sorted(each, key=lambda span: span[1:3]) for each in spans.values()]
         edges = np.cumsum([0, *map(len, ordered)]).tolist()
-        self._places = dict(zip(spans, zip(edges, edges[1:], strict=False), strict=True))
+        self._places = dict(zip(spans, pairwise(edges), strict=True))
         flat = [span for each in ordered for span in each]
         self._starts, self._stops = (np.array([s[at] for s in flat], float) for at in (1, 2))
         self._channels = np.array([n for each in ordered for n in _channels(each)], np.int16)
@@ -64,7 +65,7 @@ class TimedLabels:
     def within(
         self, recording: str, start: float, stop: float, channel: int | None
     ) -> list[Annotation]:
-        """Those that overlap these seconds. Touching is no overlap, but a point may lie at `start`."""
+        """Those that overlap these seconds. Touching is no overlap, except for a point at start."""
         first, end = self._places.get(recording, (0, 0))
         end = first + int(self._starts[first:end].searchsorted(stop))
         first += int(self._reach[first:end].searchsorted(start))

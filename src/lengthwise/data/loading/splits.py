@@ -27,7 +27,7 @@ _PLACES = (str, os.PathLike, Corpus)
 _FILTERS = ("min_duration", "max_duration", *CHOOSING)
 # Keys that mark a mapping as one corpus with its path forgotten, rather than as sets by name.
 _OPTION_KEYS = {"name", "weight", "root", "format", "encoding", "audio", "columns", "channel"}
-_OPTION_KEYS |= {"storage_options"}
+_OPTION_KEYS |= {"storage_options", "annotations", "window_seconds"}
 
 
 class Entry(NamedTuple):
@@ -124,6 +124,7 @@ class Splits:
                 part.filter(min_duration=shortest, max_duration=options.max_duration)
                 for part in parts
             ]
+        parts = [part._for_training() for part in parts]
         selection = _selection(parts, weights, self._reasons("train", range(len(entries))))
         if len(parts) > 1:
             selection = selection._replace(part_names=_names(entries))
