@@ -1,12 +1,13 @@
 """`chunked` on long recordings: its cost for an hour, and a real model's words.
 
 python benchmarks/long_recordings.py hour
-python benchmarks/long_recordings.py words FOLDER    # LJSpeech's clips, with their transcripts
+python benchmarks/long_recordings.py words ljspeech/clips.jsonl
 """
 
 import argparse
 import re
 import resource
+import runpy
 import statistics
 import tempfile
 import time
@@ -34,9 +35,9 @@ def seconds_for(model: torch.nn.Module, wav: lw.PaddedData) -> float:
 
 
 def hour() -> None:
-    from lengthwise.recipes.encoder import small_encoder
-
-    encoder = small_encoder(RATE, None, (3,)).eval()
+    # By its path, since `lengthwise.recipes` imports Lightning, which is not what is measured.
+    source = runpy.run_path(str(Path(lw.__file__).parent / "recipes" / "encoder.py"))
+    encoder = source["small_encoder"](RATE, None, (3,)).eval()
     chunks, short, long = lw.chunked(encoder, 30 * RATE, 2 * RATE), noise(30), noise(3600)
     start = time.perf_counter()
     chunks(noise(200))
@@ -50,7 +51,7 @@ def hour() -> None:
     print(f"Peak memory: {peak:.2f} GB, of which the audio is {long.data.nbytes / 1e9:.2f}.")
 
 
-def words(folder: str) -> None:
+def words(manifest: str) -> None:
     import jiwer
     import transformers
 
@@ -61,7 +62,7 @@ def words(folder: str) -> None:
     def spelt(scores: lw.PaddedData) -> str:
         return " ".join(word.text for word in lw.ctc.words(scores, tokenizer)[0])
 
-    clips = list(lw.SpeechDataModule(predict=folder, batch_size=1).predict_dataloader())
+    clips = list(lw.SpeechDataModule(predict=manifest, batch_size=1).predict_dataloader())
     clips.sort(key=lambda clip: clip.id)
     texts = [" ".join(re.findall("[A-Z']+", clip.text[0].upper())) for clip in clips]
     one_by_one = [spelt(model(clip.wav)) for clip in clips]
@@ -95,8 +96,8 @@ def words(folder: str) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("part", choices=["hour", "words"])
-    parser.add_argument("folder", nargs="?")
+    parser.add_argument("manifest", nargs="?")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "In chunks")
     with torch.inference_mode():
-        hour() if options.part == "hour" else words(options.folder)
+        hour() if options.part == "hour" else words(options.manifest)

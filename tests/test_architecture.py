@@ -14,7 +14,7 @@ ROWS = [
     {"nn", "losses", "compat", "masks", "targets"},
     {"data", "auditing"},
     {"sealing", "chunking", "ctc", "testing"},
-    {"resuming", "exporting"},
+    {"resuming", "tuning", "exporting"},
     {"datamodule", "callbacks"},
     {"recipes", "pl"},
     {"cli"},

@@ -76,6 +76,7 @@ def _audit(
     scope.validate(model)
     step = getattr(model, _SPLITS[split][1])
     takes_index = len(inspect.signature(step).parameters) > 1
+    allowed = min((each.lookahead for each in checks if each.lookahead is not None), default=None)
     reports: list[Report] = []
     for index, batch in enumerate(islice(_batches(trainer, model, data, split), batches)):
         padded = scope.fields.read(batch)
@@ -84,7 +85,7 @@ def _audit(
         check = StepCheck(model, padded, scope)
         with trainer.precision_plugin.forward_context():
             check.rehearse(step, *(batch, index)[: 1 + takes_index])
-            report = check.report()
+            report = check.report(lookahead=None if reports else allowed)
             kinds = {each.kind for seen in (*reports, report) for each in seen.findings}
             if check.failure and kinds <= {"rounding"}:
                 cause = in_short(check.failure) or repr(check.failure)
@@ -139,6 +140,7 @@ def _combined(reports: list[Report], checks: list[Check]) -> Report:
     richest = max(reports, key=lambda report: len(report.findings), default=Report())
     total = richest.with_findings(findings)
     total.utterances = sum(report.utterances for report in reports)
+    total.lookahead = reports[0].lookahead if reports else {}
     total.notes = list(dict.fromkeys(note for report in reports for note in report.notes))
     return total
 
@@ -148,9 +150,9 @@ def _parser() -> argparse.ArgumentParser:
         prog="lengthwise audit",
         usage="%(prog)s --config X.yaml [--ckpt_path Y] [--json] [--plot PATH] [--batches N]",
         description="Compare a configured model in batches with each utterance alone. Nothing is "
-        "trained. Exit status: 0 if it is sound, 1 for drift or a leak, 2 for a wrong call.",
+        "trained. Exit status: 0 if it is sound, 1 for a fault, 2 for a wrong call.",
         epilog="Other options are those of `lengthwise fit`, such as --data.train train.csv. A "
-        "LengthCheck or LeakCheck in the config lends its stages, paths and ignore.",
+        "LengthCheck or LeakCheck in the config lends its stages, paths, ignore and lookahead.",
         allow_abbrev=False,
     )
     parser.add_argument("--batches", type=int, default=2, metavar="N", help="default: 2")

@@ -187,6 +187,11 @@ class _Operators(TorchDispatchMode):
         super().__init__()
         self._dependence = dependence
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """A sandbox compiles nothing, and torch's guard would import the compiler: 200 MB."""
+        return False
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._dependence.on_operator(self, func, args, kwargs or {})
 
