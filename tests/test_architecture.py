@@ -48,7 +48,7 @@ def test_imports_point_downward():
 
 def test_each_dependency_stays_in_its_packages():
     allowed = {
-        "lightning": {"datamodule", "callbacks", "pl", "recipes", "cli"},
+        "lightning": {"tuning", "datamodule", "callbacks", "pl", "recipes", "cli"},
         "pytorch_lightning": {"pl"},
         "pyarrow": {"data"},
         "speechbrain": set(),

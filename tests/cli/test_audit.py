@@ -107,3 +107,13 @@ class Failing(foreign.Model):
 def test_a_step_that_fails_does_not_pass(capsys):
     assert main(["audit", f"--model={__name__}.Failing", f"--data={__name__}.Data"]) == 2
     assert "no verdict. KeyError('frames')" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("allowed", "status"), [(120, 0), (119, 1)])
+def test_it_takes_the_lookahead_from_a_check(config, capsys, allowed, status):
+    """A window of 200 samples passes its hop of 80 by 120."""
+    front = FBANK | {"init_args": FBANK["init_args"] | {"center": False, "top_db": None}}
+    options = {"lookahead": allowed, "on_fault": "raise"}
+    check = {"class_path": "lengthwise.callbacks.LeakCheck", "init_args": options}
+    assert main([*config(front, callbacks=[check]), "--batches", "2", "--json"]) == status
+    assert json.loads(capsys.readouterr().out)["lookahead"]["encoder"] == 120
