@@ -13,8 +13,9 @@ from lengthwise.cli import main
 
 ROOT = Path(__file__).resolve().parents[1]
 PINNED = ROOT / "tests" / "public_api.txt"
-SUBMODULES = "auditing callbacks cli compat ctc data data.augment errors kaldi losses masks nn recipes"
-MODULES = ["lengthwise", *(f"lengthwise.{name}" for name in [*SUBMODULES.split(), "testing"])]
+SUBMODULES = """auditing callbacks cli compat ctc data data.augment errors kaldi losses masks nn
+recipes testing"""
+MODULES = ["lengthwise", *(f"lengthwise.{name}" for name in SUBMODULES.split())]
 ONLY_RETURNED = ["lengthwise.Corpus", "lengthwise.auditing.Finding", "lengthwise.auditing.Report"]
 COMMANDS = ["demo", "audit", "export", "inspect", "pack", "features"]
 

@@ -76,7 +76,8 @@ class SpeechDataModule(LightningDataModule):
     Args:
         train: A path or URL; a mapping with `path` and options such as `root`, `name` and
             `weight`; a `Corpus`; a Hugging Face or map-style torch `Dataset`; or a list of those,
-            which are mixed.
+            which are mixed. In a mapping, `annotations` adds timed labels, and `window_seconds`
+            cuts long recordings into windows.
         val: As `train`, but each entry of a list is a set of its own.
         test: As `val`.
         predict: As `val`.
@@ -446,7 +447,9 @@ class SpeechDataModule(LightningDataModule):
         if self._is_auto and (seconds := state.get("batch_seconds", earlier)) != AUTO:
             self._settle(seconds)
             if resumer and reports:
-                message = "Keeping the checkpoint's batch_seconds=%s, and so its batches."
-                logging.getLogger("lengthwise").warning(message, pipeline.options.limits(True)[0])
+                logging.getLogger("lengthwise").warning(
+                    "A resumed run does not search for a budget. It goes on with batch_seconds=%s.",
+                    pipeline.options.limits(True)[0],
+                )
         if resumer:
             resumer.resume(progress, *pipeline.resume(before, reports))

@@ -1,7 +1,8 @@
 import contextlib
+import copy
+import io
 import random
 import re
-import resource
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -181,6 +182,53 @@ def test_trials_have_the_precision_the_optimiser_state_and_every_layer(corpus, t
     assert model.config.layerdrop == 0.1
 
 
+class Annealer:
+    """No module, so nothing that saves a model's state knows of it."""
+
+    def __init__(self, layer):
+        self.steps, self.rng, self.sums = 0, np.random.default_rng(0), np.zeros(1)
+        self.average = copy.deepcopy(layer)
+
+    def step(self, layer):
+        self.steps += 1
+        self.sums += self.rng.random()
+        self.average.bias.data.lerp_(layer.bias.data, 0.1)
+        return self.sums[0] / self.steps + self.average(layer.weight).sum()
+
+
+def test_state_in_plain_objects_is_put_back(corpus, tmp_path):
+    class Model(Planted):
+        def __init__(self):
+            super().__init__()
+            self.annealer, self.history = Annealer(self.layers[-1]), {"steps": []}
+            self.hparams.scale = 1.0
+            self.journal = SimpleNamespace(stream=io.StringIO(), characters=0)
+
+        def on_train_start(self):
+            self.layers[-1].register_full_backward_pre_hook(lambda _, grads: (grads[0] + 1,))
+
+        def training_step(self, batch):
+            self.hparams.scale *= 0.9
+            self.history["steps"].append(len(self.history["steps"]))
+            self.journal.characters += self.journal.stream.write(".")
+            factor = self.annealer.step(self.layers[-1]) + self.hparams.scale
+            return self.loss_of(batch) * factor
+
+    model, _ = fit_both_ways(tmp_path, corpus, Model)
+    assert model.history == {"steps": list(range(len(model.ids)))}
+    # What writes to the outside stays in step with it.
+    assert model.journal.characters == model.journal.stream.tell() > len(model.ids)
+
+
+def test_trial_batches_have_times_under_a_change_of_speed(corpus, tmp_path):
+    class Model(Planted):
+        def training_step(self, batch):
+            assert batch.wav.times()[batch.wav.mask()].max() < 8.01
+            return self.loss_of(batch)
+
+    fit(tmp_path, Model(), make_data(corpus, augment=[SpeedPerturb()]), max_steps=1)
+
+
 def test_loggers_and_callbacks_see_no_trial(corpus, tmp_path):
     class Model(Planted):
         def on_train_start(self):
@@ -249,7 +297,7 @@ def test_other_errors_of_the_step_come_through_and_leave_the_weights(corpus, tmp
 
 
 @pytest.mark.parametrize("way", ["skips the batch", "in a chain", "in a seal"])
-def test_running_out_is_noticed_behind_other_code(corpus, tmp_path, way):
+def test_running_out_is_noticed_behind_other_code(corpus, tmp_path, way, recwarn):
     class Layer(nn.Conv1d):
         def forward(self, signal):
             if signal.numel() > 150 * RATE and len(signal) > 8:
@@ -269,6 +317,7 @@ def test_running_out_is_noticed_behind_other_code(corpus, tmp_path, way):
     model.front = (lw.seal if way == "in a seal" else lw.Chain)(Layer(1, 1, 9, 50))
     fit(tmp_path, model, data, max_steps=2)
     assert 135 < data.batch_seconds < 150
+    assert any("gave no loss" in str(w.message) for w in recwarn) == (way == "skips the batch")
 
 
 @pytest.mark.parametrize(
@@ -331,9 +380,9 @@ def test_on_a_cpu_it_stops_at_the_ceiling(corpus, tmp_path, monkeypatch, caplog)
             torch.ones(int(cost_of("linear", batch) * 2**20), dtype=torch.uint8)
             return super().loss_of(batch)
 
-    # A step takes a megabyte a second, on a machine that has 400 left.
-    Path("/proc/self/clear_refs").write_text("5")
-    now = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    # A step takes a megabyte a second, on a machine that has 400 left, after a peak above that.
+    torch.ones(500 * 2**20, dtype=torch.uint8)
+    now = memory._stated_bytes("self/status", "VmRSS")
     monkeypatch.setattr(memory, "_host_bytes", lambda: now + 400 * 2**20)
     fit(tmp_path, Hungry(limit=1e9), data, max_steps=1)
     assert 50 < data.batch_seconds < 300

@@ -202,8 +202,31 @@ class LeakCheck(Check):
 
     _kinds: tuple[str, ...] = ("leak",)
 
-    def __init__(self, *args: Any, lookahead: int | None = None, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(
+        self,
+        on_fault: Literal["warn", "raise"] = "warn",
+        every_n_steps: int = 500,
+        ignore: str | Sequence[str] = (),
+        *,
+        stages: str | Sequence[str] | None = None,
+        inputs: str | int | None = None,
+        lengths: str | int | None = None,
+        ids: str | int | None = None,
+        time_dim: int | None = None,
+        max_utterances: int = 16,
+        lookahead: int | None = None,
+    ) -> None:
+        super().__init__(
+            on_fault,
+            every_n_steps,
+            ignore,
+            stages=stages,
+            inputs=inputs,
+            lengths=lengths,
+            ids=ids,
+            time_dim=time_dim,
+            max_utterances=max_utterances,
+        )
         require_steps(lookahead)
         self.lookahead = lookahead
         self._kinds += ("lookahead",) * (lookahead is not None)

@@ -1,5 +1,6 @@
 """What the search needs to know of memory: when it has run out, and how much to leave alone."""
 
+import math
 import os
 import re
 import sys
@@ -41,14 +42,25 @@ class HostCeiling:
     """The most seconds that may be tried next, for one of so many processes on a machine."""
 
     def __init__(self, processes: int) -> None:
-        self._earlier_peak = _peak_bytes()
-        self._resident = _resident_bytes() or self._earlier_peak
-        self._room = _host_bytes() / processes - self._resident
+        self._resident = _stated_bytes("self/status", "VmRSS") or _peak_bytes()
+        room = _host_bytes() / processes - self._resident
+        free = (_stated_bytes("meminfo", "MemAvailable") or math.inf) / processes
+        self._most = _HOST_SHARE * min(room, free)
+        if not self():
+            # An earlier peak would hide those of the trials. Linux can forget it.
+            with suppress(OSError):
+                Path("/proc/self/clear_refs").write_text("5")
 
     def __call__(self) -> float:
-        peak = _peak_bytes()
-        is_near = peak > self._earlier_peak and peak - self._resident > _HOST_SHARE * self._room
-        return 0.0 if is_near else HOST_CEILING_SECONDS
+        return 0.0 if _peak_bytes() - self._resident > self._most else HOST_CEILING_SECONDS
+
+
+def _stated_bytes(file: str, name: str) -> int | None:
+    """One of the figures that Linux gives in /proc."""
+    with suppress(OSError):
+        if found := re.search(rf"{name}:\s*(\d+) kB", Path("/proc", file).read_text()):
+            return int(found[1]) * 1024
+    return None
 
 
 def _peak_bytes() -> int:
@@ -56,14 +68,10 @@ def _peak_bytes() -> int:
         return 0
     import resource
 
+    # The second may be the peak of the process that started this one.
+    peak = _stated_bytes("self/status", "VmHWM")
     unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-
-
-def _resident_bytes() -> int | None:
-    with suppress(OSError):
-        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    return None
+    return peak or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def _host_bytes() -> int:

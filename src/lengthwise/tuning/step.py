@@ -5,6 +5,7 @@ import gc
 import random
 import re
 import tempfile
+import warnings
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -23,6 +24,7 @@ from torch.optim import Optimizer
 from lengthwise.data.loading.schedule import Request
 from lengthwise.probing.determinism import DRAWS, FixedDraws, host_random_state
 from lengthwise.probing.sandbox import Sandbox
+from lengthwise.tuning.held_state import keep_held_state
 from lengthwise.tuning.memory import is_out_of_memory, reserve
 from lengthwise.tuning.trials import TrialSchedule
 
@@ -67,7 +69,16 @@ def trial_step(trainer: Any, schedule: TrialSchedule) -> Iterator["TrialStep"]:
     """Here no collective leaves the process, so a rank that runs out of memory hangs no other."""
     with ExitStack() as stack:
         stack.callback(_release, trainer.strategy.root_device)
-        yield TrialStep(stack, trainer, schedule)
+        yield (step := TrialStep(stack, trainer, schedule))
+        gave_no_loss = step.gave_no_loss
+    # Only now, since a sandbox silences warnings.
+    if gave_no_loss:
+        warnings.warn(
+            'training_step gave no loss for a batch that batch_seconds="auto" tried, which is '
+            "taken for running out of memory. If the step skips batches for another reason, "
+            "such as an infinite loss, the budget is too low: return a loss of zero there.",
+            stacklevel=3,
+        )
 
 
 class TrialStep:
@@ -80,7 +91,7 @@ class TrialStep:
     def __init__(self, stack: ExitStack, trainer: Any, schedule: TrialSchedule) -> None:
         self._trainer, self._schedule, self._stack = trainer, schedule, stack
         self._model, self._has_state = trainer.lightning_module, False
-        self._device = trainer.strategy.root_device
+        self._device, self.gave_no_loss = trainer.strategy.root_device, False
         hooks = ["on_train_start", "on_train_epoch_start"]
         if self._model._current_fx_name in ("configure_optimizers", "on_fit_start"):
             hooks.insert(0, "on_fit_start")
@@ -89,6 +100,7 @@ class TrialStep:
         real = dict(self._model.named_parameters())
         for weight in real.values():
             _swap(stack, weight, grad=None, requires_grad=weight.requires_grad)
+        keep_held_state(stack, self._model)
         box = stack.enter_context(Sandbox(self._model, self._device))
         box.swap_weights(lambda w: w.detach() if type(w) is nn.Parameter else w)
         box.run(lambda: None, training=True)
@@ -185,6 +197,7 @@ class TrialStep:
             if self._run():
                 self._run_at_extremes(len(request))
                 return True
+            self.gave_no_loss = True
         except Exception as error:
             if not is_out_of_memory(error):
                 raise

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from lengthwise.data.augment.transform import SPEED
 from lengthwise.data.loading import sizing
-from lengthwise.data.loading.examples import stretch_of
+from lengthwise.data.loading.examples import name_of, stretch_of
 from lengthwise.data.loading.loader import BatchLoader, Feed, as_it_is
 from lengthwise.data.loading.pipeline import Pipeline
 from lengthwise.data.loading.schedule import Driver, Request, Schedule
@@ -41,15 +42,19 @@ class _Stretched:
 
     def __init__(self, transform: Callable[..., Any]) -> None:
         self._transform, self.max_stretch = transform, stretch_of(transform)
+        self.__qualname__ = name_of(transform)
 
     def __call__(self, example: dict[str, Any], rng: np.random.Generator) -> Any:
-        names = [name for name in example["audio_fields"] if name in example]
-        longest = {name: math.ceil(len(example[name]) * self.max_stretch) for name in names}
+        counts = {name: len(example[name]) for name in example["audio_fields"] if name in example}
         result = self._transform(example, rng)
         if not isinstance(result, Mapping):
             return result
-        kept = longest.keys() & result.keys()
-        return {**result, **{name: np.resize(result[name], longest[name]) for name in kept}}
+        longest = {
+            name: np.resize(result[name], math.ceil(counts[name] * self.max_stretch))
+            for name in counts.keys() & result.keys()
+        }
+        # Without a speed the audio would lose its clock, which the step may need.
+        return {**result, **longest, SPEED: 1 / self.max_stretch}
 
 
 def _stretched(transforms: Any) -> list[Callable[..., Any]]:

@@ -122,6 +122,8 @@ def read_annotations(
             f"{shown(min(bare))}, so all their frames count as unlabelled. If that is meant, list "
             "the annotated regions in a UEM file."
         )
+    elif not labels:
+        report.warn(f"{name}: its annotations hold regions but no labels. Name the labels' files.")
     if regions is not None and (unscored := recordings.keys() - regions.keys()):
         report.leave_out(name, "recordings", "line in the UEM", unscored)
     return TimedLabels(labels), regions
