@@ -48,7 +48,11 @@ def hour() -> None:
         ratios.append(seconds_for(chunks, long) / usual)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     print(f"An hour costs {statistics.median(ratios):.2f} times a 30 s file for each second.")
-    print(f"Peak memory: {peak:.2f} GB, of which the audio is {long.data.nbytes / 1e9:.2f}.")
+    mapped = int(re.findall(r"RssFile:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    print(
+        f"Peak memory: {peak:.2f} GB, of which the audio is {long.data.nbytes / 1e9:.2f}, and "
+        f"libraries mapped from disk {mapped * 1024 / 1e9:.2f}."
+    )
 
 
 def words(manifest: str) -> None:
@@ -56,7 +60,7 @@ def words(manifest: str) -> None:
     import transformers
 
     network = transformers.AutoModelForCTC.from_pretrained(NAME).eval()
-    model = lw.Chain(lw.nn.UtteranceNorm(eps=1e-7), lw.seal(network)).eval()
+    model = lw.Chain(lw.nn.UtteranceNorm(eps=1e-7), network).eval()
     tokenizer = lw.data.HuggingFaceTokenizer(NAME)
 
     def spelt(scores: lw.PaddedData) -> str:
@@ -83,13 +87,12 @@ def words(manifest: str) -> None:
     for size, overlap in ((20, 5), (10, 2.5)):
         scores = lw.chunked(model, size * RATE, int(overlap * RATE))(batch.wav)
         aligned = lw.ctc.align(scores, [" ".join(texts)], tokenizer)[0]
-        inside = [
-            a <= word.start < word.end <= b for word, (a, b) in zip(aligned, places, strict=True)
-        ]
+        beyond = [max(a - w.start, w.end - b, 0) for w, (a, b) in zip(aligned, places, strict=True)]
         print(
             f"Joined ({bounds[-1][1]:.0f} s), in chunks of {size} s that share {overlap}: WER "
-            f"{jiwer.wer(' '.join(texts), spelt(scores)):.2%}; {sum(inside)} of {len(inside)} "
-            "aligned words lie inside their clips"
+            f"{jiwer.wer(' '.join(texts), spelt(scores)):.2%}; {beyond.count(0)} of "
+            f"{len(beyond)} aligned words lie inside their clips, and none more than "
+            f"{max(beyond) * 1000:.0f} ms outside"
         )
 
 

@@ -263,6 +263,12 @@ def test_only_scored_regions_are_loaded(folder):
     assert labels(found) == {"a@0.500": [(1, 6, "ann")], "a@7.000": []}
 
 
+def test_regions_with_no_labels_at_all_are_warned_of(folder):
+    regions = write(folder / "t.uem", "a 1 0.5 3\nb 1 0 2\n")
+    with pytest.warns(UserWarning, match="regions but no labels"):
+        batches(val={"path": str(folder / "audio"), "annotations": regions})
+
+
 @pytest.mark.parametrize("extra", [{}, {"num_workers": 1}, {"cache_audio": True}])
 def test_training_windows_are_whole_random_and_clear_of_held_out_ones(tmp_path, extra):
     ramp(tmp_path / "audio" / "a.wav", 41)
