@@ -111,7 +111,7 @@ class Chunked(nn.Module):
                 "and times are exact.",
                 stacklevel=2,
             )
-        return _joined(self.chain, padded, plan)._placed(padded, found)
+        return _joined(self.chain, padded, plan)._placed(padded, found.placement)
 
     def _tiling(self, found: StageMap, padded: PaddedData) -> _Tiling:
         frames = found.frames
@@ -141,10 +141,18 @@ class Chunked(nn.Module):
 
     def _equals_the_whole(self, found: StageMap, tiling: _Tiling, like: PaddedData) -> bool:
         """Spans do not show a positional encoding or a division by the length, and a trial does."""
+        period, reach = tiling.frames.period, tiling.left + tiling.right
+        size = -(-2 * reach // period) * period
+        # Strides a period apart share no longer period, and the lengths leave other remainders.
+        trials = (size, 3 * size + 1), (size + period, 3 * size + 2 * period - 1)
+        return all(self._passes_trial(found, tiling, like, *each) for each in trials)
+
+    def _passes_trial(
+        self, found: StageMap, tiling: _Tiling, like: PaddedData, size: int, count: int
+    ) -> bool:
         prober = found.search.prober
-        size = 2 * (tiling.left + tiling.right)
         with found.probing(), torch.autocast(like.data.device.type, enabled=False):
-            noise = prober.noise(count := 3 * size + 1)
+            noise = prober.noise(count)
             data = noise.data if isinstance(noise, PaddedData) else noise
             one = PaddedData(data[:1], [1.0], like.time_dim)
             plan = [tiling.chunks(0, count, size)]

@@ -49,7 +49,22 @@ class Recurrent(nn.Module):
         return self.rnn(self.conv(x).mT)[0]
 
 
+class Scales(nn.Conv1d):
+    def forward(self, x):
+        pooled = [(n, nn.functional.avg_pool1d(x, n, ceil_mode=True)) for n in (2, 3)]
+        return super().forward(x) + sum(
+            each.repeat_interleave(n, 2)[..., : x.shape[2]] for n, each in pooled
+        )
+
+
+class InBlocks(nn.Conv1d):
+    def forward(self, x):
+        return super().forward(nn.functional.pad(x, (0, -x.shape[2] % 64)))
+
+
 BOUNDED = {
+    "branches with other strides": lambda: Scales(4, 4, 9, padding=4),
+    "padding to a multiple": lambda: InBlocks(4, 4, 8, 4, 2),
     "inner strides": UNet,
     "padding that depends on the length": lambda: SameAsTensorFlow(4, 4, 7, 4),
     "reflected on the left": lambda: nn.Sequential(
@@ -94,6 +109,9 @@ def test_gradients_are_those_of_the_whole():
         (Recurrent(), r"layer 'rnn' \(GRU\) joins all of time"),
         (nn.Sequential(nn.Conv1d(4, 4, 5, 2), nn.GroupNorm(2, 4)), r"layer '1' \(GroupNorm\)"),
         (Positional(), "depend on the place"),
+        (lambda x: x * (torch.arange(x.shape[2]) % 2 - 0.5), "depend on the place"),
+        (lambda x: nn.functional.adaptive_avg_pool1d(x, x.shape[2] // 4), "on its length"),
+        (lambda x: x * (torch.arange(x.shape[2]) < 9), "do not repeat"),
         (lambda x: x * 1000 / x.shape[2], "on its length"),
         (nn.Conv1d(4, 4, 3, padding=1, padding_mode="circular"), "far end"),
     ],

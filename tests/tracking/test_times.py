@@ -1,7 +1,9 @@
 import copy
 import dataclasses
+import gc
 import io
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -112,6 +114,83 @@ def test_a_causal_stride_and_its_transposition_meet_again():
     assert torch.equal(lw.Chain(down, up)(given).times(), given.times())
 
 
+def to_multiple(block, pool):
+    return lambda x: pool(F.pad(x, (0, -x.shape[2] % block)))
+
+
+def mean_of(size):
+    return lambda x: F.avg_pool1d(x, size)
+
+
+# On a ramp, each of these gives a frame the value of its own time.
+AVERAGES = {
+    "silence after": lambda x: F.pad(x, (0, 400)),
+    "silence before": lambda x: F.avg_pool1d(F.pad(x, (400, 0)), 25, 10),
+    "silence joined on": lambda x: F.avg_pool1d(torch.cat([x[..., :1] * 0] * 9 + [x], 2), 2),
+    "silence after, then a cut": lambda x: F.avg_pool1d(F.pad(x, (0, 400)), 9, 4)[..., :-3],
+    "a negative pad": lambda x: F.pad(x, (-100, 0)),
+    "a pad, then a longer cut": lambda x: F.pad(x, (100, 100))[..., 150:],
+    "a pad, then a strided cut": lambda x: F.pad(F.pad(x, (10, 0))[..., 10::2], (9, 9)),
+    "blocks of 64 in fours": to_multiple(64, mean_of(4)),
+    "blocks of 512 in 441s": to_multiple(512, mean_of(441)),
+    "blocks of 16000 in 160s": to_multiple(16000, mean_of(160)),
+    "blocks of 512, sliced": to_multiple(512, lambda x: x[..., 3::320]),
+    "blocks of 512, stacked": to_multiple(512, lambda x: x.unflatten(2, (-1, 8)).mean(3)),
+}
+
+
+@pytest.mark.parametrize("name", AVERAGES)
+@pytest.mark.parametrize("count", [2003, 8000])
+def test_pads_cuts_and_blocks_neither_shift_the_clock_nor_let_it_drift(name, count):
+    ramp = lw.PaddedData(torch.arange(count).double()[None, None], [1.0], 2).with_clock(1)
+    frames = lw.Chain(AVERAGES[name])(ramp)
+    times = frames.times()[0]
+    inside = (times > 250) & (times < count - 250)
+    assert inside.sum() > 2 and torch.allclose(times[inside], frames.data[0, 0, inside])
+
+
+def test_silence_that_is_added_before_a_causal_stride_does_not_move_its_frames():
+    down = [nn.ConstantPad1d((4, 0), 0), nn.Conv1d(2, 2, 8, 4)]
+    given = lw.PaddedData(torch.randn(1, 2, 48), [1.0], 2).with_clock(1)
+    for sides, first in (((0, 40), 1.5), ((40, 0), -38.5)):
+        module = nn.Sequential(nn.ConstantPad1d(sides, 0), *down)
+        assert lw.Chain(module)(given).times()[0, 0] == first
+
+
+class Thinning(nn.Module):
+    def forward(self, x):
+        return x[:, :: 2 if self.training else 4]
+
+
+def test_a_result_keeps_its_times_and_not_its_module():
+    model, wav = lw.Chain(Thinning(), lw.seal(nn.AvgPool1d(3))), clicks()[0]
+    frames, inner = model(wav), weakref.ref(model[0])
+    model.eval()(wav)
+    del model
+    gc.collect()
+    assert inner() is None
+    assert torch.allclose(frames.times()[:, 1], STARTS + 8 / RATE, rtol=0)
+
+
+def test_a_stage_that_is_probed_only_after_a_change_has_no_times():
+    class Own(Thinning):
+        def forward(self, wav: lw.PaddedData):
+            counts = wav.host_counts // (2 if self.training else 4)
+            return wav.with_data(super().forward(wav.data), counts=counts)
+
+    frames = (model := lw.Chain(Own()))(clicks()[0])
+    model.eval()
+    with pytest.raises(LengthError, match="before the change"):
+        frames.times()
+
+
+def test_the_clock_lasts_through_thousands_of_stages():
+    model, frames = lw.Chain(nn.Tanh()), clicks()[0]
+    for _ in range(3000):
+        frames = model(frames)
+    assert torch.equal(pickle.loads(pickle.dumps(frames)).times(), clicks()[0].times())
+
+
 def test_a_random_tempo_stretches_the_clock():
     torch.manual_seed(0)
     given = lw.PaddedData(torch.arange(200.0).expand(3, -1)[..., None], [1.0] * 3).with_clock(1)
@@ -124,7 +203,14 @@ def test_a_random_tempo_stretches_the_clock():
     ("stage", "cause"),
     [
         (lambda x: x.flip(1), "reverses time"),
-        (lambda x: x[:, x.shape[1] // 2 :], "depends on the length"),
+        (lambda x: x[:, x.shape[1] // 2 :], "a share of its length"),
+        (lambda x: x[:, x.shape[1] % 8 :], "depends on the length"),
+        (lambda x: x[:, :-9].mean() + x[:, 9:], "at two places"),
+        (lambda x: x[:, : x.shape[1] // 2], "a share of its length"),
+        (lambda x: torch.cat([x, x], 1), "a share of its length"),
+        (lambda x: x.repeat(1, 2, 1), "a share of its length"),
+        (lambda x: x.index_select(1, torch.arange(9, x.shape[1])), "index_select changes"),
+        (lambda x: torch.fft.irfft(torch.fft.rfft(x, dim=1), x.shape[1] + 9, 1), "unknown way"),
         (lw.nn.SpecAugment(time_warp=5), "time_warp"),
     ],
 )

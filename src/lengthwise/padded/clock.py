@@ -20,6 +20,12 @@ Grid = tuple[Any, Any]
 class Stage(Protocol):
     """Something that can find out where a stage puts its output, in steps of its input."""
 
+    def grid(self, given: Tensor, counts: Tensor) -> Grid: ...
+
+
+class Origin(Protocol):
+    """Something that can find out where a loader's batch lies, in seconds."""
+
     def grid(self) -> Grid: ...
 
 
@@ -37,7 +43,7 @@ class Clock:
     def __init__(
         self,
         counts: Tensor | None,
-        move: Grid | Stage | str,
+        move: Grid | Stage | Origin | str,
         earlier: tuple[Clock, Tensor] | None = None,
         own: Clock | None = None,
     ) -> None:
@@ -52,13 +58,22 @@ class Clock:
                 "the new steps lie. Run that layer in a Chain or seal it, which finds out. "
                 f"{SET_A_CLOCK}"
             )
+        # In a loop, since a sampler may have passed its data through thousands of stages.
+        line = [self]
+        while line[-1].earlier is not None:
+            line.append(line[-1].earlier[0])
+        for clock in reversed(line):
+            clock._resolve()
+        start, step = self._grid()
+        return start.expand(len(counts)), step.expand(len(counts))
+
+    def _resolve(self) -> None:
+        """Turn a move from an earlier clock, which is in seconds already, into seconds."""
         if self.earlier is not None:
             start, step = self.earlier[0].read(self.earlier[1])
             offset, hop = self._own_grid(start, step) or self._grid()
             self._first = self.earlier[0]._first or self.earlier[0]
             self.move, self.earlier, self.own = (start + offset * step, hop * step), None, None
-        start, step = self._grid()
-        return start.expand(len(counts)), step.expand(len(counts))
 
     def extent(self) -> tuple[Tensor, Tensor]:
         """After `read`: the seconds at which the first data in this line began and ended."""
@@ -81,7 +96,11 @@ class Clock:
     def _grid(self) -> tuple[Tensor, Tensor]:
         if isinstance(self.move, str):
             raise (LengthError if self.counts is None else NoTimes)(self.move)
-        offset, hop = self.move if isinstance(self.move, tuple) else self.move.grid()
+        if isinstance(self.move, tuple):
+            offset, hop = self.move
+        else:
+            call: Any = (self.earlier[1], self.counts) if self.earlier else ()
+            offset, hop = self.move.grid(*call)
         return as_seconds(offset), as_seconds(hop)
 
     # A clock is no part of a pytree's structure, or a traced program would take only one batch.

@@ -85,14 +85,14 @@ class Attempts:
         if self.settings.changed() and self.by_layout:
             self.outdated, self.by_layout = self.by_layout, {}
 
-    def grid(self) -> tuple[float, float]:
+    def grid(self, given: Tensor, counts: Tensor) -> tuple[float, float]:
         """Where the result of a compiled call lies, in steps of its first sequence."""
         if self.latest is None or self.latest.program.source:
             raise LengthError(
                 "The times are not known: compiled, a sealed module has them only for a result "
                 f"that follows its first sequence. {SET_A_CLOCK}"
             )
-        return self.latest.program.output.grid()
+        return self.latest.program.output.placement.grid(given, counts)
 
     def is_steady(self) -> bool:
         """False if the module has or gets step counters or generators, by which it may decide."""

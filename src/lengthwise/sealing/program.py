@@ -228,7 +228,8 @@ class Program:
     def _placed(self, main: Any, padded: PaddedData, own: bool) -> Any:
         if not isinstance(main, PaddedData):
             return main
-        return main.with_data(main.data)._placed(sequences(padded)[self.source], self.output, own)
+        source = sequences(padded)[self.source]
+        return main.with_data(main.data)._placed(source, self.output.placement, own)
 
     @staticmethod
     def _counts(training: bool, found: StageMap, given: PaddedData, output: Tensor) -> Any:

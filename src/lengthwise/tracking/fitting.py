@@ -4,7 +4,8 @@ A whole module's map can have a period of thousands of samples, and a wrong peri
 checks. One operation's map is a single stride, which two of its edges pin down.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,13 +29,14 @@ class Derivation:
 
     Those may be floating-point: `int(n / 16000 * 100)` is `n // 160` except at a few edges.
     Each is kept with the formula of its input. `steps` are the last ones, which lead here from the
-    sizes in `parent`.
+    sizes in `parent`. Unless it `is_pinned`, another stride on the way may be the true one.
     """
 
     formula: Formula
     hand_computed: tuple[tuple[Formula, Stride], ...] = ()
     parent: Series | None = None
     steps: tuple[Step, ...] = ()
+    is_pinned: bool = True
 
     def unsure(self, counts: Counts) -> NDArray[np.bool_]:
         """Which counts fall on an edge of a long hand-computed stride, and have to be asked."""
@@ -49,6 +51,12 @@ class Derivation:
 class _Origin:
     function: str
     rules: list[Step] = field(default_factory=list)
+    strides: list[int] = field(default_factory=list)
+
+
+class _Fit(NamedTuple):
+    steps: tuple[Step, ...]
+    is_pinned: bool
 
 
 def derive(traces: dict[int, Trace], last: Series | None) -> dict[Series, Derivation]:
@@ -70,12 +78,16 @@ def _origins(traces: list[Trace]) -> dict[Series, _Origin]:
         site, position = slot
         shapes = tuple([trace.shapes.get(slot) for trace in traces])
         rules = traces[0].rules.get(site, []) if position == OUTPUT else []
-        if None in shapes or (shapes in seen and not rules):
+        geometry = traces[0].geometry.get((site, 0)) if position == OUTPUT else None
+        strides = [each for each in geometry.strides if each > 1] if geometry else []
+        if None in shapes or (shapes in seen and not rules and not strides):
             continue
         seen.add(shapes)
         for series in zip(*shapes, strict=False):  # type: ignore[misc]
             if min(series) < max(series):
-                origins.setdefault(series, _Origin(site.function)).rules += rules
+                origin = origins.setdefault(series, _Origin(site.function))
+                origin.rules += rules
+                origin.strides += strides
     return origins
 
 
@@ -91,17 +103,18 @@ def _explain(series: Series, origin: _Origin, known: dict[Series, Derivation]) -
         for key, parent, derivation in parents:
             if np.array_equal(rule(parent), sizes):
                 formula = derivation.formula.then(rule)
-                return Derivation(formula, derivation.hand_computed, key, (rule,))
+                return replace(derivation, formula=formula, parent=key, steps=(rule,))
     if any(isinstance(rule, SincResample) for rule in origin.rules):
         return None
     bounds = (None, None), (None, max(series)), (min(series), None), (min(series), max(series))
     for least, most in bounds:
         for key, parent, derivation in parents:
-            if steps := _fit_clamped(parent, sizes, least, most):
-                by_hand = derivation.hand_computed
+            if fit := _fit_clamped(parent, sizes, least, most, origin.strides):
+                steps, by_hand = fit.steps, derivation.hand_computed
                 if isinstance(steps[0], Stride) and _may_be_float(steps[0], origin.function):
                     by_hand += ((derivation.formula, steps[0]),)
-                return Derivation(derivation.formula.then(*steps), by_hand, key, tuple(steps))
+                is_pinned = derivation.is_pinned and fit.is_pinned
+                return Derivation(derivation.formula.then(*steps), by_hand, key, steps, is_pinned)
     return None
 
 
@@ -111,31 +124,42 @@ def _may_be_float(step: Stride, function: str) -> bool:
 
 
 def _fit_clamped(
-    parent: Counts, sizes: Counts, least: int | None, most: int | None
-) -> list[Step] | None:
+    parent: Counts, sizes: Counts, least: int | None, most: int | None, stated: list[int]
+) -> _Fit | None:
     free = (sizes != least) & (sizes != most)
     clamped = least is not None or most is not None
     if clamped and len(set(sizes[free].tolist())) < _FEWEST_LEVELS:
         return None
-    stride = _fit_stride(parent[free], sizes[free])
-    if stride is None or not clamped:
-        return [stride] if stride else None
-    clamp = Clamp(least, most)
-    return [stride, clamp] if np.array_equal(clamp(stride(parent)), sizes) else None
+    fit = _fit_stride(parent[free], sizes[free], stated)
+    if fit is None or not clamped:
+        return fit
+    steps = (*fit.steps, Clamp(least, most))
+    return fit._replace(steps=steps) if np.array_equal(Formula(steps)(parent), sizes) else None
 
 
-def _fit_stride(inputs: Counts, outputs: Counts) -> Stride | None:
-    """Of the strides that fit, the middle one: a probe that refutes it rules out about half."""
+def _fit_stride(inputs: Counts, outputs: Counts, stated: list[int]) -> _Fit | None:
+    """Of the strides that fit, the middle one: a probe that refutes it rules out about half.
+
+    No probe finds the edges for inputs that come in blocks, as after padding to a multiple. So
+    a stride that was stated, that keeps the scale or that takes whole blocks goes first.
+    """
     offset = int(outputs.min())
     factor = int(np.gcd.reduce(outputs - offset))
     levels = (outputs - offset) // factor
     span, rise = int(np.ptp(inputs)), int(levels.max())
     lowest, highest = max(span // (rise + 1), 1), span // max(rise - 1, 1) + 1
     strides = np.arange(lowest, highest + 1, (highest - lowest) // _MOST_STRIDES_TRIED + 1)
+    block = int(np.gcd.reduce(inputs - inputs.min())) or 1
+    likely = [factor * each for each in (*stated, 1)]
+    strides = np.union1d(strides, [*likely, block])
     shifts = strides[:, None] * levels - inputs
     least, most = shifts.max(1), shifts.min(1) + strides - 1
     fitting = np.flatnonzero(least <= most)
     if not len(fitting):
         return None
+    if len(fitting) > 1:
+        choices = [*(strides[fitting] == each for each in likely), strides[fitting] % block == 0]
+        fitting = next((fitting[each] for each in choices if each.any()), fitting)
     pick = fitting[len(fitting) // 2]
-    return Stride(int(least[pick] + most[pick]) // 2, int(strides[pick]), factor, offset)
+    stride = Stride(int(least[pick] + most[pick]) // 2, int(strides[pick]), factor, offset)
+    return _Fit((stride,), len(fitting) == 1)

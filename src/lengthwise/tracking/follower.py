@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from lengthwise.errors import LengthError
 from lengthwise.probing.conventions import Convention, Stage
 from lengthwise.probing.settings import Settings
+from lengthwise.tracking.placement import Placement
 from lengthwise.tracking.probe_search import NotDetermined
 from lengthwise.tracking.prober import Prober
 from lengthwise.tracking.stage_map import StageMap
@@ -54,8 +55,12 @@ class Follower:
                 self._settings.had_no_effect()
         return found
 
-    def grid(self) -> tuple[float, float]:
-        return self.current_map().grid()
+    def latest_placement(self) -> Placement:
+        """That of the map which has just given counts. Later changes to the stage leave it."""
+        return (self._maps.get(self.stage.training) or self.current_map()).placement
+
+    def grid(self, given: Tensor, counts: Tensor) -> tuple[float, float]:
+        return self.current_map().placement.grid(given, counts)
 
     def follow(self, counts: Tensor, width: int, size: int, ids: Sequence[str] | None) -> Tensor:
         """The output counts, given that the stage turned `width` steps into `size`."""

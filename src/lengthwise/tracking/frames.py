@@ -1,57 +1,32 @@
-"""One stage's frames: their hop, their place and their spans, each found when first needed."""
+"""One stage's frames: their period and their spans, each found when first needed."""
 
 import math
-from contextlib import suppress
 from functools import cached_property
 
 from lengthwise.errors import LengthError
 from lengthwise.probing.conventions import describe
 from lengthwise.tracking.fitting import derive
-from lengthwise.tracking.placement import hop_of, period_of, start_of
+from lengthwise.tracking.hops import period_of
+from lengthwise.tracking.placement import Placement
 from lengthwise.tracking.probe_search import ProbeSearch
 from lengthwise.tracking.prober import Refusal
 from lengthwise.tracking.receptive_field import FEWEST_FRAMES, Edge, ProbeLengths, ReceptiveField
-from lengthwise.tracking.steps import Formula
 
 
 class Frames:
-    """The steps on `axis` of a stage's output, whose counts `formula` gives."""
+    """The steps on `axis` of a stage's output."""
 
-    def __init__(self, search: ProbeSearch, axis: int, formula: Formula | None, name: str) -> None:
+    def __init__(self, search: ProbeSearch, axis: int, placement: Placement, name: str) -> None:
         self._search, self._axis, self._name = search, axis, name
-        try:
-            if formula is None:
-                raise LengthError("no formula gives its counts")
-            self.formula, self.hop = formula, hop_of(formula)
-        except LengthError as reason:
-            raise LengthError(f"{name} has no fixed hop: {reason}.") from None
-
-    @cached_property
-    def start(self) -> float:
-        """The centre of the first frame, in input steps."""
-        traces, starts = self._search.traces, set()
-        # A stage that is built from our layers says where its frames lie.
-        with suppress(LengthError):
-            clocks = [trace.clock for trace in traces.values() if trace.clock]
-            starts = {float(clock.read(counts)[0][0]) for clock, counts in clocks}
-        try:
-            if len(starts) > 1:
-                raise LengthError("they depend on the length or on chance")
-            return starts.pop() if starts else start_of(traces, self._search.series(self._axis))
-        except LengthError as reason:
-            raise LengthError(
-                f"{self._name} has no fixed places for its frames: {reason}."
-            ) from None
+        self.formula, self.hop = placement.formula, placement.hop
 
     @cached_property
     def period(self) -> int:
         """The least shift of the input that shifts the whole computation, in input steps."""
         edges = [edge.period for edge in (self.field.first, self.field.last) if edge]
-        period = math.lcm(period_of([self.formula]), *edges)
-        # A U-Net's inner strides are coarser than its output's. Their fits were never put to the
-        # test, but a wrong multiple of the period does no harm.
-        inner = [period_of([each.formula]) for each in derive(self._search.traces, None).values()]
-        return max([period, *(each for each in inner if each % period == 0)])
+        # A U-Net's inner strides are coarser than its output's, and branches may have others.
+        inner = [e.formula for e in derive(self._search.traces, None).values() if e.is_pinned]
+        return math.lcm(period_of([self.formula, *inner]), *edges)
 
     @cached_property
     def last(self) -> tuple[Edge | None, str]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lengthwise.errors import LengthError
 from lengthwise.padded import PaddedData, to_counts
+from lengthwise.padded.clock import Stage
 from lengthwise.probing.conventions import (
     Convention,
     Function,
@@ -79,15 +80,17 @@ class Link:
             given = padded.host_counts.numpy()
             output = follower.current_map().unsqueezed(output, given, padded.ids)
         counts = self._stated_counts(returned, output, follower, padded.data.shape[0])
+        stage: Stage = follower
         if counts is None:
             counts = self._counts(follower, padded, output.shape[follower.time_dim])
+            stage = follower if torch.compiler.is_compiling() else follower.latest_placement()
         time_dim = follower.time_dim + (follower.time_dim < follower.batch_dim)
         data = output.movedim(follower.batch_dim, 0) if follower.batch_dim else output
         try:
             result = padded.with_data(data, counts=counts, time_dim=time_dim)
         except LengthError as error:
             raise LengthError(f"{self._title(name)} gave counts that do not fit. {error}") from None
-        return result._placed(padded, follower), follower.batch_dim
+        return result._placed(padded, stage), follower.batch_dim
 
     def length_map(self, padded: PaddedData) -> StageMap:
         """The stage's map for inputs like this one, without running it on that."""
@@ -177,11 +180,11 @@ class _Unprobed:
     def __init__(self, link: Link, name: str, layout: tuple[Any, ...]) -> None:
         self.link, self.name, self.layout = link, name, layout
 
-    def grid(self) -> tuple[float, float]:
+    def grid(self, given: Tensor, counts: Tensor) -> tuple[float, float]:
         others, time_dim, dtype, device = self.layout
         shape = [1, *others[: time_dim - 1], 1, *others[time_dim - 1 :]]
         example = PaddedData(torch.ones(shape, dtype=dtype, device=device), [1.0], time_dim)
-        return self.link._follower(example, 0, self.name).grid()
+        return self.link._follower(example, 0, self.name).grid(given, counts)
 
 
 def _batch_first(module: nn.Module) -> bool | None:

@@ -4,99 +4,195 @@ Sizes that are equal in every probe are one time axis, with one place. So whatev
 length, be it attention, a norm or a causal convolution, leaves the frames where they were.
 """
 
-import math
-from collections.abc import Iterable
+from collections.abc import Container
+from contextlib import suppress
 from fractions import Fraction
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from lengthwise.errors import LengthError
+from lengthwise.padded.clock import SET_A_CLOCK
 from lengthwise.probing.observers import Site
 from lengthwise.tracking.fitting import Derivation, Series, derive
+from lengthwise.tracking.hops import hop_of
 from lengthwise.tracking.prober import ROWS
 from lengthwise.tracking.recording import OUTPUT, Trace
-from lengthwise.tracking.steps import Clamp, Formula, Interpolate, SincResample, Step, Stride
+from lengthwise.tracking.steps import Clamp, Formula, Interpolate, SincResample
 
-_FINEST_SCALE = 10_000
+# Their output has the middle that their input has.
+_CENTRED = ("unfold", "as_strided", "fold", "istft")
+_REPEATING = ("repeat", "tile")
+_MOVING_CUT = "it cuts or pads at two places, or at one that depends on the length or on chance"
+
+
+class Placement:
+    """The hop and the start of a stage's frames. It holds no module, since results hold it."""
+
+    def __init__(
+        self, traces: dict[int, Trace], axis: int, rule: Derivation | None, name: str
+    ) -> None:
+        self._traces, self._axis, self._rule, self._name = traces, axis, rule, name
+
+    @cached_property
+    def formula(self) -> Formula:
+        """The formula of the counts, if its slope is the hop."""
+        if self._rule is None:
+            reason = "no formula gives its counts"
+        elif not self._rule.is_pinned:
+            reason = "several strides fit its counts so far, until it gets a longer input"
+        elif any(getattr(step, "factor", 1) == 0 for step in self._rule.formula.steps):
+            reason = "its output has one size for every input"
+        else:
+            return self._rule.formula
+        raise LengthError(f"{self._name} has no fixed hop: {reason}.")
+
+    @cached_property
+    def hop(self) -> Fraction:
+        return hop_of(self.formula)
+
+    @cached_property
+    def start(self) -> float:
+        """The centre of the first frame, in input steps."""
+        traces, starts = self._traces, set()
+        # A stage that is built from our layers says where its frames lie.
+        with suppress(LengthError):
+            clocks = [trace.clock for trace in traces.values() if trace.clock]
+            starts = {float(clock.read(counts)[0][0]) for clock, counts in clocks}
+        try:
+            if len(starts) > 1:
+                raise LengthError("they depend on the length or on chance")
+            output = tuple(trace.output[self._axis] for trace in traces.values())
+            return starts.pop() if starts else _start_of(traces, output)
+        except LengthError as reason:
+            raise LengthError(
+                f"{self._name} has no fixed places for its frames: {reason}."
+            ) from None
+
+    def grid(self, given: Tensor, counts: Tensor) -> tuple[float, float]:
+        """The start and the hop, for a call that turned the `given` counts into `counts`."""
+        try:
+            expected, real = self.formula(given.numpy()), counts.numpy()
+            # The leeway is for float32 arithmetic, and for counts that the stage gave itself.
+            if (abs(expected - real) > 2 + real / 100)[real > 0].any():
+                raise LengthError(
+                    f"{self._name} gave other counts than its probes do. If it was changed since "
+                    "that call, ask for the times before the change."
+                )
+            return self.start, float(self.hop)
+        except LengthError as error:
+            raise LengthError(f"The times are not known. {error} {SET_A_CLOCK}") from None
+
+
+class _Padding(NamedTuple):
+    """Padding that no window has used up yet, in input steps.
+
+    Attributes:
+        lean: Half of what it has more on the left than on the right.
+        doubt: How far off the place may be while the padding lasts, if its sides are not known.
+    """
+
+    left_over: float
+    lean: float = 0
+    doubt: float = 0
 
 
 class _Place(NamedTuple):
-    """An axis's first step in input steps, and how many of its own steps are only padding."""
+    """An axis's first step and how far off that may be, in input steps; the latest padding last."""
 
-    start: float
-    surplus: float
+    start: float = 0
+    doubt: float = 0
+    cause: str = ""
+    paddings: tuple[_Padding, ...] = ()
+
+    def padded(self, added: _Padding, is_window: bool, hop: float) -> "_Place":
+        """After an operation that adds so much, or takes it away, and leaves steps of `hop`."""
+        start, doubt, paddings = self.start, self.doubt, list(self.paddings)
+        if added.left_over > 0:
+            paddings.append(added)
+        elif is_window:
+            wanted = -added.left_over
+            for at in reversed(range(len(paddings))):
+                used = min(wanted, paddings[at].left_over)
+                paddings[at] = paddings[at]._replace(left_over=paddings[at].left_over - used)
+                wanted -= used
+        elif added.left_over and paddings and paddings[-1].left_over + added.left_over > -hop:
+            # Cutting off what a pad or a kernel added only makes that padding lopsided.
+            last = paddings.pop()
+            paddings.append(_Padding(last.left_over + added.left_over, last.lean + added.lean))
+            doubt += last.doubt
+        # Left padding that the windows use up makes them causal, which moves no frame.
+        while paddings and paddings[-1].left_over < hop * (1 - 1e-9):
+            start += max(paddings.pop().lean, 0)
+        return self._replace(start=start, doubt=doubt, paddings=tuple(paddings))
 
 
 class _Known(NamedTuple):
-    """What an operation's arguments said: its kind, its input's axis, and the probes' starts."""
+    """What operations' arguments said: the kind or name, the input's axis, and the starts."""
 
     kind: str
     parent: Series
     starts: set[float]
+    strides: tuple[int, ...] = ()
 
 
-def hop_of(formula: Formula) -> Fraction:
-    """Input steps for each output step."""
-    return math.prod(map(_hop, formula.steps), start=Fraction(1))
-
-
-def period_of(formulas: Iterable[Formula]) -> int:
-    """The least shift of the input that moves every stride in these formulas by whole steps."""
-    period = 1
-    for formula in formulas:
-        hop = Fraction(1)
-        for step in formula.steps:
-            if not isinstance(step, Stride) or step.factor:
-                own = step.stride if isinstance(step, Stride) else _hop(step).numerator
-                period, hop = math.lcm(period, (hop * own).numerator), hop * _hop(step)
-    return period
-
-
-def _hop(step: Step) -> Fraction:
-    if isinstance(step, Stride) and not step.factor:
-        raise LengthError("its output has one size for every input")
-    if isinstance(step, Stride):
-        return Fraction(step.stride, step.factor)
-    if isinstance(step, SincResample):
-        return Fraction(step.old_rate, step.new_rate)
-    scale = step.scale if isinstance(step, Interpolate) else 1
-    return 1 / Fraction(scale).limit_denominator(_FINEST_SCALE)
-
-
-def start_of(traces: dict[int, Trace], output: Series) -> float:
-    """The centre of the output's first step, in input steps."""
-    derivations, known = derive(traces, output), _from_arguments(list(traces.values()))
-    order = list(derivations)
+def _start_of(traces: dict[int, Trace], output: Series) -> float:
+    """The centre of the output's first step, in input steps, to within half a frame."""
+    derivations = derive(traces, output)
+    known, order = _from_arguments(list(traces.values()), derivations), list(derivations)
 
     def place(series: Series) -> _Place:
         derivation = derivations[series]
         if derivation.parent is None:
-            return _Place(0, 0)
-        said = known.get(series)
-        is_resampled = isinstance(derivation.steps[0], SincResample)
-        if said and (is_resampled or said.parent not in order[: order.index(series)]):
-            said = None
-        parent = said.parent if said else derivation.parent
-        above, scale = place(parent), hop_of(derivations[parent].formula)
+            return _Place()
+        said, step = known.get(series), derivation.steps[0]
+        is_resampled = isinstance(step, SincResample)
+        if said is None or is_resampled or said.parent not in order[: order.index(series)]:
+            said = _Known("an operation", derivation.parent, set())
+        above, scale = place(said.parent), hop_of(derivations[said.parent].formula)
         hop = float(hop_of(derivation.formula) / scale)
-        before, after = _unclamped(parent, series, derivation)
-        # Cutting off what a pad or a kernel added only makes that padding lopsided.
-        is_trim = hop == 1 and (before - after).max() <= above.surplus
-        if said is None or not said.starts or (said.kind == "cut" and is_trim):
-            start = _as_if_even(before, after, hop, derivation.steps)
-        elif len(said.starts) > 1:
-            raise LengthError(
-                "it cuts its input at a place that depends on the length or on chance"
-            )
+        before, after = _unclamped(said.parent, series, derivation)
+        growth = hop * after - before
+        # What rounding up to a multiple adds, or rounding down takes, only fills the last block.
+        added = growth.min() if hop != 1 else growth[abs(growth).argmin()]
+        if is_resampled or isinstance(step, Interpolate):
+            start, doubt, added = (0 if is_resampled else (hop - 1) / 2), 0.0, 0
         else:
-            (start,) = said.starts
-        surplus = (after - (before - above.surplus) / hop).min()
-        return _Place(above.start + start * float(scale), max(surplus, 0))
+            start, doubt = _offset(said, hop, added if hop == 1 else growth.max())
+        is_pad = said.kind in ("pad", "cut")
+        padding = _Padding(added, -start - added / 2 if is_pad else 0)
+        if not said.starts and hop == 1 and added > 0:
+            padding, doubt = padding._replace(doubt=doubt), 0
+        cause = _MOVING_CUT if said.starts else f"{said.kind} changes its length in an unknown way"
+        moved = above._replace(
+            start=above.start + start * scale,
+            doubt=above.doubt + doubt * scale,
+            cause=cause if doubt or padding.doubt else above.cause,
+        )
+        padding = _Padding(*(float(each * scale) for each in padding))
+        return moved.padded(padding, not is_pad, hop * scale)
 
     if output not in derivations:
         raise LengthError("no formula gives its counts")
-    return place(output).start
+    found = place(output)
+    doubt = found.doubt + sum(each.doubt for each in found.paddings)
+    if doubt > hop_of(derivations[output].formula) / 2:
+        raise LengthError(found.cause)
+    return float(found.start)
+
+
+def _offset(said: _Known, hop: float, added: float) -> tuple[float, float]:
+    """Where an operation puts its first step among its input's, and how far off that may be."""
+    is_stretched = said.kind in ("pad", "cut", *_REPEATING) and hop not in (1, *said.strides)
+    if is_stretched:
+        raise LengthError("it cuts, pads or repeats its input by a share of its length")
+    if said.starts:
+        least, most = min(said.starts), max(said.starts)
+        return (least + most) / 2, (most - least) / 2
+    # What is added or taken may be at either end, or half at each.
+    return (hop - 1 - added) / 2, 0 if said.kind in _CENTRED else abs(added) / 2
 
 
 def _unclamped(parent: Series, series: Series, derivation: Derivation) -> tuple[np.ndarray, ...]:
@@ -108,21 +204,7 @@ def _unclamped(parent: Series, series: Series, derivation: Derivation) -> tuple[
     return before[free], after[free]
 
 
-def _as_if_even(
-    before: np.ndarray, after: np.ndarray, hop: float, steps: tuple[Step, ...]
-) -> float:
-    """The start at which both axes have the same middle, for a length that leaves nothing over."""
-    if isinstance(steps[0], SincResample):
-        return 0
-    if isinstance(steps[0], Interpolate):
-        return (hop - 1) / 2
-    starts = ((before - 1) - hop * (after - 1)) / 2
-    # Padding up to a multiple only fills the last block.
-    is_padding = hop == 1 and (after >= before).all()
-    return float(starts.max() if is_padding else starts.min())
-
-
-def _from_arguments(traces: list[Trace]) -> dict[Series, _Known]:
+def _from_arguments(traces: list[Trace], derived: Container[Series]) -> dict[Series, _Known]:
     known: dict[Series, _Known] = {}
     flips = 0
     for slot, first in traces[0].geometry.items():
@@ -138,9 +220,12 @@ def _from_arguments(traces: list[Trace]) -> dict[Series, _Known]:
                     bool(first.starts[axis])
                     and ROWS in first.before[:axis] + first.before[axis + 1 :]
                 )
-            elif series != parent:
-                starts = {each.starts[axis] for each in seen}
-                known.setdefault(series, _Known(first.kind, parent, starts))
+            elif series != parent and parent in derived:
+                new = _Known(first.kind, parent, set(), first.strides)
+                said = known.setdefault(series, new)
+                # Of two cuts that are equally long, either may be the one that leads on.
+                if said is new or said[:2] == new[:2] == ("cut", parent):
+                    said.starts.update(each.starts[axis] for each in seen if all(each.after))
     if flips % 2:
         raise LengthError("it reverses time")
     # Any earlier axis may fit the sizes, so the operation's own input is preferred.
@@ -151,7 +236,7 @@ def _from_arguments(traces: list[Trace]) -> dict[Series, _Known]:
             if position != OUTPUT:
                 inputs.setdefault(site, axes[0])
             elif inputs.get(site, axes[0]) != axes[0]:
-                known.setdefault(axes[0], _Known("other", inputs[site], set()))
+                known.setdefault(axes[0], _Known(site.function.strip("_"), inputs[site], set()))
     return known
 
 

@@ -16,6 +16,7 @@ FEWEST_FRAMES = 48
 _FEWEST_SAMPLES, _FEWEST_STEPS = 4096, 128
 _MOST_ELEMENTS = 2**21
 _MOST_OPERATORS = 5000
+_MOST_PERIODS = 2**13
 # A probe has to be this many times as long as another to confirm that time was joined.
 _CONFIRMING = 4
 
@@ -40,7 +41,12 @@ class Edge:
         found = np.where(numbers.numpy() > 0, numbers.numpy(), np.nan)
         steps = length - found if backwards else found - 1
         middle = steps[len(steps) // 4 : len(steps) * 3 // 4]
-        for frames in range(1, len(middle) // 3 + 1):
+        # A pattern brings the first step round again, so only those periods are worth a look.
+        if not len(known := np.flatnonzero(np.isfinite(middle))):
+            return None
+        for frames in (known[1:_MOST_PERIODS] - known[0]).tolist():
+            if frames > len(middle) // 3:
+                break
             if np.array_equal(np.isnan(middle[frames:]), np.isnan(middle[:-frames])):
                 moves = middle[frames:] - middle[:-frames]
                 if np.isfinite(moves).any() and 0 < np.nanmin(moves) == np.nanmax(moves):

@@ -12,7 +12,7 @@ from lengthwise.padded.clock import Clock
 from lengthwise.probing.nested import is_dense, leaves
 from lengthwise.probing.observers import Observer, Site, without_modes
 from lengthwise.tracking.arithmetic import Notes, watched
-from lengthwise.tracking.geometry import Geometry, geometries
+from lengthwise.tracking.geometry import JOINS, Geometry, geometries
 from lengthwise.tracking.steps import Interpolate, SincResample, Step
 
 Shape = tuple[int, ...]
@@ -63,7 +63,7 @@ class Recorder(Observer):
 
     def on_function(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         site, given = self.site(name), [*args, *kwargs.values()][:_RECORDED_ARGUMENTS]
-        if name in ("cat", "concat", "concatenate"):
+        if name in JOINS:
             given = list(given[0])
         before = [tuple(value.shape) if is_dense(value) else None for value in given]
         result = _shaped_zeros(name, function, args, kwargs) if self._shapes_only else None

@@ -8,10 +8,10 @@ import numpy as np
 from torch import Tensor
 
 from lengthwise.errors import LengthError
-from lengthwise.padded.clock import SET_A_CLOCK
 from lengthwise.padded.data import name_utterances
 from lengthwise.tracking.fitting import Derivation
 from lengthwise.tracking.frames import Frames
+from lengthwise.tracking.placement import Placement
 from lengthwise.tracking.probe_search import NotDetermined, ProbeSearch, not_determined
 from lengthwise.tracking.prober import Prober, Refusal
 from lengthwise.tracking.steps import Counts, Formula
@@ -29,12 +29,12 @@ class StageMap:
         rank: The output's number of axes.
         undetermined: Why the output's length does not follow from the input's, if it does not.
         min_length: The smallest count that the module accepts and returns something for.
+        placement: Where the output's steps lie.
     """
 
     def __init__(self, prober: Prober, name: str) -> None:
         self._prober = prober
         self.name = name
-        self._rule: Derivation | None = None
         self._answers: dict[int, int] = {}
         self.undetermined: NotDetermined | None = None
         with self.probing():
@@ -43,6 +43,7 @@ class StageMap:
             self.min_length = self.search.min_length
             self._first_shape = self.search.traces[self.min_length].output
             self.rank = len(self._first_shape)
+            self._adopt(None)
             self._establish(prober.example_length)
         self._confirmed = max(self.search.traces)
 
@@ -75,14 +76,19 @@ class StageMap:
     def _establish(self, reach: int) -> None:
         if self.time_dim is None:
             return
-        self._rule = self.search.establish(self.time_dim, reach)
+        self._adopt(self.search.establish(self.time_dim, reach))
         self._exceptions = self.search.exceptions()
-        vars(self).pop("frames", None)
         try:
             self.search.check_determined(thorough=self._formula is None)
         except NotDetermined as error:
             # Kept for later: a stage that returns its own counts needs only the layout.
             self.undetermined = error
+            self._adopt(self._rule)
+
+    def _adopt(self, rule: Derivation | None) -> None:
+        self._rule, sure = rule, None if self.undetermined else rule
+        self.placement = Placement(self.search.traces, self.time_dim or 0, sure, self.name)
+        vars(self).pop("frames", None)
 
     def predict(self, counts: Counts) -> Counts:
         """The output counts, for a caller that has not run the module."""
@@ -139,16 +145,9 @@ class StageMap:
 
     @cached_property
     def frames(self) -> Frames:
-        """Where the output's steps lie, and what they depend on."""
+        """What the output's steps depend on."""
         self.require_map()
-        return Frames(self.search, self.time_dim or 0, self._formula, self.name)
-
-    def grid(self) -> tuple[float, float]:
-        """The centre of the output's first step, and the hop, in input steps."""
-        try:
-            return self.frames.start, float(self.frames.hop)
-        except LengthError as error:
-            raise LengthError(f"The times are not known. {error} {SET_A_CLOCK}") from None
+        return Frames(self.search, self.time_dim or 0, self.placement, self.name)
 
     def require_map(self) -> None:
         """Raise unless the output has counts that follow from the input's."""
@@ -171,8 +170,7 @@ class StageMap:
                 self.require_map()
             self._confirmed = max(self._confirmed, length)
         if self._formula is None or self._formula.at(length) != size:
-            self._rule = None
-            vars(self).pop("frames", None)
+            self._adopt(None)
             answer = self._ask([length], np.array([length]), None)[0]
             if answer != size:
                 raise self._no_map(not_determined(length, answer, size))
