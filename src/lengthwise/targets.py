@@ -1,6 +1,7 @@
 """`frame_targets`: timed labels on a model's frames."""
 
-from collections.abc import Hashable, Mapping, Sequence
+import math
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -73,6 +74,22 @@ def _check(annotations: Any, like: PaddedData) -> None:
             f"There are no annotations for {name_utterances(missing, like.ids)}. Give every corpus "
             "of the split the option `annotations`."
         )
+    for item, own in enumerate(annotations):
+        for each in own if isinstance(own, Collection) else [own]:
+            if not _is_annotation(each):
+                raise ConfigError(
+                    f"In {name_utterances([item], like.ids)}, {each!r:.100} is no annotation. Give "
+                    "each utterance a list of (start, stop, label), in seconds and with start <= "
+                    "stop."
+                )
+
+
+def _is_annotation(given: Any) -> bool:
+    try:
+        hash(given[2])
+        return bool(-math.inf <= given[0] <= given[1])
+    except (TypeError, LookupError, ValueError, RuntimeError):
+        return False
 
 
 def _columns(classes: Classes) -> tuple[Mapping[Any, int | None], int]:

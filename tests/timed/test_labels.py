@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import lengthwise as lw
+from lengthwise.cli import main
 from lengthwise.data.augment import SpeedPerturb
 from lengthwise.errors import ConfigError, CorpusError, LengthError
 
@@ -149,7 +150,14 @@ def test_a_transform_that_changes_the_length_loses_the_clock(folder):
     def trim(example, rng):
         return example | {"wav": example["wav"][100:]}
 
-    for options in ({"transforms": [trim]}, {"crop_seconds": 5, "crop_short": "repeat"}):
+    def speed_and_trim(example, rng):
+        return trim(SpeedPerturb([1.1])(example, rng), rng)
+
+    for options in (
+        {"transforms": [trim]},
+        {"transforms": [speed_and_trim]},
+        {"crop_seconds": 5, "crop_short": "repeat"},
+    ):
         (batch,) = batches("train", train=str(folder / "audio"), **options)
         with pytest.raises(LengthError, match="changed the length of utterance"):
             batch.wav.times()
@@ -270,7 +278,7 @@ def test_regions_with_no_labels_at_all_are_warned_of(folder):
 
 
 @pytest.mark.parametrize("extra", [{}, {"num_workers": 1}, {"cache_audio": True}])
-def test_training_windows_are_whole_random_and_clear_of_held_out_ones(tmp_path, extra):
+def test_training_windows_are_random_and_clear_of_held_out_ones(tmp_path, extra):
     ramp(tmp_path / "audio" / "a.wav", 41)
     rng = random.Random(0)
     turns = [("a", start, start + rng.randint(1, 30) / 10, "ann") for start in range(0, 38, 2)]
@@ -287,7 +295,7 @@ def test_training_windows_are_whole_random_and_clear_of_held_out_ones(tmp_path, 
         found = batches("train", epoch, **options)
         for _, start, stop in stretches(found, error):
             starts.add(start)
-            assert stop - start == pytest.approx(2) or stop == 41
+            assert round(stop - start, 3) in (2, 1)
             assert all(stop <= begin + 1e-4 or start >= end - 1e-4 for _, begin, end in held)
         for batch in found:
             for own, times, count in zip(
@@ -320,6 +328,18 @@ def test_windows_with_transcripts_join_whole_segments(folder):
     # A window must not hold speech that its text lacks.
     corpus = lw.Corpus.read(path, window_seconds=9, where={"text": {"not": "two"}})
     assert list(corpus.values("text")) == ["one", "three four five"]
+
+
+def test_the_training_corpus_holds_the_tiles_themselves(folder):
+    split = {"path": str(folder / "audio"), "window_seconds": 3}
+    corpus = lw.SpeechDataModule(train=split, sample_rate=RATE).corpora("train")["train"]
+    assert list(corpus) == list(lw.Corpus.read(**split))
+    tiles = stretches(batches(val=split))
+    assert stretches(batches(val=corpus)) == tiles != stretches(batches("train", train=corpus))
+    # A part of it is kept out of the rest, whatever room it had before.
+    for epoch in range(3):
+        found = stretches(batches("train", epoch, train=corpus[:2]))
+        assert max(stop for _, _, stop in found) <= 6
 
 
 def test_a_corpus_keeps_its_annotations_when_pickled(folder):
@@ -355,6 +375,15 @@ def test_targets_have_overlaps_points_and_no_padding():
         lw.frame_targets(given[0], like)
 
 
+@pytest.mark.parametrize(
+    "own", [[(2, 1, "x")], [(np.nan, 1, "x")], [(0, 1)], (0, 1, "x"), [("0", "1", "x")], 3]
+)
+def test_targets_refuse_what_is_no_annotation(own):
+    like = lw.PaddedData(torch.zeros(1, 5), [1.0]).with_clock(1)
+    with pytest.raises(ConfigError, match="is no annotation"):
+        lw.frame_targets([own], like)
+
+
 @pytest.mark.parametrize("split", ["train", "val"])
 def test_targets_agree_with_pyannote(shared_data, split):
     core = pytest.importorskip("pyannote.core")
@@ -381,3 +410,196 @@ def test_targets_agree_with_pyannote(shared_data, split):
                 compared, overlapping = compared + 1, overlapping + (sum(wanted) > 1)
     assert compared > 1500
     assert overlapping > 0
+
+
+def texts(path, **options):
+    return sorted(lw.Corpus.read(path, window_seconds=9, **options).values("text"))
+
+
+def labels_by_id(**split):
+    return {name: [each[2] for each in own] for name, own in labels(batches(val=split)).items()}
+
+
+@pytest.mark.parametrize("files", [1, 2])
+def test_each_channel_of_a_lhotse_recording_has_its_own_text_and_labels(tmp_path, files):
+    groups = [[0, 1]] if files == 1 else [[0], [1]]
+    for own in groups:
+        ramp(tmp_path / f"{own[0]}.wav", 5, len(own))
+    sources = [{"type": "file", "channels": own, "source": f"{own[0]}.wav"} for own in groups]
+    recording = {"id": "m", "sources": sources, "sampling_rate": RATE, "duration": 5}
+    write(tmp_path / "recordings.jsonl", json.dumps(recording))
+    said = [
+        {"id": who, "recording_id": "m", "start": 1 + at, "duration": 2, "channel": at, "text": who}
+        | {"alignment": {"word": [[who, 2, 1]]}}
+        for at, who in enumerate(["ann", "bob"])
+    ]
+    path = write(tmp_path / "supervisions.jsonl", "\n".join(map(json.dumps, said)))
+    assert texts(path) == ["ann", "bob"]
+    for words in (path, write(tmp_path / "w.ctm", "m A 2 1 ann\nm B 2 1 bob\n")):
+        assert labels_by_id(path=path, annotations=words) == {"ann": ["ann"], "bob": ["bob"]}
+    (batch,) = batches(val=path)
+    assert dict(zip(batch.id, batch._channels, strict=True)) == {"ann": 0, "bob": 1}
+
+
+def test_one_recording_id_for_two_files_is_neither_joined_nor_annotated(folder):
+    for at, name in enumerate("ab"):
+        write(folder / name / "wav.scp", f"r {folder}/audio/{name}.wav\n")
+        write(folder / name / "segments", f"{name} r {at} {at + 1}\n")
+        write(folder / name / "text", f"{name} {name}\n")
+    both = [folder / "a", folder / "b"]
+    assert texts(both) == ["a", "b"]
+    with pytest.raises(CorpusError, match=r"line 1: .* 'r' is the recording id of both"):
+        lw.Corpus.read(both, annotations=write(folder / "t.rttm", rttm(("r", 0, 1, "ann"))))
+
+
+def test_two_texts_for_the_same_speech_are_not_joined(folder):
+    rows = "id,wav,text,speaker\n1,audio/b.wav,yes,ann\n2,audio/b.wav,ja,{}\n"
+    assert texts(write(folder / "m.csv", rows.format("ann"))) == ["ja", "yes"]
+    assert texts(write(folder / "m.csv", rows.format("bob"))) == ["yes ja"]
+
+
+def test_segments_are_joined_only_if_all_their_audio_is_shared(folder):
+    ramp(folder / "audio" / "c.wav", 5)
+
+    def joined(*others):
+        def part(name, at):
+            return {
+                "file": f"audio/{name}.wav",
+                "start": at * RATE,
+                "stop": (at + 1) * RATE,
+            }
+
+        rows = [
+            {"wav": part("a", at), "clean_wav": part(*other), "text": "xyz"[at]}
+            for at, other in enumerate(others)
+        ]
+        return list(lw.Corpus.from_rows(rows, root=folder, window_seconds=9).values("text"))
+
+    assert joined(("b", 1), ("b", 2), ("b", 3)) == ["x y z"]
+    assert joined(("b", 0), ("c", 1), ("b", 2)) == ["x", "y", "z"]
+    assert joined(("b", 0), ("b", 1), ("b", 3)) == ["x y", "z"]
+
+
+@pytest.mark.parametrize(
+    ("gap", "wanted"),
+    [
+        ("a 1 x 2 5 ignore_time_segment_in_scoring", ["one", "two three"]),
+        ("a 1 excluded_region 2 5", ["one", "two three"]),
+        ("a 1 x 2 5.5 IGNORE_TIME_SEGMENT_IN_SCORING", ["one", "three", "two"]),
+        ("a 1 inter_segment_gap 2 5", ["one two three"]),
+        ("b 1 x 2 4 ignore_time_segment_in_scoring", ["one two three"]),
+    ],
+)
+def test_no_window_is_joined_across_what_an_stm_ignores(folder, gap, wanted):
+    lines = f"a 1 x 0 2 one\na 1 x 5 6 two\na 1 x 6 7 three\n{gap}\n"
+    assert texts(write(folder / "audio" / "t.stm", lines)) == wanted
+
+
+def test_a_window_stays_in_one_scored_region_and_skipped_rows_are_warned_of(folder):
+    lines = "a 1 x 0 2 one\na 1 x 5 6 two\na 1 x 6 7 three\n"
+    path = write(folder / "audio" / "t.stm", lines)
+    regions = write(folder / "t.uem", "a 1 0 2\na 1 5 7\n")
+    assert texts(path, annotations=[path, regions]) == ["one", "two three"]
+    write(folder / "audio" / "t.stm", f"{lines}a 1 x 2 5,0 lost\n")
+    with pytest.warns(UserWarning, match="a window may be joined across one.*line 4"):
+        texts(path, on_error="skip", max_skipped=0.5)
+
+
+def test_each_file_numbers_its_channels(tmp_path):
+    ramp(path := tmp_path / "call.wav", 3, channels=2)
+    turns = write(tmp_path / "t.rttm", "SPEAKER call 0 1 1 <NA> <NA> ann <NA> <NA>\n")
+    first, second = (write(tmp_path / f"{n}.ctm", f"call {n} 2 1 w{n}\n") for n in (1, 2))
+    split = {"path": str(path), "annotations": [turns, first, second]}
+    assert labels_by_id(**split, channel=0) == {"call": ["ann", "w1"]}
+    assert labels_by_id(**split, channel=1) == {"call": ["ann", "w2"]}
+    sides = write(tmp_path / "s.csv", "id,wav,channel\nl,call.wav,A\nr,call.wav,B\n")
+    with pytest.warns(UserWarning, match=r"such as channel 1 \(from 0\) of 'call'"):
+        assert labels_by_id(path=sides, annotations=first) == {"l": ["w1"], "r": []}
+
+
+@pytest.mark.parametrize(("channel", "wanted"), [(0, (0, 4)), (1, (3, 9)), (None, (3, 4))])
+def test_scored_regions_are_those_of_the_channel(tmp_path, channel, wanted):
+    ramp(path := tmp_path / "call.wav", 10, channels=2)
+    turns = write(tmp_path / "t.rttm", rttm(("call", 1, 2, "ann")))
+    write(tmp_path / "t.uem", "call 1 0 4\ncall 2 3 9\n")
+    found = batches(val={"path": str(path), "annotations": turns, "channel": channel})
+    assert stretches(found) == [("call", *wanted)]
+
+
+def test_annotations_of_another_recording_are_refused(tmp_path):
+    for name in ("train", "dev"):
+        write(tmp_path / name / "1.srt", f"1\n00:00:00,500 --> 00:00:01,000\n{name}\n")
+    ramp(path := tmp_path / "train" / "1.wav", 2)
+    with pytest.raises(CorpusError, match=r"train/1.srt, line 2: .*dev/1.srt annotates '1' too"):
+        lw.Corpus.read(path, annotations=tmp_path)
+    both = [tmp_path / "train", tmp_path / "dev"]
+    assert labels_by_id(path=str(path), annotations=both) == {"1": ["train", "dev"]}
+    for other in (
+        write(tmp_path / "t.rttm", rttm(("1.mic", 0, 1, "ann"))),
+        (tmp_path / "dev" / "1.srt").rename(tmp_path / "1.part2.srt"),
+    ):
+        with pytest.raises(CorpusError, match=r"its recording '1\.\w+' is not in"):
+            lw.Corpus.read(path, annotations=other)
+
+
+@pytest.mark.parametrize(
+    "wanted",
+    [
+        {"a/s.wav": "a/s", "b/s.flac": "b/s"},
+        {"z.wav": "z.wav", "z.flac": "z.flac", "y.wav": "y"},
+        {"a/z.wav": "a/z.wav", "a/z.flac": "a/z.flac", "b/z.wav": "b/z"},
+        {"z.wav": "z", "a/z.wav": "a/z"},
+    ],
+)
+def test_different_files_are_different_recordings(tmp_path, wanted):
+    for name, recording in wanted.items():
+        write(tmp_path / f"{recording}.srt", f"1\n00:00:00,500 --> 00:00:01,000\n{name}\n")
+        soundfile.write(tmp_path / name, np.zeros(RATE), RATE)
+    path = write(tmp_path / "m.csv", "id,wav\n" + "".join(f"{n},{n}\n" for n in wanted))
+    (batch,) = batches(val={"path": path, "annotations": tmp_path})
+    assert dict(zip(batch.id, batch.recording, strict=True)) == wanted
+    assert [[each.label for each in own] for own in batch.annotations] == [[n] for n in batch.id]
+
+
+@pytest.mark.parametrize(
+    ("segments", "conf", "start"),
+    [
+        ("u r -0.00 1\n", "", 0),
+        ("u r +1.0 2\nu r +1.0 2\n", "", 1),
+        ("u r 1 2\nu r 3 4\n", "", None),
+        ("u r one two\n", "", None),
+        ("u\n", "", None),
+        ("u r 1 2\n", "--frame-length=$length\n", None),
+    ],
+)
+def test_kaldi_features_load_even_if_their_times_are_not_known(tmp_path, segments, conf, start):
+    matrices = [("u", np.ones((50, 3), "f4"))]
+    lw.kaldi.write_ark(tmp_path / "f.ark", matrices, scp=tmp_path / "feats.scp")
+    write(tmp_path / "segments", segments)
+    write(tmp_path / "conf" / "mfcc.conf", conf)
+    (batch,) = batches(val=str(tmp_path))
+    if start is not None:
+        assert batch.feats.times()[0, 0].item() == pytest.approx(start + 0.0125)
+        return
+    with pytest.raises(LengthError, match="times of utterance 'u' are not known"):
+        batch.feats.times()
+    with pytest.raises(CorpusError, match="utterance 'u': annotations cannot be put on it"):
+        lw.Corpus.read(tmp_path, annotations=write(tmp_path / "t.rttm", rttm(("r", 1, 2, "ann"))))
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_written_features_keep_their_times_recording_and_channel(tmp_path, in_place):
+    ramp(tmp_path / "call.wav", 4, channels=2)
+    write(tmp_path / "k" / "wav.scp", f"r {tmp_path}/call.wav\n")
+    write(tmp_path / "k" / "segments", "u r 1 2.5 1\n")
+    # Six seconds are no whole number of these hops.
+    layer = {"class_path": "torchaudio.transforms.Spectrogram", "init_args": {"hop_length": 77}}
+    config = write(tmp_path / "c.yaml", json.dumps({"front_end": [layer]}))
+    out = tmp_path / ("k" if in_place else "out")
+    options = ["--data.predict", str(tmp_path / "k"), "--data.sample_rate", str(RATE)]
+    assert main(["features", "--config", config, *options, "--output_dir", str(out)]) == 0
+    words = write(tmp_path / "w.ctm", "r A 1 1 left\nr B 1 1 right\n")
+    (batch,) = batches(val={"path": str(out / "feats.scp"), "annotations": words})
+    wanted = 1 + np.arange(batch.feats.width) * 77 / RATE
+    assert batch.feats.times()[0].tolist() == pytest.approx(wanted, abs=1e-6)
+    assert (batch.recording, [each.label for each in batch.annotations[0]]) == (["r"], ["right"])

@@ -12,7 +12,7 @@ from lengthwise.callbacks import timed_text
 from lengthwise.cli import main
 from lengthwise.ctc import Word
 from lengthwise.data import CharTokenizer, SentencePieceTokenizer, WordTokenizer
-from lengthwise.errors import ConfigError, LengthError
+from lengthwise.errors import ConfigError, CorpusError, LengthError
 
 TEXTS = ["the cat sat", "a fool sees all", "naïve tattoo"]
 
@@ -106,7 +106,7 @@ def test_what_is_written_reads_back_and_text_stays_text(tmp_path, kind):
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    """A barely trained recogniser, and a recording with two segments."""
+    """A recogniser that always says one letter, and a recording with two segments."""
     folder = tmp_path_factory.mktemp("timed")
     options = ["--trainer.default_root_dir", str(folder), "--trainer.accelerator", "cpu"]
     options += ["--model", "CTCModel", "--data.train", "demo:train", "--data.batch_size", "2"]
@@ -117,6 +117,9 @@ def trained(tmp_path_factory):
     rows = [{"audio_filepath": "a talk.wav", "offset": at, "duration": 8} for at in (1, 11)]
     (folder / "m.jsonl").write_text("\n".join(map(json.dumps, rows)))
     checkpoint = next(folder.rglob("last.ckpt"))
+    stored = torch.load(checkpoint, weights_only=True)
+    stored["state_dict"]["output.bias"][-1] = 1e4
+    torch.save(stored, checkpoint)
     return ["predict", "--ckpt_path", str(checkpoint), "--data.predict", str(folder / "m.jsonl")]
 
 
@@ -135,13 +138,33 @@ def test_predict_writes_timed_words_from_chunks(trained, tmp_path):
     words = sorted((word["start"], word["end"], word["text"]) for e in lines for word in e["words"])
     assert {line["recording"] for line in lines} == {"a talk"}
     assert all(1 <= start < end <= 9 or 11 <= start < end <= 19 for start, end, _ in words)
-    assert words[0][0] < 9 < words[-1][1]
+    assert [time for word in words for time in word[:2]] == pytest.approx([1, 9, 11, 19], abs=0.05)
     ctm = [line.split() for line in (tmp_path / "predict.ctm").read_text().splitlines()]
     assert [(e[0], float(e[2]), e[4]) for e in ctm] == [
         ("a_talk", round(w[0], 3), w[2]) for w in words
     ]
     assert (tmp_path / "predict" / "a%20talk.vtt").read_text().startswith("WEBVTT\n\n00:00:0")
     assert (tmp_path / "predict" / "a%20talk.srt").read_text().startswith("1\n00:00:0")
+
+
+def test_recordings_that_a_ctm_cannot_tell_apart_are_refused():
+    tracks = {1: [Word("x", 0, 1, 1)]}
+    with pytest.raises(CorpusError, match="'a b' and 'a_b' would both be 'a_b'"):
+        list(timed_text.ctm({"a b": tracks, "a_b": tracks}))
+
+
+def test_the_words_of_two_files_are_never_merged(trained, tmp_path, capsys):
+    for name in ("z.wav", "z.flac"):
+        soundfile.write(tmp_path / name, np.full((16000, 2), 0.1), 16000)
+    manifest, out = tmp_path / "m.csv", tmp_path / "out"
+    command = [*trained[:-1], str(manifest), "--output_dir", str(out), "--output_format", "ctm"]
+    manifest.write_text("id,path,channel\n1,z.wav,A\n2,z.wav,B\n3,z.flac,A\n")
+    assert main(command) == 0
+    tracks = [line.split()[:2] for line in (out / "predict.ctm").read_text().splitlines()]
+    assert tracks == [["z.flac", "1"], ["z.wav", "1"], ["z.wav", "2"]]
+    manifest.write_text("id,path,recording\n1,z.wav,studio\n2,z.flac,studio\n")
+    assert main(command) != 0
+    assert "'studio' is the recording id of both" in " ".join(capsys.readouterr().err.split())
 
 
 @pytest.mark.parametrize(

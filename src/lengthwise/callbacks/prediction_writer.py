@@ -79,6 +79,8 @@ class PredictionWriter(L.Callback):
         if not is_url(self._folder):
             self._place("").mkdir(parents=True, exist_ok=True)
         self._lines.clear()
+        # By set, recording and channel: the audio that their words are of.
+        self._audio: dict[tuple[str, str, int], set[str]] = defaultdict(set)
         self._has_warned = False
 
     def on_predict_batch_end(
@@ -97,6 +99,11 @@ class PredictionWriter(L.Callback):
         rows = {key: _rows(key, column, len(ids)) for key, column in columns.items()}
         if self.formats or any(map(_are_words, rows.get("words", ()))):
             rows |= _timed(rows, batch, self.formats)
+        if self.formats:
+            channels = rows.get("recording_channel", [1] * len(ids))
+            audio = getattr(getattr(batch, "origins", None), "audio", ())
+            for recording, channel, each in zip(rows["recording"], channels, audio, strict=False):
+                self._audio[stem, recording, channel].add(each)
         rate = self.sample_rate or getattr(trainer.datamodule, "sample_rate", None)  # type: ignore[attr-defined]
         for item, name in enumerate(ids):
             if name in self._lines[stem]:
@@ -108,9 +115,10 @@ class PredictionWriter(L.Callback):
             self._lines[stem][name] = self._as_json({"id": name, **line})
 
     def on_predict_end(self, trainer: L.Trainer, pl_module: L.LightningModule) -> None:
-        ranks: list[Any] = [dict(self._lines)] * trainer.world_size
+        gathered: list[Any] = [(dict(self._lines), dict(self._audio))] * trainer.world_size
         if trainer.world_size > 1:
-            dist.all_gather_object(ranks, dict(self._lines))
+            dist.all_gather_object(gathered, gathered[0])
+        ranks, audio = zip(*gathered, strict=True)
         self._lines.clear()
         stems = sorted({stem for lines in ranks for stem in lines})
         self.paths = [self._place(f"{stem}.jsonl") for stem in stems]
@@ -123,6 +131,7 @@ class PredictionWriter(L.Callback):
                 stream.writelines(f"{merged[name]}\n".encode() for name in sorted(merged))
             rank_zero_info(f"Wrote {len(merged)} predictions to {path}")
             if self.formats:
+                _require_one_audio_each(stem, audio)
                 self._write_timed(stem, map(json.loads, merged.values()))
 
     def _write_timed(self, stem: str, lines: Iterable[dict[str, Any]]) -> None:
@@ -227,10 +236,23 @@ def _timed(rows: dict[str, list[Any]], batch: Any, formats: list[str]) -> dict[s
     names = getattr(batch, "recording", _ids(batch))
     names = names.tolist() if isinstance(names, Tensor) else names
     timed: dict[str, list[Any]] = {"words": plain, "recording": [str(each) for each in names]}
-    channels = getattr(getattr(batch, "origins", None), "channels", ())
+    channels = getattr(batch, "_channels", ())
     if any(channels):
         timed["recording_channel"] = [(channel or 0) + 1 for channel in channels]
     return timed
+
+
+def _require_one_audio_each(stem: str, ranks: Iterable[Mapping[Any, set[str]]]) -> None:
+    """The times of two files would be mixed in one recording's subtitles."""
+    seen: dict[Any, set[str]] = defaultdict(set)
+    for track, audio in (each for rank in ranks for each in rank.items() if each[0][0] == stem):
+        seen[track] |= audio
+        if len(seen[track]) > 1:
+            raise CorpusError(
+                f"{stem}.jsonl is written, but no CTM or subtitles: {track[1]!r} is the recording "
+                f"id of both {' and '.join(sorted(seen[track])[:2])}. Give each corpus a name of "
+                "its own, or the recordings different ids; a column `recording` counts as those."
+            )
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import html
 from collections.abc import Iterable, Iterator, Mapping
 
 from lengthwise.ctc import Word
+from lengthwise.errors import CorpusError
 
 FORMATS = ("ctm", "srt", "vtt")
 # A cue ends at a pause, and before it gets too long to read.
@@ -14,7 +15,15 @@ Tracks = Mapping[int, list[Word]]
 
 def ctm(recordings: Mapping[str, Tracks]) -> Iterator[str]:
     """Sorted by recording, channel and time, as sclite wants it."""
-    for name, tracks in sorted(recordings.items()):
+    names: dict[str, str] = {}
+    for name in recordings:
+        if (other := names.setdefault(_field(name), name)) != name:
+            raise CorpusError(
+                f"A CTM's fields hold no spaces, so the recordings {other!r} and {name!r} would "
+                f"both be {_field(name)!r} in it. Rename one, or write subtitles instead."
+            )
+    for _, name in sorted(names.items()):
+        tracks = recordings[name]
         for channel, words in sorted(tracks.items()):
             for text, start, end, score in sorted(words, key=lambda word: word.start):
                 times = f"{start:.3f} {round(end, 3) - round(start, 3):.3f}"

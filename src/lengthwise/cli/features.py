@@ -3,6 +3,7 @@
 import argparse
 import inspect
 import json
+import math
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,7 +22,7 @@ from lengthwise.data.features import FeatureReader
 from lengthwise.data.features.export import FeatureDirectory, Utterance
 from lengthwise.data.readers.names import SPEAKER
 from lengthwise.datamodule import SpeechDataModule
-from lengthwise.errors import ConfigError, CorpusError, LengthwiseError
+from lengthwise.errors import ConfigError, CorpusError, LengthError, LengthwiseError
 from lengthwise.kaldi.tables import checked_token
 from lengthwise.nn import KaldiFbank
 from lengthwise.padded import PaddedData
@@ -47,7 +48,7 @@ def run(argv: list[str]) -> int:
         loaders = {"predict": loaders}
     with torch.no_grad():
         shift = _frame_shift(chain, data, arguments.device)
-        utterances = _outputs(chain, loaders, arguments.device)
+        utterances = _outputs(chain, loaders, shift, arguments.device)
         directory.write(utterances, shift, arguments.compress)
     _report(directory, data, arguments)
     return 0
@@ -142,11 +143,16 @@ def _inputs(batch: Any) -> PaddedData:
     raise ConfigError("features needs batches with wav or feats: remove data.layout or data.audio.")
 
 
-def _alone(chain: Chain, steps: Tensor, name: str, device: torch.device) -> Tensor:
-    """One utterance's frames, or its vector. Alone, no layer can leak padding into them."""
+def _alone(
+    chain: Chain, steps: Tensor, name: str, device: torch.device
+) -> tuple[Tensor, float, float]:
+    """One utterance's frames or vector, and their first place and hop in input steps.
+
+    Alone, no layer can leak padding into them.
+    """
     single = PaddedData.from_counts(steps[None].to(device), [len(steps)], ids=[name])
     try:
-        output = chain(single)
+        output = chain(single.with_clock(1))
     except (RuntimeError, TypeError, NotImplementedError) as error:
         raise ConfigError(
             f"The module fails on {name!r}, of shape {tuple(single.data.shape)}: {error}. With "
@@ -154,16 +160,26 @@ def _alone(chain: Chain, steps: Tensor, name: str, device: torch.device) -> Tens
         ) from error
     if isinstance(output, PaddedData):
         frames = output.unpad()[0].movedim(output.time_dim - 1, 0)
-        return frames.unsqueeze(-1).flatten(1)
+        return frames.unsqueeze(-1).flatten(1), *_grids(output)[0]
     if not isinstance(output, Tensor):
         raise ConfigError(
             f"The module gives a {type(output).__name__}, not frames or a vector. Choose a part of "
             "it with --module."
         )
-    return output.flatten()
+    return output.flatten(), math.nan, math.nan
 
 
-def _outputs(chain: Chain, loaders: dict[str, Any], device: torch.device) -> Iterator[Utterance]:
+def _grids(data: PaddedData) -> list[tuple[float, float]]:
+    """Each utterance's start and step, NaN where its times are not known."""
+    try:
+        return list(zip(*(each.tolist() for each in data._grid()), strict=True))
+    except LengthError:
+        return [(math.nan, math.nan)] * len(data.data)
+
+
+def _outputs(
+    chain: Chain, loaders: dict[str, Any], shift: float | None, device: torch.device
+) -> Iterator[Utterance]:
     console = Console(stderr=True)
     for name, loader in loaders.items():
         for batch in track(loader, name, console=console, disable=not console.is_terminal):
@@ -171,18 +187,24 @@ def _outputs(chain: Chain, loaders: dict[str, Any], device: torch.device) -> Ite
             texts = batch.text if "text" in batch else blanks
             speakers = next((batch[column] for column in SPEAKER if column in batch), blanks)
             speakers = speakers.tolist() if isinstance(speakers, Tensor) else speakers
-            items = zip(batch.id, _inputs(batch).unpad(), texts, speakers, strict=True)
-            for key, steps, text, speaker in items:
-                values = _alone(chain, steps, key, device)
+            inputs = _inputs(batch)
+            grids = _grids(inputs)
+            for at, (key, steps) in enumerate(zip(batch.id, inputs.unpad(), strict=True)):
+                values, offset, hop = _alone(chain, steps, key, device)
                 if values.is_complex():
                     raise ConfigError(
                         "Kaldi's tables hold real numbers, but the output is complex."
                     )
-                yield Utterance(key, values.float().cpu().numpy(), text, speaker)
+                start, step = grids[at]
+                # The directory has one shift, which a change of speed would not keep to.
+                is_even = math.isclose(hop * step, shift or 0, rel_tol=1e-6)
+                first = start + offset * step if is_even else math.nan
+                place = first, batch._channels[at], batch._recordings[at]
+                yield Utterance(key, values.float().cpu().numpy(), texts[at], speakers[at], *place)
 
 
 def _frame_shift(chain: Chain, data: SpeechDataModule, device: torch.device) -> float | None:
-    """The seconds between output frames, from how many more frames a longer input gives."""
+    """The seconds between output frames, by their times or else by how their count grows."""
     corpus = next(iter(data.corpora("predict").values()))
     rate, shape = float(data.sample_rate), ()
     if corpus.has_features:
@@ -190,9 +212,11 @@ def _frame_shift(chain: Chain, data: SpeechDataModule, device: torch.device) -> 
         frames = FeatureReader().read({"id": first.ids[0], "feats": first.columns["feats"][0]})
         rate, shape = len(frames["feats"]) / first.durations[0], frames["feats"].shape[1:]
     sizes = [round(seconds * rate) for seconds in _PROBE_SECONDS]
-    short, long = (
+    (short, *_), (long, _, hop) = (
         _alone(chain, torch.zeros(n, *shape), "a silent test input", device) for n in sizes
     )
+    if hop > 0:
+        return hop / rate
     return (
         (sizes[1] - sizes[0]) / rate / (len(long) - len(short)) if len(long) > len(short) else None
     )

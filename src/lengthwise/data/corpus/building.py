@@ -17,7 +17,7 @@ from lengthwise.data.corpus.index import Index
 from lengthwise.data.corpus.oddities import warn_of_markup, warn_of_oddities
 from lengthwise.data.corpus.part import Part, fingerprint
 from lengthwise.data.corpus.paths import resolve_paths
-from lengthwise.data.corpus.recordings import shared_folder
+from lengthwise.data.corpus.recordings import tell_files_apart
 from lengthwise.data.corpus.roles import assign_roles, tidy_text
 from lengthwise.data.corpus.scan import scan_durations
 from lengthwise.data.corpus.segments import DURATION, place_segments
@@ -180,13 +180,14 @@ class _Builder:
         draft.drop_bad()
         self._require_rows(len(draft))
         warn_of_oddities(draft)
+        shared_folder = tell_files_apart(draft.columns, draft.audio_fields())
         stale = [self.index.pointer, self.index.scan if unstamped else None]
         facts = {
             "name": self.name,
             "format": "+".join(dict.fromkeys(self.formats)),
             "fingerprint": fingerprint(draft.columns, draft.audio_fields()),
             "audio_fields": self.fields,
-            "shared_folder": shared_folder(draft.columns, draft.audio_fields()),
+            "shared_folder": shared_folder,
             "skipped": self.report.skipped,
             "dropped": +self.report.dropped,
             "mixed": self.report.mixed,

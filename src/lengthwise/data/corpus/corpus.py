@@ -301,7 +301,7 @@ class Corpus:
         return corpus._without({f"beyond {hours:g} hours": ~kept}, "raise `hours`.")
 
     def _for_training(self) -> "Corpus":
-        """The same, with the tiles of `window_seconds` placed at random."""
+        """The same, with room for training to place the tiles of `window_seconds` at random."""
         view = windows.at_random(self._view)
         return self if view is self._view else type(self)(view, self.name, self.dropped)
 

@@ -12,15 +12,7 @@ import pyarrow as pa
 from lengthwise.data.audio import Source
 from lengthwise.data.corpus.arrays import JSON, TEXT, as_list, whole
 from lengthwise.data.io.limits import MAX_COLUMNS
-from lengthwise.data.readers.manifest import (
-    FEATURES,
-    FILE,
-    FIRST_FRAME,
-    LINE,
-    RECORDING,
-    STEM,
-    Block,
-)
+from lengthwise.data.readers.manifest import HIDDEN, LINE, Block
 from lengthwise.data.readers.names import AUDIO, canonical, names_audio
 from lengthwise.data.readers.report import locate, printable, shown
 from lengthwise.errors import CorpusError
@@ -92,9 +84,7 @@ def _blocks(name: str, items: Iterable[Any]) -> Iterator[Block]:
 
 
 def _safe(key: Any) -> str:
-    return (
-        key if key in (FILE, STEM, FEATURES, RECORDING, FIRST_FRAME) else str(key).replace("/", "_")
-    )
+    return key if key in HIDDEN else str(key).replace("/", "_")
 
 
 def _check_width(name: str, width: int) -> None:

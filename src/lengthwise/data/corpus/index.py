@@ -20,7 +20,7 @@ from lengthwise.data.readers.options import CHOOSING, TIMED, Options
 # A smaller corpus is read in less time than it takes to notice, and so is never stale.
 MIN_ROWS = 10_000
 # Raised when a reader is corrected, so that tables cached by the old one are not served.
-_READERS = 3
+_READERS = 4
 
 
 class Index:

@@ -1,24 +1,67 @@
 """Which recording a row is part of, and where in it the row starts."""
 
 import posixpath
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from lengthwise.data.audio import Source, probe
-from lengthwise.data.corpus.arrays import as_list, plain
+from lengthwise.data.corpus.arrays import as_list, as_numpy, plain, text
+from lengthwise.data.readers.manifest import RECORDING
+
+UNPLACED = (
+    "Its features have no known place in their recording. Correct its line in the data directory's "
+    "`segments` or `utt2first_frame`, and --frame-length under `conf`."
+)
+_NOT_PLAIN_FILES = ("byte_size", "cell_row", "data")
 
 
-def shared_folder(columns: Mapping[str, pa.Array], fields: Sequence[str]) -> int | None:
-    """The length of the folder that all audio is under, if files of one name lie in several."""
+def tell_files_apart(columns: dict[str, pa.Array], fields: Sequence[str]) -> int | None:
+    """The length of the folder that all audio is under, if files of one stem lie in several.
+
+    Files that differ only in their endings get a `RECORDING` that keeps the ending.
+    """
     if not fields or f"{fields[0]}/folder" not in columns:
         return None
     folders, names = (plain(columns[f"{fields[0]}/{part}"]) for part in ("folder", "path"))
-    if len(distinct := folders.unique()) == 1 or (count := len(names.unique())) == len(names):
+    distinct, stems = folders.unique(), _stems(names)
+    if (len(distinct) == 1 and stems is names) or (count := len(stems.unique())) == len(stems):
         return None
-    files = pa.table({"folder": folders, "name": names}).group_by(["folder", "name"]).aggregate([])
-    return None if len(files) == count else posixpath.commonprefix(as_list(distinct)).rfind("/") + 1
+    table = pa.table({"folder": folders, "stem": stems, "name": names})
+    files = table.group_by(["folder", "stem"]).aggregate([("name", "count_distinct")])
+    shared = (
+        None if len(files) == count else posixpath.commonprefix(as_list(distinct)).rfind("/") + 1
+    )
+    if len(twins := files.filter(pc.greater(files["name_count_distinct"], 1))):
+        wanted = _join(twins["folder"], twins["stem"]).combine_chunks()
+        is_twin = np.array(as_numpy(pc.is_in(_join(folders, stems), value_set=wanted)))
+        for name in columns.keys() & {f"{fields[0]}/{part}" for part in _NOT_PLAIN_FILES}:
+            is_twin &= as_numpy(columns[name].is_null())
+        if shared is not None:
+            names = _join(pc.utf8_slice_codeunits(folders, shared), names)
+        own = pc.if_else(pa.array(is_twin), names, text(None))
+        columns[RECORDING] = pc.coalesce(columns.get(RECORDING, own), own)
+    return shared
+
+
+def _stems(names: pa.Array) -> pa.Array:
+    """Where all have one ending, as usual, the names themselves will do."""
+    ending = "." + names[0].as_py().rpartition(".")[2]
+    if pc.all(pc.ends_with(names, ending)).as_py():
+        return names
+    return pc.replace_substring_regex(names, r"(.)\.[^.]*$", r"\1")
+
+
+def _join(first: pa.Array, second: pa.Array) -> pa.Array:
+    return pc.binary_join_element_wise(first, second, text(""))
+
+
+def audio_of(source: Source) -> str:
+    """Names the whole audio that a source is part of, and differs for any other."""
+    return source.describe() + (f" in {source.cwd}" if source.cwd else "")
 
 
 def recording_ids(sources: Sequence[Source], ids: Sequence[str], folder: int | None) -> list[str]:

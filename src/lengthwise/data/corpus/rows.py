@@ -7,16 +7,17 @@ import numpy as np
 import pyarrow as pa
 
 from lengthwise.data.audio import ChangedAudioError, Source
+from lengthwise.data.audio.source import DURATION_SLACK_SECONDS
 from lengthwise.data.corpus.arrays import STAMP, as_list
 from lengthwise.data.corpus.part import Part, sources_of
 from lengthwise.data.corpus.recordings import recording_ids, start_seconds
 from lengthwise.data.corpus.timed import Annotation
-from lengthwise.data.readers.manifest import FILE, FIRST_FRAME, LINE, RECORDING
+from lengthwise.data.readers.manifest import CHANNEL, FILE, FIRST_FRAME, LINE, RECORDING
 from lengthwise.data.readers.report import locate, printable
 from lengthwise.errors import CorpusError
 
-# Marks a row whose segment is only the room in which a window of its duration is placed at random.
-RANDOM = "/random"
+# The seconds by which training may move a window to an earlier or a later place.
+ROOM_BEFORE, ROOM_AFTER = "/room_before", "/room_after"
 
 
 class Rows:
@@ -97,6 +98,21 @@ class Rows:
             return stated
         return [own or name for own, name in zip(stated, self.named_by_file(), strict=True)]
 
+    @property
+    def channels(self) -> list[int | None]:
+        """Each row's channel of its recording, from 0; None for the mean of all."""
+        own = [each.channel for each in next(iter(self.sources.values()), ())] or [None] * len(self)
+        if (stated := self.hidden(CHANNEL)) is None:
+            return own
+        return [b if a is None else a for a, b in zip(stated, own, strict=True)]
+
+    def rooms(self) -> dict[str, list[Source]]:
+        """`sources` as training reads them: a window's is the stretch in which it is placed."""
+        if (before := self.hidden(ROOM_BEFORE)) is None:
+            return self.sources
+        after = self.hidden(ROOM_AFTER) or []
+        return {name: list(map(_room, own, before, after)) for name, own in self.sources.items()}
+
     def starts(self, field: str | None = None) -> list[float]:
         """The second of its recording at which each row's audio, or its first frame, lies."""
         if not self.sources:
@@ -109,13 +125,9 @@ class Rows:
 
     def annotations(self, starts: np.ndarray, stops: np.ndarray) -> list[list[Annotation] | None]:
         """For each row those that overlap these seconds; None if its corpus was given none."""
-        sources: Any = next(iter(self.sources.values()), [None] * len(self))
         tables = [self._parts[number].timed for number in self._part_numbers.tolist()]
-        wanted = zip(tables, self.recordings, starts.tolist(), stops.tolist(), sources, strict=True)
-        return [
-            table and table.within(name, start, stop, source and source.channel)
-            for table, name, start, stop, source in wanted
-        ]
+        wanted = zip(self.recordings, starts.tolist(), stops.tolist(), self.channels, strict=True)
+        return [table and table.within(*each) for table, each in zip(tables, wanted, strict=True)]
 
     def where(self, position: int) -> str:
         """The manifest, line and id of a row, for a message."""
@@ -130,6 +142,18 @@ class Rows:
         if isinstance(error, ChangedAudioError) or part.facts["scanned_without_stamps"]:
             part.forget_scan()
         return CorpusError(printable(f"{self.where(position)}: {error}"))
+
+
+def _room(source: Source, before: float | None, after: float | None) -> Source:
+    if before is None or after is None:
+        return source
+    return source._replace(
+        start=max(source.start - before, 0),
+        stop=source.stop and source.stop + after,
+        duration=source.duration and source.duration + before + after,
+        # The room may end where the file is stated to end, and a stated duration is rounded.
+        overshoot=max(source.overshoot or 0, DURATION_SLACK_SECONDS),
+    )
 
 
 def _lists(part: Part, rows: np.ndarray, names: Sequence[str]) -> list[list[Any]]:

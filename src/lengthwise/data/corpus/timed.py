@@ -1,8 +1,7 @@
 """A corpus's timed labels: matched to its recordings once, and looked up for each batch."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,9 +20,11 @@ from lengthwise.data.readers.annotations import Span
 from lengthwise.data.readers.finder import without_ending
 from lengthwise.data.readers.manifest import Manifest
 from lengthwise.data.readers.options import Options
-from lengthwise.data.readers.report import Report, shown
+from lengthwise.data.readers.report import Report, locate, shown
+from lengthwise.errors import CorpusError
 
-Regions = dict[str, list[tuple[float, float]]]
+# By recording, each span with its channel: from 0, or -1 for all.
+Spans = dict[str, list[tuple[Span, int]]]
 _TEXTS = ("label", "speaker", "text", "tier")
 
 
@@ -39,22 +40,29 @@ class Annotation(NamedTuple):
 
 
 class Recording(NamedTuple):
-    """What a corpus knows of one: how far its rows reach, and its audio if it has any."""
+    """What a corpus knows of one.
+
+    Attributes:
+        end: How far its rows reach.
+        source: Its audio, if it has any.
+        audio: For each channel that rows are on, the names of their audio: one, if all is well.
+    """
 
     end: float
     source: Source | None
+    audio: dict[int | None, set[str]]
 
 
 class TimedLabels:
     """All annotations by recording and start, with no Python object for each."""
 
-    def __init__(self, spans: dict[str, list[Span]]) -> None:
-        ordered = [sorted(each, key=lambda span: span[1:3]) for each in spans.values()]
+    def __init__(self, spans: Spans) -> None:
+        ordered = [sorted(each, key=lambda pair: pair[0][1:3]) for each in spans.values()]
         edges = np.cumsum([0, *map(len, ordered)]).tolist()
         self._places = dict(zip(spans, pairwise(edges), strict=True))
-        flat = [span for each in ordered for span in each]
+        flat = [span for each in ordered for span, _ in each]
         self._starts, self._stops = (np.array([s[at] for s in flat], float) for at in (1, 2))
-        self._channels = np.array([n for each in ordered for n in _channels(each)], np.int16)
+        self._channels = np.array([n for each in ordered for _, n in each], np.int16)
         self._reach = self._stops.copy()
         for first, end in self._places.values():
             np.maximum.accumulate(self._stops[first:end], out=self._reach[first:end])
@@ -78,20 +86,9 @@ class TimedLabels:
         return list(map(Annotation._make, zip(*times, *texts, strict=True)))
 
 
-def _channels(spans: list[Span]) -> list[int]:
-    """From 0, or -1 for all. As NIST writes them, a 1 on every line stands for the recording."""
-    names = [(span.channel or "").upper() for span in spans]
-    first = 0 if "0" in names else 1
-    numbers = [
-        int(name) - first if name.isdecimal() and len(name) < 4 else {"A": 0, "B": 1}.get(name, -1)
-        for name in names
-    ]
-    return numbers if max(numbers) > 0 or "A" in names else [-1] * len(names)
-
-
 def read_annotations(
     name: str, options: Options, recordings: dict[str, Recording], aliases: dict[str, str]
-) -> tuple[TimedLabels, Regions | None]:
+) -> tuple[TimedLabels, Spans | None]:
     """The labels of a corpus's recordings, and their scored regions if there is a UEM.
 
     `aliases` gives other names by which a file may mean a recording.
@@ -99,21 +96,27 @@ def read_annotations(
     report, files = Report(options), Files(storage_for(options.storage_options))
     blank = Manifest("", options, files, report, TextReader(options.encoding, report.warn))
     matcher = _Matcher(name, recordings, aliases)
-    labels: dict[str, list[Span]] = defaultdict(list)
-    regions: Regions | None = None
+    by_kind: dict[str, list[tuple[str, Span, int]]] = {}
+    with_channels = set[str]()
     for file, wanted in _files(blank, options.annotations):
         kind = timed_labels.kind_of(file)
         try:
-            found = list(matcher.matched(file, timed_labels.spans_of(file, kind, wanted)))
+            spans = list(timed_labels.spans_of(file, kind, wanted))
         except ReadAgain:
-            found = list(matcher.matched(file, timed_labels.spans_of(file, kind, wanted)))
-        if kind == timed_labels.UEM:
-            regions = regions or {}
-        for recording, span in found:
-            if kind != timed_labels.UEM:
-                labels[recording].append(span)
-            elif regions is not None:
-                regions.setdefault(recording, []).append((span.start, span.stop))
+            spans = list(timed_labels.spans_of(file, kind, wanted))
+        found = by_kind.setdefault(kind, [])
+        for span, channel in zip(spans, timed_labels.channel_numbers(kind, spans), strict=True):
+            if timed_labels.is_for_one_channel(file, kind, span.channel, channel):
+                with_channels.add(kind)
+            if recording := matcher.match(file, span, (str(wanted.path), kind, channel)):
+                found.append((recording, span, channel))
+    labels: Spans = {}
+    scored: Spans = {}
+    for kind, found in by_kind.items():
+        into = scored if kind == timed_labels.UEM else labels
+        for recording, span, channel in found:
+            into.setdefault(recording, []).append((span, channel if kind in with_channels else -1))
+    regions = scored if timed_labels.UEM in by_kind else None
     if report.skipped:
         report.warn(f"{name}: skipped {len(report.skipped)} annotations: {report.skipped[0][1]}")
     if regions is None and (bare := recordings.keys() - labels.keys()):
@@ -124,9 +127,26 @@ def read_annotations(
         )
     elif not labels:
         report.warn(f"{name}: its annotations hold regions but no labels. Name the labels' files.")
+    if regions is None and (sides := _bare_channels(recordings, labels)):
+        report.warn(
+            f"{name}: {len(sides)} channels have no annotations though their recordings have some, "
+            f"such as channel {sides[0][1]} (from 0) of {shown(sides[0][0])}, so all their frames "
+            "count as unlabelled. In a file, channels are A and B, or count from 1 unless it has a "
+            "0. If that is meant, list the annotated regions in a UEM file."
+        )
     if regions is not None and (unscored := recordings.keys() - regions.keys()):
         report.leave_out(name, "recordings", "line in the UEM", unscored)
     return TimedLabels(labels), regions
+
+
+def _bare_channels(recordings: dict[str, Recording], labels: Spans) -> list[tuple[str, int]]:
+    named = {name: {channel for _, channel in spans} for name, spans in labels.items()}
+    return [
+        (name, channel)
+        for name, channels in named.items()
+        for channel in recordings[name].audio
+        if channel is not None and channels.isdisjoint((channel, -1))
+    ]
 
 
 def _files(blank: Manifest, option: Any) -> Iterator[tuple[Manifest, timed_labels.Wanted]]:
@@ -148,46 +168,66 @@ class _Matcher:
     ) -> None:
         self._name, self._recordings = name, recordings
         self._known = aliases | {each: each for each in recordings}
+        self._found: dict[tuple[str, str | None], str | None] = {}
+        self._first_files: dict[Any, Manifest] = {}
 
-    def _find(self, file: Manifest, written: str) -> str | None:
-        """A name may have an ending or a language after it, or be told apart by its folders."""
+    def _find(self, file: Manifest, written: str | None) -> str | None:
+        """A name may have an ending after it, or be told apart by its folders."""
         folders = file.folder.split("/")
-        for name in (written, without_ending(written), written.rpartition(".")[0]):
-            for depth in range(len(folders)):
-                if found := self._known.get("/".join([*folders[len(folders) - depth :], name])):
+        for name in [written] if written else timed_labels.own_names(file):
+            for spelt, first in product((name, without_ending(name)), range(1, len(folders) + 1)):
+                if found := self._known.get("/".join([*folders[first:], spelt])):
                     return found
         return None
 
-    def matched(self, file: Manifest, spans: Iterator[Span]) -> Iterator[tuple[str, Span]]:
-        found: dict[Any, str | None] = {}
-        for span in spans:
-            if span.recording not in found:
-                found[span.recording] = self._find(file, span.recording or "")
-            if (name := found[span.recording]) is None:
-                file.reject(
-                    span.line,
-                    f"its recording {shown(span.recording)} is not in {self._name}, which has "
-                    f"{_some(list(self._recordings))}. Correct the name, or give only this split's "
-                    "annotations.",
+    def match(self, file: Manifest, span: Span, group: Any) -> str | None:
+        """The span's recording, or None if it is skipped. A `group` has one folder for each."""
+        if (key := (file.path, span.recording)) not in self._found:
+            self._found[key] = self._find(file, span.recording)
+        if (name := self._found[key]) is None:
+            written = span.recording or timed_labels.own_names(file)[0]
+            file.reject(
+                span.line,
+                f"its recording {shown(written)} is not in {self._name}, which has "
+                f"{_some(list(self._recordings))}. Correct the name, or give only this split's "
+                "annotations.",
+            )
+            return None
+        self._require_one_meaning(file, span, name, group)
+        if span.stop > (end := self._end(name, span.stop)) + END_SLACK_SECONDS:
+            file.reject(
+                span.line,
+                f"it runs from {span.start:g} to {span.stop:g} s, but {shown(name)} lasts "
+                f"{end:g} s. Correct the times, and check that they are seconds.",
+            )
+            return None
+        return name
+
+    def _require_one_meaning(self, file: Manifest, span: Span, name: str, group: Any) -> None:
+        """Never skipped, since either of the two may be the wrong one."""
+        if (first := self._first_files.setdefault((name, group), file)).folder != file.folder:
+            raise CorpusError(
+                f"{locate(file.path, span.line)}: {first.path} annotates {shown(name)} too, so one "
+                "of them may be meant for another recording of that name. Give only this split's "
+                "annotations or, if both are right, list each folder as an entry of annotations."
+            )
+        for audio in self._recordings[name].audio.values():
+            if len(audio) > 1:
+                raise CorpusError(
+                    f"{locate(file.path, span.line)}: in {self._name}, {shown(name)} is the "
+                    f"recording id of both {' and '.join(sorted(audio)[:2])}. Give them different "
+                    "ids, or read each as a corpus of its own."
                 )
-            elif span.stop > (end := self._end(name, span.stop)) + END_SLACK_SECONDS:
-                file.reject(
-                    span.line,
-                    f"it runs from {span.start:g} to {span.stop:g} s, but {shown(name)} lasts "
-                    f"{end:g} s. Correct the times, and check that they are seconds.",
-                )
-            else:
-                yield name, span
 
     def _end(self, name: str, wanted: float) -> float:
         """The recording's length. Its header is read only for a time beyond all its rows."""
-        end, source = self._recordings[name]
+        end, source, audio = self._recordings[name]
         if wanted > end and source is not None:
             try:
                 end = recording_seconds(source)
             except AudioError:  # That is reported for its rows, when they are decoded.
                 end = np.inf
-            self._recordings[name] = Recording(end, None)
+            self._recordings[name] = Recording(end, None, audio)
         return end
 
 

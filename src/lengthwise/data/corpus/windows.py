@@ -4,20 +4,22 @@ import math
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from functools import reduce
+from itertools import combinations, pairwise, product
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from lengthwise.data.audio import Source
-from lengthwise.data.audio.source import DURATION_SLACK_SECONDS
 from lengthwise.data.corpus.arrays import KEY, STAMP, TEXT, as_list, as_numpy, checksums, plain
 from lengthwise.data.corpus.part import Part, fingerprint
-from lengthwise.data.corpus.rows import RANDOM, Rows
-from lengthwise.data.corpus.timed import Recording, Regions, read_annotations
+from lengthwise.data.corpus.recordings import UNPLACED, audio_of
+from lengthwise.data.corpus.rows import ROOM_AFTER, ROOM_BEFORE, Rows
+from lengthwise.data.corpus.timed import Recording, Spans, read_annotations
 from lengthwise.data.corpus.view import View
-from lengthwise.data.readers.manifest import RECORDING
+from lengthwise.data.readers.annotations import Span
+from lengthwise.data.readers.manifest import IGNORED_UNTIL, RECORDING
 from lengthwise.data.readers.options import Options
 from lengthwise.data.readers.report import shown
 from lengthwise.errors import ConfigError, CorpusError
@@ -27,6 +29,8 @@ _STRETCH = "/stretch"
 # Times that are closer than this are the same: under a sample at any usual rate.
 _SAME = 1e-6
 _SHORTEST_REGION = 0.01
+
+Regions = list[tuple[float, float]]
 
 
 class _Window(NamedTuple):
@@ -44,23 +48,32 @@ class Cutter:
     def __init__(self, part: Part) -> None:
         self.part, numbers = part, np.arange(len(part))
         self._rows = Rows([part], numbers * 0, numbers, (), "text" in part.stored)
-        self._names = self._rows.recordings
+        self._names, self._channels = self._rows.recordings, self._rows.channels
         self._starts = np.array(self._rows.starts())
         self._stops = self._starts + part.durations
         self._sources: Sequence[Source | None] = next(
             iter(self._rows.sources.values()), [None] * len(part)
         )
-        self._regions: Regions | None = None
+        self._regions: Spans | None = None
+        self._track_regions: dict[tuple[str, int | None], Regions] = {}
+        # For each row that is kept whole, the start of the scored region that it lies in.
+        self._region_of: dict[int, float] = {}
         self.dropped = Counter[str]()
 
     def annotate(self, options: Options) -> None:
         """Give the table its timed labels, and note the scored regions."""
+        if unknown := np.flatnonzero(np.isnan(self._starts)).tolist():
+            raise CorpusError(
+                f"{self._rows.where(unknown[0])}: annotations cannot be put on it. {UNPLACED}"
+            )
         recordings: dict[str, Recording] = {}
         aliases: dict[str, str] = {}
         for row, (name, source) in enumerate(zip(self._names, self._sources, strict=True)):
+            end, _, audio = recordings.get(name) or Recording(0, None, {})
+            audio.setdefault(self._channels[row], set()).add(audio_of(source) if source else "")
             # Of features, the recording's length is not known.
-            end = max(self._stops[row], recordings.get(name, (0,))[0]) if source else math.inf
-            recordings[name] = Recording(end, source)
+            end = max(self._stops[row], end) if source else math.inf
+            recordings[name] = Recording(end, source, audio)
             if source is None or not (source.start or source.stop):
                 aliases[self._rows.ids[row]] = name
         for name, stem in zip(self._names, self._rows.named_by_file(), strict=True):
@@ -93,40 +106,59 @@ class Cutter:
         whole = _Window([row], self._starts[row], self._stops[row])
         if self._regions is None:
             return [whole]
-        pieces = [
-            _Window([row], max(start, whole.start), min(stop, whole.stop))
-            for start, stop in _merged(self._regions.get(self._names[row], []))
-        ]
+        if (track := (self._names[row], self._channels[row])) not in self._track_regions:
+            self._track_regions[track] = _regions(self._regions.get(track[0], []), track[1])
         least = _SHORTEST_REGION if can_cut else whole.stop - whole.start - _SHORTEST_REGION
-        pieces = [each if can_cut else whole for each in pieces if each.stop - each.start >= least]
+        pieces = []
+        for start, stop in self._track_regions[track]:
+            piece = _Window([row], max(start, whole.start), min(stop, whole.stop))
+            if piece.stop - piece.start >= least:
+                pieces.append(piece if can_cut else whole)
+                self._region_of[row] = start
         self.dropped["outside the UEM's regions"] += not pieces
         return pieces
 
     def _joined(self, singles: list[_Window], seconds: float) -> list[_Window]:
-        """Whole segments of one recording, never across one that is left out or has no text."""
+        """Whole segments of one channel of one file, where the texts say all that is in it."""
         texts, kept = self._rows.texts or [], {each.rows[0] for each in singles}
+        ignored_until = self._rows.hidden(IGNORED_UNTIL) or [None] * len(texts)
+        contexts, speakers = self._contexts(), self._speakers()
         tracks: dict[Any, list[int]] = defaultdict(list)
         for row in np.lexsort((self._stops, self._starts)).tolist():
-            channel = getattr(self._sources[row], "channel", None)
-            tracks[self._names[row], channel].append(row)
+            source = self._sources[row]
+            tracks[self._names[row], source and (audio_of(source), source.channel)].append(row)
+
+        def can_join(window: _Window) -> bool:
+            until = max(ignored_until[row] or 0 for row in window.rows)
+            return (
+                window.stop - window.start <= seconds + _SAME
+                and until <= window.start + _SHORTEST_REGION
+                and all(contexts[row] == contexts[window.rows[0]] for row in window.rows)
+            )
+
         windows: list[_Window] = []
         for rows in tracks.values():
             is_open = False
             for group in self._overlapping(rows):
-                fits = group.stop - group.start <= seconds + _SAME
-                if not fits or not all(
-                    row in kept and texts[row] is not None for row in group.rows
-                ):
+                is_whole = all(row in kept and texts[row] is not None for row in group.rows)
+                if not is_whole or not can_join(group) or self._repeats(group, speakers):
                     alone = [row for row in group.rows if row in kept]
                     windows += [_Window([r], self._starts[r], self._stops[r]) for r in alone]
                     is_open = False
-                elif is_open and group.stop - windows[-1].start <= seconds + _SAME:
-                    windows[-1] = _Window(
-                        windows[-1].rows + group.rows, windows[-1].start, group.stop
-                    )
+                elif is_open and can_join(
+                    longer := _Window(windows[-1].rows + group.rows, windows[-1].start, group.stop)
+                ):
+                    windows[-1] = longer
                 else:
                     windows.append(group)
                     is_open = True
+        if (skipped := self.part.facts["skipped"]) and any(each.rows[1:] for each in windows):
+            warnings.warn(
+                f"{self._name}: {len(skipped)} bad rows were skipped, so a window may be joined "
+                "across one, and hold speech that its text lacks. Correct them, or do without "
+                f"window_seconds. The first: {skipped[0][1]}",
+                stacklevel=2,
+            )
         if long := [each for each in windows if each.stop - each.start > seconds + _SAME]:
             warnings.warn(
                 f"{self._name}: {len(long)} segments are longer than window_seconds={seconds:g}, "
@@ -136,6 +168,28 @@ class Cutter:
                 stacklevel=2,
             )
         return windows
+
+    def _contexts(self) -> list[Any]:
+        """What a window's rows must share: the scored region, and the other fields' audio."""
+        columns: list[Any] = [map(self._region_of.get, range(len(self.part)))]
+        for field, sources in list(self._rows.sources.items())[1:]:
+            shifts = np.round(self._rows.starts(field) - self._starts, 6).tolist()
+            # Audio in memory has no name to tell it by.
+            columns += [((audio_of(s), id(s.data), s.channel) for s in sources), shifts]
+        return list(zip(*columns, strict=True))
+
+    def _speakers(self) -> list[Any]:
+        stored = self.part.stored_as("speaker")
+        return as_list(self.part.batch.column(stored)) if stored else [None] * len(self.part)
+
+    def _repeats(self, group: _Window, speakers: list[Any]) -> bool:
+        """Whether two rows are for the same speech, as two translations of it are."""
+        return any(
+            abs(self._starts[a] - self._starts[b]) < _SHORTEST_REGION
+            and abs(self._stops[a] - self._stops[b]) < _SHORTEST_REGION
+            and (speakers[a] == speakers[b] or None in (speakers[a], speakers[b]))
+            for a, b in combinations(group.rows, 2)
+        )
 
     def _overlapping(self, rows: list[int]) -> Iterator[_Window]:
         """Segments that overlap go together, or a window would hold words that its text lacks."""
@@ -167,7 +221,9 @@ class Cutter:
             shift = np.array(self._rows.starts(field))[rows] - self._starts[rows]
             # A stated duration is rounded, so the end of a file stays the end of the file.
             is_open = to_end & np.array([sources[row].stop is None for row in rows.tolist()])
-            _set_segments(columns, field, starts + shift, stops + shift, is_open)
+            columns[f"{field}/start"] = pa.array(starts + shift)
+            columns[f"{field}/stop"] = pa.array(stops + shift, mask=is_open)
+            columns[f"{field}/in_seconds"] = pa.array(np.ones(len(starts), bool))
         if any(len(each.rows) > 1 for each in windows):
             self._join_columns(columns, windows)
         return _like(part, columns, window_seconds=seconds)
@@ -186,8 +242,20 @@ class Cutter:
                 columns[stored] = pa.array(agreed, column.type)
 
 
-def _merged(regions: list[tuple[float, float]]) -> list[tuple[float, float]]:
-    merged: list[tuple[float, float]] = []
+def _regions(spans: list[tuple[Span, int]], channel: int | None) -> Regions:
+    """A channel's scored regions. The mean of all is scored only where each named one is."""
+    channels = {number for _, number in spans if number >= 0} if channel is None else {channel}
+    each = (_merged([s[1:3] for s, n in spans if n in (own, -1)]) for own in channels or {-1})
+    return reduce(_shared, each)
+
+
+def _shared(some: Regions, others: Regions) -> Regions:
+    pairs = ((max(a[0], b[0]), min(a[1], b[1])) for a, b in product(some, others))
+    return [(start, stop) for start, stop in pairs if start < stop]
+
+
+def _merged(regions: Regions) -> Regions:
+    merged: Regions = []
     for start, stop in sorted(regions):
         if merged and start <= merged[-1][1]:
             start, stop = merged[-1][0], max(stop, merged.pop()[1])
@@ -204,14 +272,6 @@ def _tiles(whole: _Window, seconds: float, stretch: int) -> list[_Window]:
     return [_Window(whole.rows, start, stop, stretch) for start, stop in pairwise(edges)]
 
 
-def _set_segments(
-    columns: dict[str, pa.Array], field: str, starts: Any, stops: Any, is_open: Any = None
-) -> None:
-    columns[f"{field}/start"] = pa.array(starts)
-    columns[f"{field}/stop"] = pa.array(stops, mask=is_open)
-    columns[f"{field}/in_seconds"] = pa.array(np.ones(len(starts), bool))
-
-
 def _like(part: Part, columns: dict[str, pa.Array], **facts: Any) -> Part:
     facts = part.facts | facts | {"fingerprint": fingerprint(columns, part.audio_fields)}
     new = Part(pa.record_batch(columns), facts, part.held, storage=part.storage)
@@ -220,7 +280,7 @@ def _like(part: Part, columns: dict[str, pa.Array], **facts: Any) -> Part:
 
 
 def at_random(view: View) -> View:
-    """For training: each tile becomes a whole window, at a random place around the tile's own.
+    """For training: each tile gets room to move in, by up to half a window either way.
 
     It stays within the tiles next to it that `view` has, and so out of any that are held out.
     """
@@ -232,27 +292,15 @@ def at_random(view: View) -> View:
 
 
 def _widened(part: Part, rows: np.ndarray) -> Part:
-    if _STRETCH not in part.names or RANDOM in part.names or part.batch.column(_STRETCH).null_count:
+    if _STRETCH not in part.names or part.batch.column(_STRETCH).null_count:
         return part
     columns = dict(zip(part.names, part.batch.columns, strict=True))
-    seconds, starts = (
-        part.facts["window_seconds"],
-        as_numpy(columns[f"{part.audio_fields[0]}/start"]),
-    )
+    starts = as_numpy(columns[f"{part.audio_fields[0]}/start"])
     stretches, stops = as_numpy(columns[_STRETCH]), starts + part.durations
     first, last = starts.copy(), stops.copy()
     breaks = np.flatnonzero((np.diff(rows) > 1) | (np.diff(stretches[rows]) != 0)) + 1
     for run in filter(len, np.split(rows, breaks)):
         first[run], last[run] = starts[run[0]], stops[run[-1]]
-    durations = np.minimum(seconds, last - first)
-    usual = np.minimum(starts, last - durations)
-    low = np.maximum(first, usual - seconds / 2)
-    high = np.minimum(last, usual + durations + seconds / 2)
-    for field in part.audio_fields:
-        shift = as_numpy(columns[f"{field}/start"]) - starts
-        if columns[f"{field}/stop"].null_count:  # The end of a file is now a stated time.
-            columns[f"{field}/overshoot"] = pa.array(np.full(len(part), DURATION_SLACK_SECONDS))
-        _set_segments(columns, field, low + shift, high + shift)
-    columns["/duration"] = pa.array(np.round(durations, 9))
-    columns[RANDOM] = pa.array(np.ones(len(part), bool))
+    for name, room in ((ROOM_BEFORE, starts - first), (ROOM_AFTER, last - stops)):
+        columns[name] = pa.array(np.minimum(room, part.facts["window_seconds"] / 2))
     return _like(part, columns)

@@ -15,16 +15,24 @@ from lengthwise.kaldi.files import writing
 from lengthwise.writing import clear_partial
 
 _TABLES = ("feats.ark", "feats.scp", "utt2num_frames", "frame_shift", "cmvn.ark", "cmvn.scp")
+# Our own: Kaldi refuses `segments` without a wav.scp, and it could not say where a frame lies.
+_FIRST_FRAMES = "utt2first_frame"
 _LABELS = ("text", "utt2spk", "spk2utt")
 
 
 class Utterance(NamedTuple):
-    """One matrix of frames, or one vector, with what the corpus says of it."""
+    """One matrix of frames, or one vector, with what the corpus says of it.
+
+    `first_frame` is the centre of that frame, in seconds of the recording; NaN if not known.
+    """
 
     id: str
     values: Array
     text: str | None
     speaker: object
+    first_frame: float
+    channel: int | None
+    recording: str
 
 
 class FeatureDirectory:
@@ -35,7 +43,8 @@ class FeatureDirectory:
 
     def __init__(self, folder: Path, overwrite: bool) -> None:
         self._folder = folder
-        self._names = _TABLES if (folder / "wav.scp").exists() else _TABLES + _LABELS
+        labels = () if (folder / "wav.scp").exists() else _LABELS
+        self._names = (*_TABLES, _FIRST_FRAMES, *labels)
         present = [name for name in self._names if (folder / name).exists()]
         if present and not overwrite:
             raise ConfigError(
@@ -45,6 +54,7 @@ class FeatureDirectory:
         self.frames: dict[str, int] = {}
         self.speakers: dict[str, str] = {}
         self._texts: dict[str, str] = {}
+        self._places: dict[str, str] = {}
         self._stats: dict[str, Array] = {}
 
     def write(self, utterances: Iterable[Utterance], shift: float | None, compress: bool) -> None:
@@ -65,13 +75,14 @@ class FeatureDirectory:
         self._list("utt2spk", self.speakers)
         self._list("text", self._texts)
         self._list("utt2num_frames", self.frames)
+        self._list(_FIRST_FRAMES, self._places)
         if self._stats:
             write_ark(folder / "cmvn.ark", sorted(self._stats.items()), scp=folder / "cmvn.scp")
         if shift is not None:
-            (folder / "frame_shift").write_text(f"{shift:.6g}\n")
+            (folder / "frame_shift").write_text(f"{shift:.12g}\n")
 
     def _noted(self, utterances: Iterable[Utterance]) -> Iterator[tuple[str, Array]]:
-        for key, values, text, speaker in utterances:
+        for key, values, text, speaker, second, channel, recording in utterances:
             if not values.size or not np.isfinite(values).all():
                 raise CorpusError(
                     f"Utterance {key!r} gives {'NaN or infinity' if values.size else 'no frames'}. "
@@ -83,6 +94,8 @@ class FeatureDirectory:
                 self._texts[key] = " ".join(text.splitlines())
             if values.ndim == 2:
                 self.frames[key] = len(values)
+                side, called = "-" if channel is None else channel, " ".join(recording.splitlines())
+                self._places[key] = f"{round(second, 9)} {side} {called}"
                 self._stats[name] = self._stats.get(name, 0) + statistics(values)
             yield key, values
 

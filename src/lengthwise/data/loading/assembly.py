@@ -9,7 +9,7 @@ import numpy as np
 
 from lengthwise.data.audio import AudioReader, SharedCrop
 from lengthwise.data.corpus import Corpus, Rows
-from lengthwise.data.corpus.rows import RANDOM
+from lengthwise.data.corpus.rows import ROOM_BEFORE
 from lengthwise.data.features import FeatureReader
 from lengthwise.data.io.retries import outages_reported
 from lengthwise.data.loading import examples as one_by_one
@@ -114,13 +114,13 @@ class BatchMaker:
         width, token_width = request.shape or (0, 0)
         if self._crop is not None and self._options.crop_short == "pad":
             width = max(width, self._crop)
-        keys, is_random = [], rows.hidden(RANDOM)
-        if self._crop is not None or self._transforms or is_random:
+        keys, rooms = [], rows.hidden(ROOM_BEFORE) if self._split == "train" else None
+        if self._crop is not None or self._transforms or rooms:
             draws = zip(rows.ids, copies, strict=True)
             keys = [one_by_one.draw_key(self._options.seed, request.epoch, *each) for each in draws]
 
         lists = {"id": rows.ids, **({} if rows.texts is None else {"text": rows.texts})}
-        crops = self._crops(rows, keys, is_random)
+        crops = self._crops(rows, keys, rooms)
         audio, timings = self._decode(rows, crops, width)
         timings = timings or _of_features(rows)
         timed = _annotations(rows, audio, timings) if rows.is_annotated else {}
@@ -149,16 +149,16 @@ class BatchMaker:
             fields["label"] = np.array(ids, np.int64)
         resized = resized if crops is None else range(len(copies))
         fields |= {name: value for name, value in timed.items() if name not in fields}
-        return Parcel(fields, [], resized, rows.recordings, timings, unknown=unknown)
+        return Parcel(fields, [], resized, rows.recordings, rows.channels, timings, unknown=unknown)
 
     def _crops(
-        self, rows: Rows, keys: list[int], is_random: list[Any] | None
+        self, rows: Rows, keys: list[int], rooms: list[float | None] | None
     ) -> list[SharedCrop | None] | None:
         """A crop for each row, or else for each of the windows that are placed at random."""
         lengths: list[int | None] = [self._crop] * len(rows)
-        if self._crop is None and is_random:
-            rate, windows = self._options.sample_rate, zip(rows.durations, is_random, strict=True)
-            lengths = [max(round(seconds * rate), 1) if flag else None for seconds, flag in windows]
+        if self._crop is None and rooms:
+            counts = (max(round(each * self._options.sample_rate), 1) for each in rows.durations)
+            lengths = [None if room is None else n for n, room in zip(counts, rooms, strict=True)]
         elif self._crop is None:
             return None
         draws = zip(lengths, keys, strict=True)
@@ -180,7 +180,7 @@ class BatchMaker:
             return np.asarray(buffers[-1])
 
         audio, timings = {}, {}
-        for name, sources in rows.sources.items():
+        for name, sources in (rows.rooms() if self._split == "train" else rows.sources).items():
             decoded = self._reader.read_batch(sources, crops, make_buffer)
             if decoded.failures:
                 raise _FailedRows(decoded.failures)

@@ -60,9 +60,16 @@ def apply_transforms(
             _check_stretch(transform, before[name], len(example[name]), utterance)
         speed *= (factor := example.pop(SPEED, 1.0))
         after = [np.shape(example[name])[:1] for name in timed if name in example]
-        if factor == 1 and after[: len(sizes)] != sizes:
+        if not _is_sped_up(sizes, after, factor):
             speed = math.nan
     return {name: value for name, value in example.items() if name not in context} | hidden, speed
+
+
+def _is_sped_up(before: list[Any], after: list[Any], factor: float) -> bool:
+    """Whether the factor explains these shapes. Resampling rounds, perhaps more than once."""
+    if factor == 1:
+        return after[: len(before)] == before
+    return all(abs(sum(b) / factor - sum(a)) <= 2 for b, a in zip(before, after, strict=False))
 
 
 def _check_stretch(transform: Transform, before: int, after: int, utterance: str) -> None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from lengthwise.data.audio import Source, probe, segment_frames
 from lengthwise.data.corpus import Corpus
+from lengthwise.data.corpus.recordings import audio_of
 
 
 class Origin(NamedTuple):
@@ -31,9 +32,9 @@ class Origins(Sequence[Origin | None]):
         return [None if at in self._resized else _origin(each) for at, each in enumerate(sources)]
 
     @property
-    def channels(self) -> list[int | None]:
-        """The channel that each example was taken from, from 0; None for the mean of all."""
-        return [source.channel for source in self._corpus.sources(self._rows)]
+    def audio(self) -> list[str]:
+        """Names the whole audio that each example is part of."""
+        return list(map(audio_of, self._corpus.sources(self._rows)))
 
     def __len__(self) -> int:
         return len(self._rows)

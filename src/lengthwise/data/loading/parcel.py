@@ -38,6 +38,7 @@ class Parcel:
     rows: list[int] = field(default_factory=list)
     resized: Collection[int] = ()
     recordings: list[str] = field(default_factory=list)
+    channels: list[int | None] = field(default_factory=list)
     timings: dict[str, Timing] = field(default_factory=dict)
     skipped: list[tuple[str, str]] = field(default_factory=list)
     # Symbols outside the vocabulary that transforms brought into the text.
@@ -68,6 +69,7 @@ class Parcel:
         batch = PaddedBatch.from_fields(fields, self.is_filler)
         if "recording" not in batch:  # No field, or code that unpacks a batch would break.
             batch.recording = self.recordings
+        batch._recordings, batch._channels = self.recordings, self.channels
         if self.fairseq_ids is None:
             return batch
         return to_fairseq(batch, ids=self.rows, **self.fairseq_ids)

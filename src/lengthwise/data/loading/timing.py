@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lengthwise.data.audio import Source
-from lengthwise.data.corpus.recordings import needs_header, start_seconds
+from lengthwise.data.corpus.recordings import UNPLACED, needs_header, start_seconds
 from lengthwise.errors import LengthError
 from lengthwise.padded.clock import SET_A_CLOCK
 
@@ -18,6 +18,7 @@ class Timing:
 
     Attributes:
         starts: Each utterance's first step in seconds, not counting the segments in `unread`.
+            NaN where not known.
         steps: The seconds from step to step: one number, or one for each. NaN where not known.
         unread: By position, the segments whose start is a count of samples at an unknown rate.
     """
@@ -49,6 +50,11 @@ class Timing:
             raise LengthError(
                 f"The times are not known: a transform or crop_short='repeat' changed the length "
                 f"of utterance {self.ids[lost[0]]!r}, and did not say where its steps lie now. "
+                f"{SET_A_CLOCK}"
+            )
+        if lost := np.flatnonzero(np.isnan(self.starts)).tolist():
+            raise LengthError(
+                f"The times of utterance {self.ids[lost[0]]!r} are not known. {UNPLACED} "
                 f"{SET_A_CLOCK}"
             )
         return self.first_seconds(), self.steps

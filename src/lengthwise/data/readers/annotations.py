@@ -5,14 +5,17 @@ They only read the file. Times are seconds of the recording, and nothing is said
 
 import html
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
-from itertools import groupby
+from contextlib import suppress
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
-from lengthwise.data.readers.manifest import Manifest
+from lengthwise.data.readers.manifest import IGNORED_UNTIL, Manifest
 from lengthwise.data.readers.report import shown
 from lengthwise.errors import CorpusError
 
+_BLANKS = "\ufeff\x1a \t\n"
 _SECONDS = re.compile(r"(\d{1,9}(\.\d*)?|\.\d+)([eE][+-]?\d{1,2})?", re.ASCII)
 _CLOCK = r"(?:(\d{1,4}):)?([0-5]?\d):([0-5]\d)[.,](\d{1,9})"
 _CUE_TIMES = re.compile(rf"\s*{_CLOCK}\s*-->\s*{_CLOCK}(\s.*)?", re.ASCII | re.DOTALL)
@@ -22,6 +25,8 @@ _MARKUP = re.compile(
 )
 # A word such as <unk> may stand where a label such as <o,f0,male> or <NA> does.
 _STM_LABEL = re.compile(r"<(?![A-Za-z_]{3,}>)[^<>]*>\s*")
+_STM_IGNORED = "ignore_time_segment_in_scoring"
+_STM_EXCLUDED = "excluded_region"
 _RTTM_OTHER_TYPES = re.compile(
     "SPKR-INFO|SEGMENT|NOSCORE|NO_RT_METADATA|LEXEME|NON-LEX|NON-SPEECH|FILLER|EDIT|IP|SU|CB|A/P"
 )
@@ -59,7 +64,7 @@ def _by_line(
     manifest: Manifest, layout: str, parse: Callable[[int, str], Span | None]
 ) -> Iterator[Span]:
     for number, line in enumerate(manifest.lines(), 1):
-        line = line.strip("\ufeff\x1a \t\n")
+        line = line.strip(_BLANKS)
         if line and not line.startswith((";;", "#")):
             try:
                 span = parse(number, line)
@@ -77,19 +82,46 @@ def _fields(line: str, least: int, most: int, split: int = -1) -> list[str]:
 
 
 def stm(manifest: Manifest) -> Iterator[Span]:
+    ignored = _ignored_stretches(manifest)
+
     def parse(number: int, line: str) -> Span | None:
-        recording, channel, speaker, start, stop, text, *_ = [*_fields(line, 5, 6, 5), ""]
-        if label := _STM_LABEL.match(text):
-            text = text[label.end() :]
-        labels = {"text": text, "speaker": speaker}
-        span = Span(number, _seconds(start), _seconds(stop), labels, recording, channel)
-        is_gap = not text and speaker.lower() in ("inter_segment_gap", "excluded_region")
-        if is_gap or text.lower() == "ignore_time_segment_in_scoring":
+        span = _stm_span(number, line)
+        text, speaker = span.labels["text"], span.labels["speaker"]
+        if _is_ignored(span) or (not text and speaker.lower() == "inter_segment_gap"):
             manifest.report.dropped["gaps that are marked to be ignored"] += 1
             return None
+        starts, ends = ignored.get((span.recording, span.channel), ((), ()))
+        if earlier := bisect_left(starts, span.stop):
+            span.labels[IGNORED_UNTIL] = ends[earlier - 1]
         return span
 
     return _by_line(manifest, "recording channel speaker start end [<label>] text", parse)
+
+
+def _stm_span(number: int, line: str) -> Span:
+    recording, channel, speaker, start, stop, text, *_ = [*_fields(line, 5, 6, 5), ""]
+    if label := _STM_LABEL.match(text):
+        text = text[label.end() :]
+    labels = {"text": text, "speaker": speaker}
+    return Span(number, _seconds(start), _seconds(stop), labels, recording, channel)
+
+
+def _is_ignored(span: Span) -> bool:
+    """Whether it may hold speech that has no transcript. A plain gap holds none."""
+    text = span.labels["text"].lower()
+    return text == _STM_IGNORED or (not text and span.labels["speaker"].lower() == _STM_EXCLUDED)
+
+
+def _ignored_stretches(manifest: Manifest) -> dict[Any, tuple[list[float], list[float]]]:
+    """By recording and channel: their starts in order, and the latest end up to each."""
+    found: dict[Any, list[tuple[float, float]]] = {}
+    for line in manifest.lines():
+        if _STM_IGNORED in (lower := line.lower()) or _STM_EXCLUDED in lower:
+            with suppress(ValueError):  # It is reported when its turn comes.
+                if _is_ignored(span := _stm_span(0, line.strip(_BLANKS))):
+                    found.setdefault((span.recording, span.channel), []).append(span[1:3])
+    ordered = {track: list(zip(*sorted(each), strict=True)) for track, each in found.items()}
+    return {track: (list(a), list(accumulate(b, max))) for track, (a, b) in ordered.items()}
 
 
 def rttm(manifest: Manifest) -> Iterator[Span]:
@@ -132,7 +164,7 @@ def ctm(manifest: Manifest) -> Iterator[Span]:
 
 def subtitles(manifest: Manifest) -> Iterator[Span]:
     """The cues of SRT and WebVTT: an optional name, the times, and text up to a blank line."""
-    numbered = ((n, line.strip("\ufeff\x1a \t\n")) for n, line in enumerate(manifest.lines(), 1))
+    numbered = ((n, line.strip(_BLANKS)) for n, line in enumerate(manifest.lines(), 1))
     is_vtt = False
     for is_filled, group in groupby(numbered, lambda each: bool(each[1])):
         if not is_filled:

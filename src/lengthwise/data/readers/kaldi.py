@@ -1,5 +1,6 @@
 """A Kaldi data directory: wav.scp with segments, text, utt2spk, utt2dur and the like."""
 
+import math
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -8,7 +9,15 @@ from typing import Any
 from lengthwise.data.audio import Source
 from lengthwise.data.features import feature_rows
 from lengthwise.data.io.remote import is_url
-from lengthwise.data.readers.manifest import FEATURES, FILE, FIRST_FRAME, LINE, RECORDING, Manifest
+from lengthwise.data.readers.manifest import (
+    CHANNEL,
+    FEATURES,
+    FILE,
+    FIRST_FRAME,
+    LINE,
+    RECORDING,
+    Manifest,
+)
 from lengthwise.data.readers.names import NAMED_FOR_TEXT
 from lengthwise.data.readers.report import locate, shown
 from lengthwise.errors import CorpusError
@@ -17,7 +26,6 @@ _ARCHIVE_ENTRY = re.compile(r"(.+):(\d{1,18})")
 # What Kaldi's extract-segments allows.
 _OVERSHOOT_SECONDS = 0.5
 _OWN_FILE = re.compile(r"(wav|feats)\.scp|segments|text|(utt|spk|reco)2\w+")
-_NUMBER = re.compile(r"(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,2})?", re.ASCII)
 _LABELS = {"text": "text", "utt2spk": "speaker", "utt2lang": "language"}
 
 
@@ -92,7 +100,7 @@ def _feature_rows(manifest: Manifest) -> Iterator[dict[str, Any]]:
     options, path = manifest.options, f"{manifest.folder}/feats.scp"
     # The rows point into archives that are opened elsewhere, so no stamp shows their changes.
     manifest.files.traceable = False
-    segments = _table(manifest, listed) if (listed := manifest.beside("segments")) else {}
+    segments, first_frames = (_lines(manifest, name) for name in ("segments", "utt2first_frame"))
     centre = _first_centre(manifest)
     for row in feature_rows(
         manifest.folder,
@@ -104,26 +112,53 @@ def _feature_rows(manifest: Manifest) -> Iterator[dict[str, Any]]:
         on_bad=lambda key, line, why: manifest.report.reject(path, line, key, why),
     ):
         line = row.pop("line", 0)
-        recording, start, *_ = [*segments.get(row["id"], "").split(), row["id"], "0"]
-        if not _NUMBER.fullmatch(start):
-            why = "its line in `segments` is not `recording start end`, in seconds. Correct it."
-            manifest.report.reject(path, line, row["id"], why)
-            continue
         offset = row["duration"] / row["feats_frames"] / 2 if centre is None else centre
-        place = {RECORDING: recording, FIRST_FRAME: float(start) + offset}
+        if (key := row["id"]) in first_frames:
+            start, channel, recording = [*first_frames[key].split(maxsplit=2), "", "", ""][:3]
+            offset = 0
+        else:
+            recording, start, _, channel = [*segments.get(key, f"{key} 0").split(), *[""] * 4][:4]
+        place = {
+            RECORDING: recording or key,
+            FIRST_FRAME: _number(start) + offset,
+            CHANNEL: int(channel) if channel.isdecimal() and len(channel) < 5 else None,
+        }
         yield row | place | {FILE: path, LINE: line, FEATURES: True}
+
+
+def _lines(manifest: Manifest, name: str) -> dict[str, str]:
+    """A table that only times depend on, so its faults stop nothing. A key in doubt has ""."""
+    found: dict[str, str] = {}
+    for line in _lines_if_readable(manifest, name):
+        key, value = [*line.lstrip("\ufeff").split(maxsplit=1), "", ""][:2]
+        if found.setdefault(key, value.strip()).split() != value.split():
+            found[key] = ""
+    return found
+
+
+def _lines_if_readable(manifest: Manifest, *names: str) -> Iterator[str]:
+    if path := manifest.beside(*names):
+        try:
+            yield from manifest.lines(path)
+        except CorpusError as error:
+            manifest.report.warn(f"{error} Until then, the features' times may be wrong.")
+
+
+def _number(written: str) -> float:
+    try:
+        return number if math.isfinite(number := float(written)) else math.nan
+    except ValueError:
+        return math.nan
 
 
 def _first_centre(manifest: Manifest) -> float | None:
     """The second at which the first frame's window has its middle; None for half a shift."""
-    path = manifest.beside("conf/fbank.conf", "conf/mfcc.conf", "conf/plp.conf")
-    lines = [line.partition("#")[0] for line in manifest.lines(path)] if path else []
-    given = dict(line.strip().replace("_", "-").partition("=")[::2] for line in lines)
+    lines = _lines_if_readable(manifest, "conf/fbank.conf", "conf/mfcc.conf", "conf/plp.conf")
+    options = (line.partition("#")[0].strip().replace("_", "-") for line in lines)
+    given = dict(option.partition("=")[::2] for option in options)
     if given.get("--snip-edges", "true").lower() in ("false", "f", "0"):
         return None
-    if not _NUMBER.fullmatch(length := given.get("--frame-length", "25")):
-        raise CorpusError(f"{path}: --frame-length={shown(length)} is no number. Correct it.")
-    return float(length) / 2000
+    return _number(given.get("--frame-length", "25")) / 2000
 
 
 def _audio_rows(manifest: Manifest) -> Iterable[dict[str, Any]]:

@@ -10,7 +10,7 @@ from lengthwise.data.audio import Source
 from lengthwise.data.io.files import absolute
 from lengthwise.data.readers import json_rows, json_values
 from lengthwise.data.readers.kaldi import command_source
-from lengthwise.data.readers.manifest import LINE, RECORDING, Manifest
+from lengthwise.data.readers.manifest import CHANNEL, LINE, RECORDING, Manifest
 from lengthwise.data.readers.report import shown
 from lengthwise.errors import CorpusError
 
@@ -134,7 +134,8 @@ def _audio(
             f"its recording has the transform {shown(unsupported[0])}, which is not applied. Use "
             "the original cuts and augment in the loader, or write the audio with save_audios."
         )
-    source = _channel_source(manifest, recording, channel, stored)
+    wanted = _wanted_channels(manifest, recording, channel)
+    source = _channel_source(manifest, recording, wanted, stored)
     if transforms:
         # The stated rate is the resampled one, not the file's.
         source = source._replace(start=start, stop=start + duration, in_seconds=True)
@@ -143,19 +144,24 @@ def _audio(
         first = int(start * rate + 0.5)
         last = first + int(duration * rate + 0.5)
         source = source._replace(start=first, stop=last, stated_rate=round(rate))
-    return {"wav": source._replace(duration=float(duration)), RECORDING: str(recording["id"])}
+    place = {RECORDING: str(recording["id"]), CHANNEL: int(wanted[0]) if len(wanted) == 1 else None}
+    return {"wav": source._replace(duration=float(duration)), **place}
+
+
+def _wanted_channels(
+    manifest: Manifest, recording: Record, channel: int | list[int] | None
+) -> list[int]:
+    if channel is None:
+        channel = [number for source in recording["sources"] for number in source["channels"]]
+    wanted = channel if isinstance(channel, list) else [channel]
+    chosen = manifest.options.channel
+    return [chosen] if chosen is not None and chosen in wanted else wanted
 
 
 def _channel_source(
-    manifest: Manifest, recording: Record, channel: int | list[int] | None, stored: Source | None
+    manifest: Manifest, recording: Record, wanted: list[int], stored: Source | None
 ) -> Source:
-    sources = recording["sources"]
-    if channel is None:
-        channel = [number for source in sources for number in source["channels"]]
-    wanted = channel if isinstance(channel, list) else [channel]
-    if len(wanted) > 1 and manifest.options.channel in wanted:
-        wanted = [manifest.options.channel]
-    for entry in sources:
+    for entry in recording["sources"]:
         if sorted(wanted) == sorted(entry["channels"]):
             source = stored or _source(manifest, entry)
             return source._replace(channel=0) if len(wanted) == 1 else source

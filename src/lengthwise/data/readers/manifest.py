@@ -24,8 +24,14 @@ _HEAD_BYTES = 512
 FILE, LINE, STEM = "/file", "/line", "/stem"
 # The key that marks rows which point at features, and so need no audio.
 FEATURES = "/features"
-# The id of a row's recording, where the format has one; and the second of its first feature frame.
+# The id of a row's recording, where the format has one; and the second of its first feature frame,
+# NaN if that is not known.
 RECORDING, FIRST_FRAME = "/recording", "/first_frame"
+# Its channel in the recording, from 0. A recording may have a file for each, or only features.
+CHANNEL = "/recording_channel"
+# The end of the last stretch marked to be ignored that begins before the row ends, in seconds.
+IGNORED_UNTIL = "/ignored_until"
+HIDDEN = frozenset((FILE, STEM, FEATURES, RECORDING, FIRST_FRAME, CHANNEL, IGNORED_UNTIL))
 
 _PLACEHOLDER = re.compile(r"\$\{(\w+)\}|\$(\w+)|\{(\w+)\}")
 _DRIVE = re.compile(r"[A-Za-z]:/")

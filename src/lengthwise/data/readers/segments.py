@@ -17,7 +17,7 @@ from lengthwise.data.readers.report import shown
 from lengthwise.data.readers.transcripts import audio_of, own_files
 from lengthwise.errors import CorpusError
 
-_LANGUAGE = re.compile(r"(.+)\.([a-z]{2,3}(?:[-_][A-Za-z]{2,4})?)")
+LANGUAGE = re.compile(r"(.+)\.([a-z]{2,3}(?:[-_][A-Za-z]{2,4})?)")
 
 
 def _starts(pattern: str) -> Callable[[Manifest], bool]:
@@ -126,7 +126,7 @@ def _report_rest(manifest: Manifest, used: set[str]) -> None:
 def _candidates(file: Manifest, name: str | None) -> tuple[list[str], str | None]:
     """The audio that a recording's name may mean, and the language in a name such as a.en.srt."""
     finder, stem = Finder(file, loosely=name is not None), name or _own_name(file)
-    if not (found := finder.candidates(stem)) and not name and (named := _LANGUAGE.fullmatch(stem)):
+    if not (found := finder.candidates(stem)) and not name and (named := LANGUAGE.fullmatch(stem)):
         return finder.candidates(named[1]), named[2]
     return found, None
 

@@ -8,7 +8,7 @@ from lengthwise.data.readers import annotations, json_values, lhotse
 from lengthwise.data.readers.annotations import Span
 from lengthwise.data.readers.manifest import Manifest
 from lengthwise.data.readers.report import shown
-from lengthwise.data.readers.segments import KINDS, ending_of
+from lengthwise.data.readers.segments import KINDS, LANGUAGE, ending_of
 from lengthwise.errors import ConfigError, CorpusError
 
 UEM = "uem"
@@ -45,6 +45,9 @@ def _alignments(manifest: Manifest) -> Iterator[Span]:
     for line, _, record in json_values.records(manifest):
         try:
             for supervision in record.get("supervisions", [record]):
+                own = supervision.get("channel", 0)
+                own = own[0] if isinstance(own, list) and len(own) == 1 else own
+                channel = None if isinstance(own, list) else str(own)
                 for tier, items in (supervision.get("alignment") or {}).items():
                     for item in items:
                         keys = (
@@ -58,7 +61,7 @@ def _alignments(manifest: Manifest) -> Iterator[Span]:
                         }
                         stop, name = round(start + duration, 9), supervision["recording_id"]
                         if symbol.strip():  # silence
-                            yield Span(line, start, stop, labels, name)
+                            yield Span(line, start, stop, labels, name, channel)
         except (LookupError, TypeError, AttributeError) as error:
             manifest.reject(
                 line, f"no alignment as Lhotse writes them ({error!r}). Write it again."
@@ -93,6 +96,12 @@ def _stem(file: Manifest) -> str:
     return posixpath.splitext(file.name.removesuffix(".gz"))[0]
 
 
+def own_names(file: Manifest) -> list[str]:
+    """The recordings that a file may be named after: talk.en.srt may be that of talk."""
+    named = LANGUAGE.fullmatch(stem := _stem(file))
+    return [stem, named[1]] if named else [stem]
+
+
 def kind_of(file: Manifest) -> str:
     if (ending := ending_of(file.path)) in _PARSERS:
         return ending
@@ -107,8 +116,22 @@ def kind_of(file: Manifest) -> str:
     )
 
 
+def channel_numbers(kind: str, spans: list[Span]) -> list[int]:
+    """Of one file's spans: from 0, or -1 for all channels."""
+    names = [(span.channel or "").upper() for span in spans]
+    first = 0 if "0" in names or kind == "lhotse" else 1
+    known = {"A": 0, "B": 1} | {str(n + first): n for n in range(256)}
+    return [known.get(name.lstrip("0") or name[:1], -1) for name in names]
+
+
+def is_for_one_channel(file: Manifest, kind: str, written: str | None, number: int) -> bool:
+    """Whether a span shows that channels are meant. A 1 may stand for the whole recording."""
+    is_loose = kind in ("rttm", UEM) or file.options.channel is not None
+    return number > 0 or (number == 0 and (written in ("A", "a") or not is_loose))
+
+
 def spans_of(file: Manifest, kind: str, wanted: Wanted) -> Iterator[Span]:
-    """Each with a `label` among its labels. A file that names no recording is named after it."""
+    """Each with a `label` among its labels."""
     tiers = [wanted.tier] if isinstance(wanted.tier, str) else wanted.tier
     field = wanted.label or ("speaker" if kind in _BY_SPEAKER else "text")
     seen = set()
@@ -121,8 +144,7 @@ def spans_of(file: Manifest, kind: str, wanted: Wanted) -> Iterator[Span]:
         elif label is None and kind not in ("rttm", UEM):
             file.reject(span.line, f"it has no {field} to be its label. Choose another `label`.")
         elif label != "" and (tiers is None or kind == UEM or tier in tiers):
-            labels = span.labels | {"label": label or "speech"}
-            yield span._replace(labels=labels, recording=span.recording or _stem(file))
+            yield span._replace(labels=span.labels | {"label": label or "speech"})
     if tiers and kind != UEM and seen and not seen & set(tiers):
         raise CorpusError(
             f"{file.path} has no tier {shown(tiers[0])}, only {shown(sorted(map(str, seen)))}. "
