@@ -311,3 +311,20 @@ def test_resuming_from_the_checkpoint_alone_keeps_the_trainers_options():
     Path(last).rename("moved.ckpt")
     with pytest.warns(UserWarning, match="have their defaults"):
         with_configs_found("fit", ["--ckpt_path=moved.ckpt"])
+
+
+def test_a_checkpoints_options_come_back_whole_and_its_metrics_by_gives_way():
+    Path("tiny.yaml").write_text(CONFIG, "utf-8")
+    given = ["--data.temperature={speaker: .inf}", "--model.metrics_by=speaker"]
+    given += ["--data.test={b: 'demo:valid', a: 'demo:test'}"]
+    assert main(["fit", "--config", "tiny.yaml", *given, *BRIEF]) == 0
+
+    def built(*options):
+        return build(["--ckpt_path", "checkpoints/last.ckpt", *options])
+
+    stored = built()
+    assert stored.datamodule.hparams["temperature"] == {"speaker": float("inf")}
+    assert list(stored.datamodule.corpora("test")) == ["b", "a"]
+    assert stored.model._columns == ["speaker"]
+    assert built("--model.metrics_by=null").model._columns == []
+    assert built("--config=tiny.yaml", "--model.metrics_by=id").model._columns == ["id"]

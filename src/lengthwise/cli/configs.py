@@ -1,6 +1,5 @@
 """Finding and reading YAML configs, and the config that a checkpoint holds."""
 
-import json
 import os
 import pickle
 import re
@@ -168,7 +167,8 @@ def with_configs_found(command: str, options: list[str]) -> list[str]:
     stored = stored_config(read_checkpoint(checkpoints[-1]), checkpoints[-1])
     if command == "fit":
         stored |= _training_settings(checkpoints[-1])
-    return ["--config", json.dumps(stored), *found]
+    # JSON has no infinity. All is quoted, or the parser would take the name 1e3 for a number.
+    return ["--config", yaml.safe_dump(stored, default_style='"', sort_keys=False), *found]
 
 
 def names_data_class(options: list[str]) -> bool:

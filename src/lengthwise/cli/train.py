@@ -124,6 +124,14 @@ class SpeechCLI(LightningCLI):
         if path and "://" not in str(path) and path not in _LIGHTNINGS_OWN:
             self.checkpoint = configs.read_checkpoint(str(path))
 
+    def _parse_ckpt_path(self) -> None:
+        """Lightning takes all the model's arguments from the checkpoint. One is about the data."""
+        key = "model.init_args.metrics_by"
+        given = {key: self.options[key]} if key in self.options else {}
+        super()._parse_ckpt_path()
+        if given and key in self.options:
+            self.options[key] = given[key]
+
     def before_instantiate_classes(self) -> None:
         self._require_split()
         path = self.options.get("ckpt_path")
