@@ -186,9 +186,8 @@ def test_a_subclass_that_counts_whole_batches_still_works(tmp_path):
     assert scores["test_ser"] == pytest.approx(1 / 12)
     line = json.loads((tmp_path / "test.jsonl").read_text().splitlines()[0])
     assert list(line) == ["id", "hypothesis", "reference", "duration"]
-    for model, message in [(Sentences, "gives only sums"), (CTCModel, "'dialect'.*metrics_by")]:
-        with pytest.raises(ConfigError, match=message):
-            trainer.test(model(data.vocab_size, metrics_by="dialect"), data, verbose=False)
+    with pytest.raises(ConfigError, match="gives only sums"):
+        trainer.test(Sentences(data.vocab_size, metrics_by="speaker"), data, verbose=False)
 
 
 @pytest.mark.parametrize("precision", ["bf16-true", "bf16-mixed", "64-true"])
@@ -234,3 +233,33 @@ def test_a_model_with_a_feature_size_reads_features(model_class):
         model.loss_of(lw.PaddedBatch(examples))
     batch = lw.PaddedBatch([each | {"feats": torch.randn(40, 5)} for each in examples])
     assert model.loss_of(batch) > 0
+
+
+def labelled(labels, ids=None):
+    wav = torch.rand(4000).numpy()
+    rows = zip(ids or map(str, range(len(labels))), labels, strict=True)
+    return lw.Corpus.from_rows(
+        {"id": name, "wav": wav, "sample_rate": 16000, "label": label} for name, label in rows
+    )
+
+
+def test_rates_by_the_label_are_named_by_its_values_unseen_ones_too():
+    data = lw.SpeechDataModule(labelled([1, 2]), test=labelled([1, 2, 7, 9]), label="label")
+    model = lw.recipes.SpeakerModel(2, metrics_by="label")
+    model.classifier[-1].bias.data = torch.tensor([1e6, 0])
+    (scores,) = L.Trainer(**QUIET).test(model, data, verbose=False)
+    rates = {f"test_error/label/{value}": float(value != 1) for value in (1, 2, 7, 9)}
+    assert scores == {"test_error": 0.75, **rates}
+
+    halves = [{"path": labelled([value], ["same"]), "name": "both"} for value in (1, 2)]
+    data = lw.SpeechDataModule(labelled([1, 2]), test=halves, label="label")
+    with pytest.raises(ConfigError, match="'same' twice"):
+        L.Trainer(**QUIET).test(model, data, verbose=False)
+
+
+def test_a_misspelt_metrics_by_stops_a_fit_before_its_first_step():
+    data = lw.SpeechDataModule(labelled([1, 2]), labelled([1]), label="label")
+    trainer = L.Trainer(max_epochs=1, num_sanity_val_steps=0, **QUIET)
+    with pytest.raises(ConfigError, match=r"no column 'lable'. Choose from .*label.*metrics_by"):
+        trainer.fit(lw.recipes.SpeakerModel(2, metrics_by="lable"), data)
+    assert trainer.global_step == 0

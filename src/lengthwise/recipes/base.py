@@ -1,7 +1,6 @@
 """What the reference models share: an optimiser, checkpoints and exact metrics."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any, ClassVar
 
@@ -17,6 +16,7 @@ from lengthwise.padded import PaddedBatch, PaddedData
 from lengthwise.recipes.tallies import ColumnTallies, Counts
 
 _WARM_UP_SHARE = 0.1
+_NEEDS_COLUMN = "Give metrics_by a column that every set has, or null."
 
 
 class Recipe(L.LightningModule):
@@ -51,7 +51,18 @@ class Recipe(L.LightningModule):
         self._columns = [metrics_by] if isinstance(metrics_by, str) else list(metrics_by or ())
         self._tallies: dict[int, Tensor] = {}
         self._by_value = ColumnTallies()
-        self._durations: dict[int, dict[str, float]] = {}
+        self._by_id: dict[tuple[int, str], dict[str, Any]] = {}
+
+    def setup(self, stage: str) -> None:
+        """Notice a wrong `metrics_by` before an epoch is spent."""
+        data = getattr(self._trainer, "datamodule", None)
+        # Transforms and subclasses may add fields, which only a batch shows.
+        is_known = type(data) is SpeechDataModule and not data._pipeline.options.transforms
+        if data is None or not self._columns or not is_known or stage == "predict":
+            return
+        for corpus in data.corpora("test" if stage == "test" else "val").values():
+            for column in self._columns:
+                _column_in(corpus, column)
 
     def signal(self, batch: PaddedBatch) -> PaddedData:
         """The model's input: `batch.feats` if it was given a `feature_size`, else `batch.wav`."""
@@ -104,13 +115,18 @@ class Recipe(L.LightningModule):
                 "gives only sums. Return a Counts of lengthwise.recipes.tallies for each metric."
             )
         for column in self._columns:
-            name = column
-            if name not in batch and (corpus := self._corpus(index)) is not None:
-                with suppress(CorpusError):
-                    name = corpus.column_named(column)  # `speaker` also finds `spk_id`.
-            values = field(batch, name, "metrics_by names a column, which every set must have.")
-            listed = values.tolist() if isinstance(values, Tensor) else values
-            self._by_value.add(column, listed, counts)
+            self._by_value.add(column, self._values_of(batch, column, index), counts)
+
+    def _values_of(self, batch: PaddedBatch, column: str, index: int) -> Sequence[Any]:
+        corpus = self._corpus(index)
+        name = column if column in batch or corpus is None else _column_in(corpus, column)
+        # With classes, `batch.label` holds their ids, and one for all unseen values.
+        if name == "label" and corpus is not None and self.trainer.datamodule.classes is not None:  # type: ignore[attr-defined]
+            if (index, name) not in self._by_id:
+                self._by_id[index, name] = _labels_by_id(corpus)
+            return [self._by_id[index, name][each] for each in batch.id]
+        values = field(batch, name, _NEEDS_COLUMN)
+        return values.tolist() if isinstance(values, Tensor) else values
 
     def _durations_of(self, batch: PaddedBatch, index: int) -> list[float] | None:
         """In seconds: of the audio, or as the corpus states them for features. None if unknown."""
@@ -120,15 +136,15 @@ class Recipe(L.LightningModule):
             return [count / rate for count in wav.host_counts.tolist()]
         if (corpus := self._corpus(index)) is None:
             return None
-        if index not in self._durations:
+        if (index, "duration") not in self._by_id:
             rows = zip(corpus.values("id"), corpus.durations.tolist(), strict=True)
-            self._durations[index] = dict(rows)
-        known, ids = self._durations[index], getattr(batch, "id", ())
+            self._by_id[index, "duration"] = dict(rows)
+        known, ids = self._by_id[index, "duration"], getattr(batch, "id", ())
         return [known[name] for name in ids] if all(name in known for name in ids) else None
 
     def on_validation_epoch_start(self) -> None:
         self._tallies.clear()
-        self._durations.clear()
+        self._by_id.clear()
         self._by_value = ColumnTallies()
 
     on_test_epoch_start = on_validation_epoch_start
@@ -181,6 +197,25 @@ class Recipe(L.LightningModule):
         # Two callbacks, because `save_last` writes only when the best improves.
         last = keep(filename="last", save_on_train_epoch_end=True)
         return [keep(filename="best", monitor=f"val_{self.metrics[0]}"), last]
+
+
+def _column_in(corpus: Corpus, column: str) -> str:
+    try:
+        return corpus.column_named(column)  # `speaker` also finds `spk_id`.
+    except CorpusError as error:
+        raise ConfigError(f"{error} {_NEEDS_COLUMN}") from None
+
+
+def _labels_by_id(corpus: Corpus) -> dict[str, Any]:
+    labels: dict[str, Any] = {}
+    values = corpus.values(_column_in(corpus, "label"))
+    for name, value in zip(corpus.values("id"), values, strict=True):
+        if str(labels.setdefault(name, value)) != str(value):
+            raise ConfigError(
+                f"metrics_by finds labels by id, but {corpus.name} has {name!r} twice, with "
+                "different labels. Give them different ids, or put them in different sets."
+            )
+    return labels
 
 
 def _set_names(loaders: Any) -> list[str]:
