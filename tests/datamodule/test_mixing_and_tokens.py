@@ -61,7 +61,9 @@ class Repeating(CharTokenizer):
 
 
 @pytest.mark.parametrize("kind", [CharTokenizer, Repeating])
-def test_a_second_start_does_not_tokenize_again(large, kind, monkeypatch, tmp_path):
+def test_a_second_start_tokenizes_again_only_with_a_users_tokenizer(
+    large, kind, monkeypatch, tmp_path
+):
     monkeypatch.setenv("LENGTHWISE_CACHE", str(tmp_path))
     texts, split = [], CharTokenizer.split
     monkeypatch.setattr(
@@ -75,7 +77,7 @@ def test_a_second_start_does_not_tokenize_again(large, kind, monkeypatch, tmp_pa
 
     widths, calls = start(large)
     assert widths == [len(text) + 1 for text in large.values("text")] and calls == 600
-    assert start(large) == (widths, 0 if kind is CharTokenizer else 16)
+    assert start(large) == (widths, 0 if kind is CharTokenizer else 600)
     assert start(large, normalize="upper")[1] == 600
     assert start(large[::-1]) == (widths[::-1], 600)
     monkeypatch.setattr(Repeating, "repeats", 2)
@@ -162,3 +164,17 @@ def test_a_wrong_option_is_explained(small, options, message):
 def test_an_option_without_effect_is_said(small, options):
     with pytest.warns(UserWarning, match=f"{next(iter(options))} has no effect"):
         assert sum(map(len, loader(small, **options))) == 30
+
+
+def test_the_advised_temperature_is_yaml(small):
+    with pytest.warns(UserWarning, match=r"temperature: {language: \.inf}"):
+        loader(small, temperature=float("inf"))
+
+
+def test_a_temperature_of_1_changes_nothing(large, small):
+    train = [{"path": large, "weight": 3}, {"path": small}]
+    plain, tempered = (
+        [batch.id for batch in loader(train, weight_by="seconds", temperature=temperature)]
+        for temperature in (None, {"id": 1})
+    )
+    assert plain == tempered

@@ -397,3 +397,30 @@ def test_a_temperature_evens_out_shares(temperature, weights, by_seconds, by_val
     expected = np.bincount(groups, amounts * scale[corpus]) ** (1 / temperature)
     expected *= amounts.sum() / expected.sum()
     assert np.bincount(groups[rows], amounts[rows]) == pytest.approx(expected, rel=0.02, abs=3)
+
+
+@pytest.mark.parametrize("by_seconds", [False, True])
+def test_many_small_values_keep_their_corpus_to_its_weight(by_seconds):
+    sizes, values = spread(800, 1, 5), np.append(np.arange(400) % 10, np.arange(10, 410))
+    amounts = sizes if by_seconds else None
+    shares = Shares(weights=[9, 1], temperature=1.001, values=values, amounts=amounts)
+    planner = Planner(sizes, Budget(size=50), corpus_sizes=[400, 400], weights=shares)
+    epochs = [np.concatenate(list(planner.plan(epoch))) for epoch in range(6)]
+    for rows in epochs:
+        gets = np.bincount(rows // 400, sizes[rows] if by_seconds else None)
+        assert gets / gets.sum() == pytest.approx([0.9, 0.1], abs=0.003)
+    assert len(np.unique(np.concatenate(epochs))) == 800
+
+
+@pytest.mark.parametrize("temperature", [1e-3, 0.5, 3, np.inf])
+def test_many_small_values_fill_an_epoch_and_get_their_shares_in_turn(temperature):
+    values = np.arange(700).clip(max=499)
+    shares = Shares(temperature=temperature, values=values)
+    planner = Planner(spread(700, 1, 5), Budget(size=50), weights=shares)
+    epochs = [np.concatenate(list(planner.plan(epoch))) for epoch in range(6)]
+    assert all(abs(len(rows) - 700) <= 1 for rows in epochs)
+    expected = (np.bincount(values) / 201) ** (1 / temperature)
+    found = np.bincount(values[np.concatenate(epochs)], minlength=500) / 6
+    expected *= 700 / expected.sum()
+    assert found[:-1] == pytest.approx(expected[:-1], rel=0.15, abs=0.2)
+    assert found[-1] == pytest.approx(expected[-1], abs=1)

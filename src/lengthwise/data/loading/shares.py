@@ -27,7 +27,7 @@ def shares_of(selection: Selection, options: Options) -> Shares | list[float] | 
     return Shares(
         weights=selection.weights,
         temperature=temperature,
-        values=values,
+        values=values if is_tempered else None,
         amounts=_seconds(selection, options) if by_seconds else None,
     )
 
@@ -57,9 +57,10 @@ def report_shares(planner: Planner, selection: Selection, options: Options) -> N
     column, temperature = options.tempering
     parts = len(selection.part_sizes)
     if column is None and parts == 1 and temperature != 1:
+        written = f"{temperature:g}".replace("inf", ".inf")
         warnings.warn(
             "temperature has no effect on a single corpus. To even out the values of a column, "
-            f"name it: temperature: {{language: {temperature:g}}}.",
+            f"name it: temperature: {{language: {written}}}.",
             stacklevel=2,
         )
     elif options.weight_by == "seconds" and not selection.weights and options.temperature is None:

@@ -1,8 +1,6 @@
 """Each transcript's count of tokens, kept in the cache for the next start."""
 
-import inspect
 from collections.abc import Iterable
-from contextlib import suppress
 
 import numpy as np
 
@@ -10,8 +8,6 @@ from lengthwise.data.corpus import Corpus
 from lengthwise.data.loading.memo import ColumnMemo
 from lengthwise.data.tokenizers import Tokenizer
 from lengthwise.errors import CorpusError
-
-_ROWS_CHECKED = 16
 
 
 def token_widths(corpus: Corpus, tokenizer: Tokenizer) -> np.ndarray:
@@ -26,16 +22,11 @@ def token_widths(corpus: Corpus, tokenizer: Tokenizer) -> np.ndarray:
 
 
 def _cached_counts(corpus: Corpus, tokenizer: Tokenizer) -> np.ndarray:
-    is_ours = tokenizer.kind() == tokenizer.short_name
-    code = [] if is_ours else _code_of(type(tokenizer))
-    memo = ColumnMemo(corpus, "token counts", tokenizer.state_dict(), code)
-    counts = memo.get()
-    if counts is not None and not is_ours:
-        # Another's tokenizer may depend on more than its options and its own code.
-        rows = np.unique(np.linspace(0, len(corpus) - 1, _ROWS_CHECKED).astype(int))
-        if not np.array_equal(counts[rows], _count(corpus.take(rows).texts or (), tokenizer)):
-            counts = None
-    if counts is None:
+    # Another's tokenizer may depend on more than its state, such as a file that it reads.
+    if tokenizer.kind() != tokenizer.short_name:
+        return _count(corpus.values("text"), tokenizer)
+    memo = ColumnMemo(corpus, "token counts", tokenizer.state_dict())
+    if (counts := memo.get()) is None:
         memo.put(counts := _count(corpus.values("text"), tokenizer))
     return counts
 
@@ -48,11 +39,3 @@ def _count(texts: Iterable[str | None], tokenizer: Tokenizer) -> np.ndarray:
             return 0
 
     return np.fromiter(map(count, texts), np.int32)
-
-
-def _code_of(kind: type) -> list[str]:
-    sources = []
-    for base in kind.__mro__[: kind.__mro__.index(Tokenizer)]:
-        with suppress(OSError, TypeError):
-            sources.append(inspect.getsource(base))
-    return sources

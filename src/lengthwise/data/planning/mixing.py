@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+_FEW_SEATS = 50
+_RATES_AN_OCTAVE = 16
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Shares:
@@ -28,10 +31,9 @@ class Shares:
         """Split rows by corpus and value. Returns each part, still in order, and its seats."""
         value_of = corpus_of if self.values is None else self.values
         group = (corpus_of.astype(np.int64) * (int(value_of.max()) + 1) + value_of)[order]
-        by_group = np.argsort(group, kind="stable")
-        pools = np.split(order[by_group], np.flatnonzero(np.diff(group[by_group])) + 1)
-        firsts, rows = [pool[0] for pool in pools], np.array([len(pool) for pool in pools], float)
-        has = rows if self.amounts is None else np.array([self.amounts[p].sum() for p in pools])
+        _, first, group = np.unique(group, return_index=True, return_inverse=True)
+        firsts, rows = order[first], np.bincount(group).astype(float)
+        has = rows if self.amounts is None else np.bincount(group, self.amounts[order])
         gets = has
         if self.weights is not None:
             corpus, weights = corpus_of[firsts], np.array(self.weights)
@@ -41,8 +43,33 @@ class Shares:
             of_value = np.bincount(value_of[firsts], gets)[value_of[firsts]]
             gets = gets / of_value * (of_value / of_value.max()) ** (1 / self.temperature)
             gets *= has.sum() / gets.sum()
-        due = [max(round(each), 1) for each in (gets * (rows / has)).tolist()]
-        return list(zip(pools, due, strict=True))
+        if self.values is not None:
+            pool = _pooled(corpus_of[firsts], gets / has, rows)
+            group = pool[group]
+            gets, rows, has = (np.bincount(pool, each) for each in (gets, rows, has))
+        due = gets * (rows / has)
+        if self.values is not None:
+            # Rounded as a running sum, so that a corpus's errors do not add up.
+            due = np.diff(np.cumsum(due).round(), prepend=0)
+        pools = np.split(order[np.argsort(group, kind="stable")], rows.cumsum()[:-1].astype(int))
+        return list(zip(pools, (max(round(each), 1) for each in due.tolist()), strict=True))
+
+
+def _pooled(corpus: np.ndarray, rates: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Number some groups of rows so that those with too few seats to round share theirs.
+
+    `rates` says how often each row of a group is due. Only groups of one corpus are joined: first
+    those of like rate, then whatever is still due less than one seat.
+    """
+    # By mantissa and exponent, since logarithms differ from processor to processor.
+    mantissa, exponent = np.frexp(rates.clip(min=np.finfo(float).tiny))
+    like = exponent * _RATES_AN_OCTAVE + np.floor(mantissa * 2 * _RATES_AN_OCTAVE)
+    pool, due = np.arange(len(rows)), rates * rows
+    for least, kind in [(_FEW_SEATS, like), (1, np.zeros(len(rows)))]:
+        is_small = np.bincount(pool, due)[pool] < least
+        keys = [corpus, np.where(is_small, -1, pool), np.where(is_small, kind, 0)]
+        pool = np.unique(np.stack(keys, axis=1), axis=0, return_inverse=True)[1].ravel()
+    return pool
 
 
 class Mixture:
