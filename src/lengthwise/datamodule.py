@@ -29,7 +29,7 @@ from lengthwise.data.loading.state import (
 )
 from lengthwise.data.tokenizers import Tokenizer
 from lengthwise.errors import ConfigError
-from lengthwise.resuming import TrainerDriver
+from lengthwise.resuming import TrainerDriver, UnattachedDriver
 from lengthwise.tuning.budget import find_budget, require_searchable
 from lengthwise.tuning.trials import Trials
 
@@ -174,7 +174,7 @@ class SpeechDataModule(LightningDataModule):
         options = Options(**{field.name: given[field.name] for field in fields(Options)})
         self._pipeline = Pipeline(given, options, tokenizer, vocabulary_from)
         self._driver: TrainerDriver | None = None
-        self._plain_driver = Driver()
+        self._plain_driver = UnattachedDriver()
         self._log_dir = ""
         self._is_auto = options.is_auto
         self._trials: Trials | None = None
@@ -372,12 +372,12 @@ class SpeechDataModule(LightningDataModule):
         if split != "train" and (options.eval_batch_seconds or options.eval_batch_size):
             return
         if trainer is None or trainer.state.fn != "fit" or not pipeline.splits.has("train"):
-            if split == "train":
-                warnings.warn(
-                    'batch_seconds="auto" is found when a Trainer fits with this data module. '
-                    f"This loader has batches of {DEFAULT_BATCH_SECONDS:g} s.",
-                    stacklevel=4,
-                )
+            warnings.warn(
+                'batch_seconds="auto" is found when a Trainer fits with this data module in this '
+                "process, which ddp_spawn, ddp_fork and ddp_notebook do not. This loader has "
+                f"batches of {DEFAULT_BATCH_SECONDS:g} s. Pass a ckpt_path, or set batch_seconds.",
+                stacklevel=4,
+            )
             return
         require_searchable(trainer)
         seconds: float | str = AUTO
@@ -386,7 +386,7 @@ class SpeechDataModule(LightningDataModule):
         try:
             seconds = find_budget(trainer, self._trials)
         finally:
-            self._trials = None
+            self._trials, pipeline.options = None, options  # A hook may have set a batch_size.
             self._settle(seconds)
 
     def _loaders(self, split: str) -> Loaders:

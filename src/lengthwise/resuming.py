@@ -5,6 +5,7 @@ inside a step, and workers run ahead of both.
 """
 
 import math
+import traceback
 import warnings
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -16,7 +17,25 @@ from lengthwise.data.loading.schedule import Driver, Progress, Schedule
 from lengthwise.data.planning import Planner
 
 
-class TrainerDriver(Driver):
+class UnattachedDriver(Driver):
+    """A plain loop, or a trainer that was handed a loader and not its data module."""
+
+    def stored_state(self, loader: object) -> Mapping[str, int] | None:
+        """Lightning hands this over too late for the length, and at an epoch's end not at all."""
+        frames = (frame for frame, _ in traceback.walk_stack(None))
+        callers = (f.f_locals.get("self") for f in frames if f.f_code.co_name == "setup_data")
+        loop: Any = next((each for each in callers if type(each).__name__ == "_FitLoop"), None)
+        if loop is None or loop._combined_loader is None:
+            return None
+        # The loop has no state yet if `configure_optimizers` is asking.
+        loops = loop.trainer._checkpoint_connector._loaded_checkpoint.get("loops", {})
+        waiting = loops.get("fit_loop", {}).get("state_dict", {}).get("combined_loader", [])
+        states = loop._combined_loader_states_to_load or waiting
+        stateful = [each for each in loop._combined_loader.flattened if hasattr(each, "state_dict")]
+        return dict(zip(map(id, stateful), states, strict=False)).get(id(loader))
+
+
+class TrainerDriver(UnattachedDriver):
     """Takes ranks and position from a trainer while it runs, and is a plain loop otherwise."""
 
     def __init__(self, trainer: Any) -> None:

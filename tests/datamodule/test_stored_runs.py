@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.datamodule.kit import Witness, trainer
 from tests.datamodule.stored_runs import SAVED_AFTER, Save, checksum, make_data, run
 
 STORED = Path(__file__).parent / "stored"
@@ -48,3 +49,21 @@ def test_a_plain_loop_goes_on_with_the_plan_of_its_state(version):
     second.load_state_dict(first.state_dict())
     found = [checksum(batch.id) for batch in chain(seen, second, second)]
     assert found == batches_after(STORED / f"plan_v{version}" / "both.ckpt")
+
+
+@pytest.mark.parametrize("scheduled", [False, True])
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_loader_given_to_fit_keeps_its_plan_after_an_epoch(version, scheduled, tmp_path, caplog):
+    def fit(loader, epochs, checkpoint=None):
+        model, runner = Witness(scheduled=scheduled), trainer(tmp_path, max_epochs=epochs)
+        runner.fit(model, loader, ckpt_path=checkpoint)
+        runner.save_checkpoint(tmp_path / "end.ckpt")
+        return [checksum(batch["ids"]) for batch in model.of("train")]
+
+    first, second = (make_data("both").train_dataloader() for _ in range(2))
+    first.load_state_dict({"epoch": 0, "step": 0, "version": version})
+    seen = fit(first, 1)
+    caplog.clear()
+    seen += fit(second, 2, tmp_path / "end.ckpt")
+    assert seen[SAVED_AFTER:] == batches_after(STORED / f"plan_v{version}" / "both.ckpt")
+    assert ("keeps the batches that it began with" in caplog.text) == (version == 1)

@@ -52,6 +52,12 @@ class BatchLoader(DataLoader):
     sampler: Schedule
     _passes = 0
 
+    def __len__(self) -> int:
+        # The length depends on the plan's version, and is the first thing that a trainer asks.
+        if (state := self.sampler.driver.stored_state(self)) is not None:
+            self.sampler.keep_version(state.get("version", 1))
+        return len(self.sampler)
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the following passes."""
         schedule = self.sampler

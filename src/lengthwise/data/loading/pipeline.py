@@ -1,6 +1,5 @@
 """Everything behind `SpeechDataModule` that does not need Lightning."""
 
-import logging
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -18,7 +17,7 @@ from lengthwise.data.loading import sizing
 from lengthwise.data.loading.assembly import BatchMaker
 from lengthwise.data.loading.loader import BatchLoader, Feed, as_it_is
 from lengthwise.data.loading.options import Options
-from lengthwise.data.loading.schedule import Driver, FrozenSchedule, Schedule
+from lengthwise.data.loading.schedule import Driver, FrozenSchedule, Schedule, report_first_version
 from lengthwise.data.loading.shares import report_shares
 from lengthwise.data.loading.skipping import SkipRecord
 from lengthwise.data.loading.splits import Splits
@@ -222,11 +221,7 @@ class Pipeline:
             return changed, planner
         self._keeps_first_version, self._planners["train", "train"] = True, first
         if reports:
-            logging.getLogger("lengthwise").warning(
-                "The run keeps the batches that it began with, under an earlier lengthwise. In "
-                "those, copies of an utterance may share a batch, and longest_first puts only "
-                "the longest first."
-            )
+            report_first_version()
         return [], first
 
     def changes_since(self, before: Mapping[str, Any]) -> list[str]:

@@ -1,12 +1,20 @@
 """The sampler: which batches this rank asks for, from where in which epoch."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch.distributed
 from torch.utils.data import DistributedSampler, SequentialSampler
 
 from lengthwise.data.planning import Plan, Planner
+
+
+def report_first_version() -> None:
+    logging.getLogger("lengthwise").warning(
+        "The run keeps the batches that it began with, under an earlier lengthwise. In those, "
+        "copies of an utterance may share a batch, and longest_first puts only the longest first."
+    )
 
 
 class Request(list[int]):
@@ -60,6 +68,10 @@ class Driver:
         """The epoch and the steps taken in it, if the driver keeps count for this schedule."""
         return None
 
+    def stored_state(self, loader: object) -> Mapping[str, int] | None:
+        """The loader's state in a checkpoint, while its run is being set up to go on."""
+        return None
+
 
 # Lightning leaves a DistributedSampler alone, and would wrap or refuse anything else.
 class Schedule(DistributedSampler):
@@ -81,8 +93,10 @@ class Schedule(DistributedSampler):
 
     def keep_version(self, version: int) -> None:
         """Plan by the rules under which a stored place was reached."""
-        if not self.driver.is_resumed:
+        if not self.driver.is_resumed and version != self.planner.version:
             self.planner = self._newest.first_version() if version == 1 else self._newest
+            if self.planner is not self._newest and self.driver.ranks()[0] == 0:
+                report_first_version()
 
     def set_epoch(self, epoch: int) -> None:
         if epoch + self._shift != self.epoch:
