@@ -22,12 +22,15 @@ STRATEGIES = [{}, {"static_graph": True}, {"find_unused_parameters": True}]
 
 
 class Talkative(Planted):
-    """A rank that runs out of memory never reaches this collective."""
+    """A rank that runs out of memory never reaches these collectives."""
 
     def training_step(self, batch):
         loss = self.loss_of(batch)
         dist.all_reduce(count := torch.tensor(len(batch)))
-        return loss * len(batch) / count
+        every = self.all_gather(loss[None], sync_grads=True)
+        assert dist.is_initialized() and every.shape == (2, 1)
+        assert self.trainer.strategy.broadcast("word") == "word"
+        return every.mean() * len(batch) / count
 
 
 def fit(folder, corpus, model, seconds, options):

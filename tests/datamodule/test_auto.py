@@ -1,6 +1,7 @@
 import contextlib
 import copy
 import io
+import itertools
 import random
 import re
 import sys
@@ -220,6 +221,133 @@ def test_state_in_plain_objects_is_put_back(corpus, tmp_path):
     assert model.journal.characters == model.journal.stream.tell() > len(model.ids)
 
 
+def test_state_around_the_model_and_in_iterators_is_put_back(corpus, tmp_path):
+    class Data(lw.SpeechDataModule):
+        def setup(self, stage):
+            super().setup(stage)
+            self.rng, self.norm = torch.Generator().manual_seed(0), nn.BatchNorm1d(1, affine=False)
+            self.level = torch.ones(())
+
+        def on_after_batch_transfer(self, batch, _):
+            self.norm(batch.wav.data[:, None])
+            self.level *= 0.99
+            batch.wav.data.mul_(torch.rand(1, generator=self.rng) * self.level)
+            batch.wav.data.div_(self.norm.running_var)
+            return batch
+
+    class Model(Planted):
+        def __init__(self):
+            super().__init__(scheduled=False)
+            self.count, self.scales = itertools.count(1), {"a": itertools.cycle(range(1, 99))}
+
+        def on_train_epoch_start(self):
+            self.trainer.accumulate_grad_batches *= 2
+            self.trainer.fit_loop.max_epochs += self.current_epoch == 0
+            self.trainer.checkpoint_callback.CHECKPOINT_JOIN_CHAR += "-"
+
+        def training_step(self, batch):
+            return self.loss_of(batch) * next(self.scales["a"]) / next(self.count)
+
+        def on_train_batch_end(self, outputs, *_):
+            assert self.trainer.callback_metrics["loss"] > 0 < outputs["loss"]
+            assert self.trainer.checkpoint_callback.CHECKPOINT_JOIN_CHAR in ("--", "---")
+
+    fit_both_ways(tmp_path, corpus, Model, {"kind": Data}, lambda: {"enable_checkpointing": True})
+
+
+def test_a_generator_that_the_trials_advance_is_warned_of(corpus, tmp_path):
+    class Model(Planted):
+        def training_step(self, batch):
+            return self.loss_of(batch) * next(self.scales)
+
+    model = Model()
+    scales = model.scales = (1 / step for step in itertools.count(1))
+    with pytest.warns(UserWarning, match=r"took \d+ items from <generator"):
+        fit(tmp_path, model, make_data(corpus), max_steps=1)
+    assert model.scales is scales
+
+
+def test_what_the_model_frees_after_a_batch_does_not_pile_up(corpus, tmp_path):
+    class Model(Planted):
+        held = 0
+
+        def training_step(self, batch):
+            self.limit, self.held = 150 - self.held, cost_of("linear", batch)
+            return self.loss_of(batch)
+
+        def on_train_batch_end(self, *_):
+            self.held = 0
+            self.trainer.save_checkpoint(tmp_path / f"{self.global_step}.ckpt")
+
+    data = make_data(corpus)
+    fit(tmp_path, Model(), data, max_steps=1)
+    assert 135 < data.batch_seconds < 150
+    assert [path.name for path in tmp_path.glob("*.ckpt")] == ["1.ckpt"]
+
+
+@pytest.mark.filterwarnings("error:training_step gave no loss")
+@pytest.mark.parametrize("options", [{}, {"crop_seconds": 3}], ids=["whole", "crops"])
+@pytest.mark.parametrize("skips", [False, True])
+def test_a_step_may_need_two_utterances(corpus, tmp_path, skips, options):
+    class Model(Planted):
+        def training_step(self, batch):
+            if skips and len(batch) == 1:
+                return None
+            nn.functional.batch_norm(batch.wav.data[:, :1], None, None, training=True)
+            return self.loss_of(batch)
+
+    model, _ = fit_both_ways(tmp_path, corpus, Model, options)
+    assert 0.85 * model.limit <= max(model.costs)
+    with pytest.raises(ConfigError, match="batch of 2 .* no smaller one. To go on, lower"):
+        fit(tmp_path, Model(limit=5), make_data(corpus, **options))
+    with pytest.raises(ConfigError if skips else ValueError, match="alone|more than 1 value"):
+        fit(tmp_path, Model(), make_data(corpus, batch_size=1, **options))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "cuDNN error: CUDNN_STATUS_NOT_SUPPORTED.",
+        "Expected canUse32BitIndexMath(input) to be true, but got false.",
+        "FIND was unable to find an engine to execute this computation",
+        "cuFFT error: CUFFT_INTERNAL_ERROR",
+    ],
+)
+def test_an_error_about_size_counts_once_a_smaller_batch_has_passed(corpus, tmp_path, text):
+    class Model(Planted):
+        def training_step(self, batch):
+            if cost_of("linear", batch) > self.limit:
+                raise RuntimeError(text)
+            return self.loss_of(batch)
+
+    fit(tmp_path, Model(), data := make_data(corpus), max_steps=1)
+    assert 135 < data.batch_seconds < 150
+    with pytest.raises(RuntimeError, match=re.escape(text)):
+        fit(tmp_path, Model(limit=0.5), data)
+
+
+@pytest.mark.parametrize("options", [{"batch_tokens": 600}, {"batch_size": 9}], ids=str)
+def test_under_another_limit_the_budget_is_one_that_was_tried(corpus, tmp_path, options):
+    model, data = fit_both_ways(tmp_path, corpus, Planted, options)
+    assert 0.75 * data.batch_seconds < max(model.costs) <= data.batch_seconds < model.limit
+    unbound = make_data(corpus, 1e6, **options).train_dataloader()
+    assert len(model.ids) <= 1.05 * len(unbound)
+
+
+def test_an_array_that_a_transform_aligns_with_the_audio_is_stretched_too(corpus, tmp_path):
+    def stretch(example, rng):
+        wav = np.resize(example["wav"], int(len(example["wav"]) * rng.uniform(0.9, 1.2)))
+        return example | {"wav": wav, "clean": torch.ones(len(wav), 2), "voice": np.ones(7)}
+
+    class Model(Planted):
+        def training_step(self, batch):
+            assert batch.clean.data.shape == (*batch.wav.data.shape, 2) and batch.voice.width == 7
+            return self.loss_of(batch)
+
+    stretch.max_stretch = 1.2
+    fit(tmp_path, Model(), make_data(corpus, augment=[stretch]), max_steps=1)
+
+
 def test_trial_batches_have_times_under_a_change_of_speed(corpus, tmp_path):
     class Model(Planted):
         def training_step(self, batch):
@@ -283,7 +411,7 @@ def test_the_advised_max_duration_is_nearly_the_highest(corpus, tmp_path, kind):
     assert (3.5 if kind == "product" else 4.9) < advised <= 5
 
 
-def test_other_errors_of_the_step_come_through_and_leave_the_weights(corpus, tmp_path):
+def test_other_errors_of_the_step_come_through_and_leave_the_weights(corpus, tmp_path, caplog):
     class Model(Planted):
         def training_step(self, batch):
             if len(self.costs) > 3:
@@ -291,8 +419,9 @@ def test_other_errors_of_the_step_come_through_and_leave_the_weights(corpus, tmp
             return self.loss_of(batch)
 
     model, data = Model(), make_data(corpus)
-    with pytest.raises(KeyError, match="own"):
+    with pytest.raises(KeyError, match="own") as caught:
         fit(tmp_path, model, data)
+    assert "in a trial for" in str(getattr(caught.value, "__notes__", caplog.text))
     assert have_equal_weights(model, Planted()) and data.batch_seconds == "auto"
 
 
@@ -421,7 +550,9 @@ def test_what_cannot_be_searched_is_said(corpus, tmp_path):
 
     class Keeping(lw.SpeechDataModule):
         def train_dataloader(self):
-            return vars(self).setdefault("kept", super().train_dataloader())
+            return kept.setdefault("train", super().train_dataloader())
+
+    kept = {}
 
     with pytest.raises(ConfigError, match="train_dataloader has kept it"):
         fit(tmp_path, Planted(), make_data(corpus, kind=Keeping))
@@ -432,6 +563,8 @@ def test_what_cannot_be_searched_is_said(corpus, tmp_path):
             fit(tmp_path, model, make_data(corpus))
     with pytest.warns(UserWarning, match="found when a Trainer fits.* 100 s"):
         assert len(make_data(corpus).train_dataloader()) > 1
+    with pytest.warns(UserWarning, match="ddp_spawn.* 100 s. Pass a ckpt_path"):
+        make_data(corpus, test=corpus).test_dataloader()
     with pytest.raises(ConfigError, match="batch_seconds must be .* or auto, but is 'Auto'"):
         make_data(corpus, "Auto")
 

@@ -33,7 +33,23 @@ def has_process_group() -> bool:
 
 @contextmanager
 def without_ranks() -> Iterator[None]:
-    """Here no collective leaves the process, and this thread is told that it has no peers."""
+    """Here no collective leaves the process."""
+    if not has_process_group():
+        yield
+        return
+    broadcast = dist.broadcast_object_list
+    # A rank that is not the source would unpickle memory that nobody wrote.
+    dist.broadcast_object_list = lambda *a, **k: None if in_sandbox() else broadcast(*a, **k)
+    try:
+        with Collectives(_locally):
+            yield
+    finally:
+        dist.broadcast_object_list = broadcast
+
+
+@contextmanager
+def hidden_peers() -> Iterator[None]:
+    """Here this thread is told that it has no peers."""
     if not has_process_group():
         yield
         return
@@ -41,8 +57,7 @@ def without_ranks() -> Iterator[None]:
     # Asked this, SyncBatchNorm and most hand-written reductions take their single-process path.
     dist.is_initialized = lambda: is_initialized() and not in_sandbox()
     try:
-        with Collectives(_locally):
-            yield
+        yield
     finally:
         dist.is_initialized = is_initialized
 

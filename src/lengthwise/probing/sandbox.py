@@ -32,6 +32,8 @@ class Sandbox:
         device: Where its input is.
         all_ranks: Whether every rank is here, so that sharded weights can be gathered. Otherwise
             they are filled out with copies of this rank's shard.
+        sees_peers: Whether the stage takes its path for several ranks. What it gathers is then
+            copies of this rank's part.
 
     Attributes:
         training: The modules that were in training mode.
@@ -39,8 +41,11 @@ class Sandbox:
         is_outermost: False inside another sandbox.
     """
 
-    def __init__(self, stage: object, device: torch.device, all_ranks: bool = False) -> None:
-        self.stage, self.device, self._all_ranks = stage, device, all_ranks
+    def __init__(
+        self, stage: object, device: torch.device, all_ranks: bool = False, sees_peers: bool = False
+    ) -> None:
+        self.stage, self.device = stage, device
+        self._all_ranks, self._sees_peers = all_ranks, sees_peers
 
     def __enter__(self) -> "Sandbox":
         with ExitStack() as stack:
@@ -56,6 +61,8 @@ class Sandbox:
             stack.callback(Snapshot(self._owners).restore)
             if self.is_outermost:
                 self._isolate(stack)
+            if not self._sees_peers:
+                stack.enter_context(ranks.hidden_peers())
             generators = own_generators(self._owners)
             self.has_generators = bool(generators)
             devices = {p.device for m in self.modules for p in m.parameters(recurse=False)}

@@ -3,6 +3,7 @@
 import logging
 import math
 import traceback
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -52,8 +53,21 @@ def find_budget(trainer: Any, trials: Trials) -> float:
     ceiling = (lambda: math.inf) if is_gpu else HostCeiling(trainer.num_devices)
 
     def searching(action: Callable[[BudgetSearch], Any]) -> Any:
-        with trial_step(trainer, trials.schedule) as step:
-            return action(BudgetSearch(trials, step.survives))
+        try:
+            with trial_step(trainer, trials.schedule) as step:
+                result = action(search := BudgetSearch(trials, step.survives))
+        except Exception as error:
+            _explain(error)
+            raise
+        # Only now, since a sandbox silences warnings.
+        if search.gave_no_loss:
+            warnings.warn(
+                'training_step gave no loss for a batch that batch_seconds="auto" tried, which is '
+                "taken for running out of memory. If the step skips batches for another reason, "
+                "such as an infinite loss, the budget is too low: return a loss of zero there.",
+                stacklevel=2,
+            )
+        return result
 
     def confirm(own: float, least: float) -> float:
         return own if own == least else searching(lambda search: search.at_most(least))
@@ -72,6 +86,19 @@ def find_budget(trainer: Any, trials: Trials) -> float:
     if trainer.is_global_zero:
         _report(budgets[0], results, is_gpu)
     return budgets[0]
+
+
+def _explain(error: Exception) -> None:
+    """Say that an error came from a trial, unless it says so itself."""
+    if "auto" in str(error) and isinstance(error, ConfigError):
+        return
+    note = (
+        'This happened in a trial for batch_seconds="auto", which runs the step many times before '
+        "training, without callbacks, loggers or other ranks, and with audio at its max_stretch. "
+        "If the model cannot run like that, write a number of seconds in place of auto."
+    )
+    # Python 3.10 has no notes.
+    getattr(error, "add_note", logging.getLogger("lengthwise").error)(note)
 
 
 def _report(seconds: float, results: list[tuple[float, bool]], is_gpu: bool) -> None:

@@ -1,12 +1,14 @@
-"""Putting back the state that a model keeps where a `Sandbox` does not reach.
+"""Putting back the state that a model and those around it keep where a `Sandbox` does not reach.
 
 Hand-written schedules, averages of the weights and `hparams` are plain objects that a step changes.
 """
 
+import copy
 import random
+import warnings
 from collections import deque
-from collections.abc import Container, Iterable
-from contextlib import ExitStack
+from collections.abc import Container, Iterable, Iterator
+from contextlib import ExitStack, suppress
 from itertools import chain
 from types import FunctionType, ModuleType
 from typing import Any
@@ -27,14 +29,69 @@ _OUTSIDE = {"_io", "_thread", "_socket", "multiprocessing", "sqlite3"}
 _ATOMS = {str, int, float, bool, type(None)}
 
 
-def keep_held_state(stack: ExitStack, model: nn.Module) -> None:
-    """Have `stack` restore, in place, all that the modules' attributes lead to."""
-    seen = {id(each): each for each in chain(model.modules(), model.parameters(), model.buffers())}
-    for attribute in [value for module in model.modules() for value in vars(module).values()]:
-        if not issubclass(type(attribute), Tensor):
-            seen |= (found := _within(attribute, seen))
-            for each in found.values():
-                _keep(stack, each)
+def keep_attributes(stack: ExitStack, owner: object) -> None:
+    """Have `stack` give `owner` the attributes that it has now, and no others."""
+    table, saved = vars(owner), dict(vars(owner))
+
+    def restore() -> None:
+        table.update(saved)
+        for name in table.keys() - saved.keys():
+            del table[name]
+
+    stack.callback(restore)
+
+
+def keep_held_state(stack: ExitStack, model: nn.Module, others: Iterable[object]) -> None:
+    """Have `stack` restore, in place, all that the attributes of the modules and others lead to."""
+    owners: list[Any] = [*model.modules(), *others]
+    known = {id(each): each for each in chain(owners, model.parameters(), model.buffers())}
+    seen: dict[int, Any] = dict(known)
+    for owner in owners:
+        keep_attributes(stack, owner)
+        for attribute in list(vars(owner).values()):
+            # The sandbox lends the model copies of its tensors.
+            if not (isinstance(owner, nn.Module) and issubclass(type(attribute), Tensor)):
+                seen |= (found := _within(attribute, seen))
+                for each in found.values():
+                    _keep(stack, each)
+    # An iterator cannot be set back, so the trials get another in its place.
+    spares = {key: _spare(stack, each, known) for key, each in seen.items() if _is_iterator(each)}
+    holders: list[Any] = [*map(vars, owners), *seen.values()] if spares else []
+    for holder in holders:
+        if type(holder) in (dict, list):
+            for key, value in list(holder.items() if type(holder) is dict else enumerate(holder)):
+                holder[key] = spares.get(id(value), value)
+
+
+def _is_iterator(value: object) -> bool:
+    """Whether it is one whose place is in no attribute that is restored."""
+    package = str(type(value).__module__).partition(".")[0]
+    return issubclass(type(value), Iterator) and package in ("builtins", "itertools", "torch")
+
+
+def _spare(stack: ExitStack, iterator: Iterator[Any], known: dict[int, Any]) -> Iterator[Any]:
+    """A copy of the iterator; failing that, its own items, and a warning if any is taken."""
+    with suppress(Exception), warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return copy.deepcopy(iterator, dict(known))
+    taken = 0
+
+    def count(item: Any) -> Any:
+        nonlocal taken
+        taken += 1
+        return item
+
+    @stack.callback
+    def warn() -> None:
+        if taken:
+            warnings.warn(
+                f'The trials of batch_seconds="auto" took {taken} items from {iterator!r}, which '
+                "cannot be set back, so the run goes on from there. Make it in on_train_start, "
+                "or write a number for auto.",
+                stacklevel=1,
+            )
+
+    return map(count, iterator)
 
 
 def _within(root: Any, seen: Container[int]) -> dict[int, Any]:

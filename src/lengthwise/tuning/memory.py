@@ -17,16 +17,25 @@ _HOST_SHARE = 0.25
 _RESERVED_SHARE = 0.05
 # cuDNN, cuBLAS, cuFFT, Apple's GPUs and the host's allocator raise a plain RuntimeError.
 _SIGNS = re.compile("out of memory|_ALLOC_FAILED|can't allocate memory")
+# What CUDA's libraries say of a tensor beyond their indices or workspace, and of other faults too.
+_SIGNS_OF_SIZE = re.compile(
+    "CUDNN_STATUS_NOT_SUPPORTED|CUFFT_INTERNAL_ERROR|32BitIndexMath|32-bit index"
+    "|unable to find an engine|Unable to find a valid cuDNN algorithm|invalid configuration arg"
+)
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """Whether this error says so, or one that was being handled when it was raised."""
+def is_out_of_memory(error: BaseException, smaller_passed: bool) -> bool:
+    """Whether this error says so, or one that was being handled when it was raised.
+
+    Once a smaller batch has passed, an error that may be about size is taken to be.
+    """
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
-    if isinstance(error, RuntimeError) and _SIGNS.search(str(error)):
+    text = str(error) if isinstance(error, RuntimeError) else ""
+    if _SIGNS.search(text) or (smaller_passed and _SIGNS_OF_SIZE.search(text)):
         return True
     earlier = error.__cause__ or error.__context__
-    return earlier is not None and is_out_of_memory(earlier)
+    return earlier is not None and is_out_of_memory(earlier, smaller_passed)
 
 
 def reserve(device: torch.device) -> torch.Tensor | None:

@@ -5,14 +5,15 @@ import gc
 import random
 import re
 import tempfile
-import warnings
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
+from lightning.pytorch.callbacks import Callback
 from lightning.pytorch.core.optimizer import _init_optimizers_and_lr_schedulers
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.profilers import PassThroughProfiler
@@ -24,12 +25,13 @@ from torch.optim import Optimizer
 from lengthwise.data.loading.schedule import Request
 from lengthwise.probing.determinism import DRAWS, FixedDraws, host_random_state
 from lengthwise.probing.sandbox import Sandbox
-from lengthwise.tuning.held_state import keep_held_state
+from lengthwise.tuning.held_state import keep_attributes, keep_held_state
 from lengthwise.tuning.memory import is_out_of_memory, reserve
 from lengthwise.tuning.trials import TrialSchedule
 
 # The only callback that changes what a step computes. By name, as callbacks import this package.
 _SEAL = ("lengthwise.callbacks.seal", "Seal")
+_CALLBACK_HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
 # What transformers, torchaudio, fairseq, ESPnet and SpeechBrain call the chance to skip a layer.
 _LAYER_DROP = re.compile("layer_?drop|stochastic_depth")
 
@@ -69,16 +71,7 @@ def trial_step(trainer: Any, schedule: TrialSchedule) -> Iterator["TrialStep"]:
     """Here no collective leaves the process, so a rank that runs out of memory hangs no other."""
     with ExitStack() as stack:
         stack.callback(_release, trainer.strategy.root_device)
-        yield (step := TrialStep(stack, trainer, schedule))
-        gave_no_loss = step.gave_no_loss
-    # Only now, since a sandbox silences warnings.
-    if gave_no_loss:
-        warnings.warn(
-            'training_step gave no loss for a batch that batch_seconds="auto" tried, which is '
-            "taken for running out of memory. If the step skips batches for another reason, "
-            "such as an infinite loss, the budget is too low: return a loss of zero there.",
-            stacklevel=3,
-        )
+        yield TrialStep(stack, trainer, schedule)
 
 
 class TrialStep:
@@ -91,7 +84,7 @@ class TrialStep:
     def __init__(self, stack: ExitStack, trainer: Any, schedule: TrialSchedule) -> None:
         self._trainer, self._schedule, self._stack = trainer, schedule, stack
         self._model, self._has_state = trainer.lightning_module, False
-        self._device, self.gave_no_loss = trainer.strategy.root_device, False
+        self._device, self._has_passed = trainer.strategy.root_device, False
         hooks = ["on_train_start", "on_train_epoch_start"]
         if self._model._current_fx_name in ("configure_optimizers", "on_fit_start"):
             hooks.insert(0, "on_fit_start")
@@ -100,8 +93,13 @@ class TrialStep:
         real = dict(self._model.named_parameters())
         for weight in real.values():
             _swap(stack, weight, grad=None, requires_grad=weight.requires_grad)
-        keep_held_state(stack, self._model)
-        box = stack.enter_context(Sandbox(self._model, self._device))
+        silent = [callback for callback in trainer.callbacks if not _is_seal(callback)]
+        data = [] if trainer.datamodule is None else [trainer.datamodule]
+        keep_held_state(stack, self._model, [*data, *silent])
+        # They stay with the trainer, where the model may look for them.
+        for callback in silent:
+            vars(callback).update(dict.fromkeys(_CALLBACK_HOOKS, _do_nothing))
+        box = stack.enter_context(Sandbox(self._model, self._device, sees_peers=True))
         box.swap_weights(lambda w: w.detach() if type(w) is nn.Parameter else w)
         box.run(lambda: None, training=True)
         self._stand_ins = {real[name]: new for name, new in self._model.named_parameters()}
@@ -131,14 +129,16 @@ class TrialStep:
 
     def _isolate_trainer(self) -> None:
         trainer, stack = self._trainer, self._stack
-        seals = [
-            callback
-            for callback in trainer.callbacks
-            if _SEAL in [(base.__module__, base.__name__) for base in type(callback).__mro__]
-        ]
+        # The model's hooks may change the accumulation, or the number of epochs or steps.
+        for owner in (trainer, trainer.fit_loop, trainer.fit_loop.epoch_loop):
+            keep_attributes(stack, owner)
         logger = _ScratchLogger(stack.enter_context(tempfile.TemporaryDirectory()))
-        _swap(stack, trainer, callbacks=seals, loggers=[logger] if trainer.loggers else [])
-        _swap(stack, trainer, profiler=PassThroughProfiler(), should_stop=False)
+        trainer.loggers = [logger] if trainer.loggers else []
+        trainer.profiler, trainer.should_stop = PassThroughProfiler(), False
+        trainer.save_checkpoint = _do_nothing
+        _swap(stack, trainer._logger_connector, _callback_metrics=dict(trainer.callback_metrics))
+        vars(self._model)["log"] = self._log
+        vars(self._model).pop("log_dict", None)  # Lightning's own calls `log`.
         _swap(stack, trainer.state, stage=type(trainer.state.stage).TRAINING)
         _swap(stack, trainer.strategy, model=self._model)
         if getattr(trainer.precision_plugin, "scaler", None) is not None:
@@ -149,8 +149,13 @@ class TrialStep:
         is_combined = type(loaders).__name__ == CombinedLoader.__name__
         self._loaders = loaders if is_combined else CombinedLoader(loaders, "max_size_cycle")
         stack.callback(self._loaders.reset)
-        _swap(stack, trainer.fit_loop, _combined_loader=self._loaders)
-        _swap(stack, trainer.fit_loop, max_batches=len(self._schedule))
+        trainer.fit_loop._combined_loader = self._loaders
+        trainer.fit_loop.max_batches = len(self._schedule)
+
+    def _log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+        """Keep a value where the model may read it back, and no logger gets it."""
+        if isinstance(value, torch.Tensor | Real):
+            self._trainer.callback_metrics[name] = torch.as_tensor(value).detach()
 
     def _make_optimizers(self, modules: list[nn.Module]) -> None:
         """Call `configure_optimizers`, which may hand out objects that the real run gets too."""
@@ -167,9 +172,8 @@ class TrialStep:
         _swap(self._stack, strategy, optimizers=optimizers, lr_scheduler_configs=schedules)
 
     def _borrow(self, owner: Any) -> None:
+        keep_attributes(self._stack, owner)
         attributes = vars(owner)
-        self._stack.callback(attributes.update, dict(attributes))
-        self._stack.callback(attributes.clear)
         attributes.update({k: copy.copy(v) for k, v in attributes.items() if type(v) is list})
         if isinstance(owner, Optimizer):
             owner.param_groups = [
@@ -190,23 +194,25 @@ class TrialStep:
         for weight, values in self._values.items():
             weight.copy_(values)
 
-    def survives(self, request: Request) -> bool:
-        """Whether the memory is enough for a step on these rows."""
+    def survives(self, request: Request) -> bool | None:
+        """Whether the memory is enough for a step on these rows. None if it gave no loss."""
         self._schedule.requests = [request]
         try:
             if self._run():
                 self._run_at_extremes(len(request))
+                self._has_passed = True
                 return True
-            self.gave_no_loss = True
+            verdict = None
         except Exception as error:
-            if not is_out_of_memory(error):
+            if not is_out_of_memory(error, self._has_passed):
                 raise
+            verdict = False
         # Memory may have run out halfway through making a weight's state.
         for optimizer, at_first in () if self._has_state else self._with_state.items():
             for weight in optimizer.state.keys() - at_first:
                 del optimizer.state[weight]
         _release(self._device)
-        return False
+        return verdict
 
     def _run(self) -> bool:
         self._restore_values()
@@ -233,7 +239,7 @@ class TrialStep:
                     self._run()
             except Exception as error:
                 # No real step draws like this, so only its need of memory counts.
-                if is_out_of_memory(error):
+                if is_out_of_memory(error, smaller_passed=True):
                     raise
             if not observer.draws and before == host_random_state():
                 return
@@ -246,12 +252,26 @@ class TrialStep:
         batch = trainer.strategy.batch_to_device(batch, dataloader_idx=0)
         self._call("on_train_batch_start", batch, index)
         arguments = loop._build_kwargs(OrderedDict(), batch, index)
-        # New loops, since the trainer's own count the steps.
-        if self._model.automatic_optimization:
-            automatic = type(loop.automatic_optimization)(trainer)
-            return bool(automatic.run(trainer.optimizers[0], index, arguments))
-        type(loop.manual_optimization)(trainer).run(arguments)
+        try:
+            # New loops, since the trainer's own count the steps.
+            if self._model.automatic_optimization:
+                automatic = type(loop.automatic_optimization)(trainer)
+                outputs = automatic.run(trainer.optimizers[0], index, arguments)
+            else:
+                outputs = type(loop.manual_optimization)(trainer).run(arguments)
+        except Exception:
+            self._abandon(batch, index)
+            raise
+        if not outputs and self._model.automatic_optimization:
+            self._abandon(batch, index)
+            return False
+        self._call("on_train_batch_end", outputs, batch, index)
         return True
+
+    def _abandon(self, batch: Any, index: int) -> None:
+        """Let the model free what a failed step left, which would count against the next."""
+        with suppress(Exception):
+            self._call("on_train_batch_end", {"loss": torch.zeros(())}, batch, index)
 
     def _complete_state(self) -> None:
         """Give optimiser state to the weights that the first step passed over."""
@@ -262,6 +282,14 @@ class TrialStep:
                 for weight in (each for each in lacking if each.grad is None):
                     weight.grad = torch.zeros_like(weight)
                 optimizer.step(lambda: torch.zeros(()))
+
+
+def _is_seal(callback: object) -> bool:
+    return _SEAL in [(base.__module__, base.__name__) for base in type(callback).__mro__]
+
+
+def _do_nothing(*args: Any, **kwargs: Any) -> None:
+    return None
 
 
 def _release(device: torch.device) -> None:

@@ -49,9 +49,15 @@ class _Stretched:
         result = self._transform(example, rng)
         if not isinstance(result, Mapping):
             return result
+        # Other arrays of the audio's length, such as a clean target, have to stay as long as it.
+        sizes = {n: math.ceil(counts[n] * self.max_stretch) for n in counts if n in result}
+        like = {np.shape(result[name])[:1]: size for name, size in sizes.items()}
+        for name, value in result.items():
+            if name not in sizes and (steps := tuple(getattr(value, "shape", ())[:1])) in like:
+                sizes[name] = like[steps]
         longest = {
-            name: np.resize(result[name], math.ceil(counts[name] * self.max_stretch))
-            for name in counts.keys() & result.keys()
+            name: np.resize(result[name], (size, *np.shape(result[name])[1:]))
+            for name, size in sizes.items()
         }
         # Without a speed the audio would lose its clock, which the step may need.
         return {**result, **longest, SPEED: 1 / self.max_stretch}
