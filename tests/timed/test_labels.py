@@ -3,6 +3,8 @@
 import json
 import pickle
 import random
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from torch import nn
 
 import lengthwise as lw
 from lengthwise.cli import main
+from lengthwise.data.audio import AudioReader
 from lengthwise.data.augment import SpeedPerturb
 from lengthwise.errors import ConfigError, CorpusError, LengthError
 
@@ -306,6 +309,29 @@ def test_training_windows_are_random_and_clear_of_held_out_ones(tmp_path, extra)
                 assert [each.start for each in own] == wanted
     assert len(starts) > 30
     assert stretches(batches("train", 2, **options), error) == stretches(found, error)
+
+
+def test_training_windows_are_served_from_the_decoded_cache(tmp_path, monkeypatch):
+    ramp(tmp_path / "audio" / "a.wav", 13)
+    split = {"path": str(tmp_path / "audio"), "window_seconds": 2}
+    data = lw.SpeechDataModule(
+        train=split, sample_rate=RATE, batch_size=4, cache_audio=tmp_path / "cache"
+    )
+    loader = data.train_dataloader()
+    monkeypatch.setattr(AudioReader, "_decode", lambda *_: pytest.fail("The cache missed."))
+    assert len(stretches(list(loader), 1e-3)) == 7
+
+
+def test_a_folder_warns_of_timed_labels_only_if_none_are_read(tmp_path, monkeypatch, recwarn):
+    monkeypatch.setattr("lengthwise.data.corpus.index.MIN_ROWS", 0)
+    ramp(tmp_path / "audio" / "a.wav", 3)
+    turns = write(tmp_path / "audio" / "t.rttm", rttm(("a", 0, 1, "ann")))
+    write(tmp_path / "audio" / "t.uem", "a 1 0 3\n")
+    with pytest.warns(UserWarning, match="give it as `annotations`") as caught:
+        lw.Corpus.read(tmp_path / "audio")
+    assert "your own reader" not in str(caught[0].message)
+    lw.Corpus.read(tmp_path / "audio", annotations=turns)
+    assert not recwarn
 
 
 def test_windows_with_transcripts_join_whole_segments(folder):
@@ -603,3 +629,16 @@ def test_written_features_keep_their_times_recording_and_channel(tmp_path, in_pl
     wanted = 1 + np.arange(batch.feats.width) * 77 / RATE
     assert batch.feats.times()[0].tolist() == pytest.approx(wanted, abs=1e-6)
     assert (batch.recording, [each.label for each in batch.annotations[0]]) == (["r"], ["right"])
+
+
+def test_the_frozen_table_of_first_frames_opens(tmp_path):
+    shutil.copy(Path(__file__).parent / "stored" / "utt2first_frame", tmp_path)
+    frames = [(key, np.zeros((4, 2), np.float32)) for key in "abc"]
+    lw.kaldi.write_ark(tmp_path / "feats.ark", frames, scp=tmp_path / "feats.scp")
+    found = {b.id[0]: b for b in batches(val=str(tmp_path / "feats.scp"), batch_size=1)}
+    assert [found[key].recording for key in "abc"] == [["call one"], ["b"], ["c"]]
+    assert [found[key]._channels[0] for key in "abc"] == [1, None, None]
+    assert found["a"].feats.times()[0, :2].tolist() == pytest.approx([1.0125, 1.0225])
+    assert found["b"].feats.times()[0, 0] == 0
+    with pytest.raises(LengthError, match="no known place"):
+        found["c"].feats.times()

@@ -28,6 +28,8 @@ class Index:
         settings = vars(options) | {"root": options.root and absolute(options.root)}
         for name in (*CHOOSING, *TIMED, "storage_options"):
             del settings[name]
+        # The stored warnings differ.
+        settings["is_annotated"] = options.annotations is not None
         settings["format"] = getattr(options.format, "__qualname__", options.format)
         settings["replacements"] = {
             name: [value, absolute(value)] for name, value in options.replacements.items()

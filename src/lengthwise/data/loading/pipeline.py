@@ -108,7 +108,8 @@ class Pipeline:
             return
         for corpus in self.corpora(split).values():
             if corpus.audio_fields:
-                self._cache.build(_sources(corpus), total=len(corpus) * len(corpus.audio_fields))
+                sources = _sources(corpus, training=split == "train")
+                self._cache.build(sources, total=len(corpus) * len(corpus.audio_fields))
         self._cached.add(split)
 
     def token_widths(self, split: str, name: str) -> np.ndarray | None:
@@ -256,9 +257,9 @@ def _check_rate(state: Mapping[str, Any], options: Options) -> None:
         )
 
 
-def _sources(corpus: Corpus) -> Iterator[Source]:
+def _sources(corpus: Corpus, training: bool) -> Iterator[Source]:
     order = corpus._view.by_recording()
     for start in range(0, len(order), _ROWS_AT_ONCE):
         rows = corpus.take(order[start : start + _ROWS_AT_ONCE])
-        for sources in zip(*rows.sources.values(), strict=True):
+        for sources in zip(*(rows.rooms() if training else rows.sources).values(), strict=True):
             yield from sources

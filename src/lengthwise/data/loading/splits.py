@@ -147,8 +147,8 @@ class Splits:
             mask = np.fromiter((str(value) in groups for value in part.values(by)), bool, len(part))
             if mask.all():
                 raise ConfigError(
-                    f"val_by={by!r} would hold out all of {part.name}, which has a weight. Try "
-                    "another seed or a lower val_fraction, or give a val split."
+                    f"val_by={by!r} would hold out all of {part.name}, which has a weight or a "
+                    "temperature. Try another seed or a lower val_fraction, or give a val split."
                 )
             halves.append((part.select(~mask), part.select(mask) if mask.any() else None))
         return halves

@@ -17,6 +17,7 @@ _LISTS = (*_MANIFESTS, ".txt", ".psv", ".lst", ".list", ".scp", ".parquet", ".da
 _ARCHIVES = (".zip", ".7z", ".rar", ".bz2", ".xz")
 _DOCUMENTS = (".xlsx", ".xls", ".ods", ".docx")
 _HARMLESS = (".md", ".rst", ".pdf", ".html", ".svg", ".log", ".ini", ".m3u", ".py", ".sh", ".ipynb")
+_REGIONS = ".uem"
 _SHOWN_FILES = 5
 
 
@@ -26,7 +27,9 @@ def advice(manifest: Manifest) -> str:
 
 
 def warn_of_unused(manifest: Manifest, used: set[str], has_text: bool) -> None:
-    others = _others(manifest, used)
+    others, is_annotated = _others(manifest, used), manifest.options.annotations is not None
+    for ending in (*_TIMED, _REGIONS) if is_annotated else ():
+        others.pop(ending, None)
     if has_text:
         # Then only a manifest or a list of a split can have more to say.
         manifests = () if manifest.once(tables_of).rows else _MANIFESTS
@@ -106,12 +109,14 @@ def _advice(others: Mapping[str, list[str]]) -> str:
     if timed := [ending for ending in _TIMED if ending in others]:
         remedies.append(
             f"For the segments in {some(timed)}, give such a file's path or set format: "
-            f"{timed[0][1:]}."
+            f"{timed[0][1:]}. To put its labels on whole recordings, give it as `annotations`."
         )
+    elif regions := some([_REGIONS]):
+        remedies.append(f"To keep only the regions in {regions}, give it as `annotations`.")
     if lists := some(_LISTS):
         remedies.append(f"If one of {lists} lists utterances, give that file's path.")
     if archives := some(_ARCHIVES):
         remedies.append(f"Unpack {archives} to read what is inside.")
-    if rest := some(others.keys() - {*_TIMED, *_LISTS, *_ARCHIVES}):
+    if rest := some(others.keys() - {*_TIMED, _REGIONS, *_LISTS, *_ARCHIVES}):
         remedies.append(f"To use {rest}, give your own reader as `format`.")
     return " ".join(remedies)
