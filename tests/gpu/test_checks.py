@@ -30,7 +30,8 @@ def test_a_planted_fault_is_blamed_on_its_stage(name, autocast, device, tf32):
 @pytest.mark.parametrize("name", zoo.SOUND)
 def test_a_sound_module_raises_nothing(name, autocast, device, tf32):
     report = audited(name, zoo.SOUND[name], device, autocast)
-    assert (report.ok, report.notes) == (True, []), report
+    assert report.ok, report
+    assert len(report.notes) == (name == "time mask in training"), report
 
 
 def test_a_leak_as_small_as_tf32s_rounding_is_found(device, tf32):

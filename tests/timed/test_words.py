@@ -1,6 +1,8 @@
 import itertools
 import json
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -145,6 +147,15 @@ def test_predict_writes_timed_words_from_chunks(trained, tmp_path):
     ]
     assert (tmp_path / "predict" / "a%20talk.vtt").read_text().startswith("WEBVTT\n\n00:00:0")
     assert (tmp_path / "predict" / "a%20talk.srt").read_text().startswith("1\n00:00:0")
+
+
+def test_two_ranks_write_the_ctm_of_one(trained, tmp_path):
+    command = [*trained, "--output_format", "ctm", "--data.batch_size", "1", "--output_dir"]
+    assert main([*command, str(tmp_path / "one")]) == 0
+    ranks = [str(tmp_path / "two"), "--trainer.devices=2", "--trainer.accelerator=cpu"]
+    subprocess.run([sys.executable, "-m", "lengthwise", *command, *ranks], check=True, timeout=300)
+    one, two = ((tmp_path / name / "predict.ctm").read_text() for name in ("one", "two"))
+    assert one == two and len(one.splitlines()) == 2
 
 
 def test_recordings_that_a_ctm_cannot_tell_apart_are_refused():
