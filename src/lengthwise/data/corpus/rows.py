@@ -106,9 +106,9 @@ class Rows:
             return own
         return [b if a is None else a for a, b in zip(stated, own, strict=True)]
 
-    def rooms(self) -> dict[str, list[Source]]:
-        """`sources` as training reads them: a window's is the stretch in which it is placed."""
-        if (before := self.hidden(ROOM_BEFORE)) is None:
+    def to_decode(self, training: bool) -> dict[str, list[Source]]:
+        """`sources`, but in training a window's is the stretch in which it is placed."""
+        if not training or (before := self.hidden(ROOM_BEFORE)) is None:
             return self.sources
         after = self.hidden(ROOM_AFTER) or []
         return {name: list(map(_room, own, before, after)) for name, own in self.sources.items()}

@@ -180,7 +180,7 @@ class BatchMaker:
             return np.asarray(buffers[-1])
 
         audio, timings = {}, {}
-        for name, sources in (rows.rooms() if self._split == "train" else rows.sources).items():
+        for name, sources in rows.to_decode(training=self._split == "train").items():
             decoded = self._reader.read_batch(sources, crops, make_buffer)
             if decoded.failures:
                 raise _FailedRows(decoded.failures)

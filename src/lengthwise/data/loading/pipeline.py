@@ -261,5 +261,5 @@ def _sources(corpus: Corpus, training: bool) -> Iterator[Source]:
     order = corpus._view.by_recording()
     for start in range(0, len(order), _ROWS_AT_ONCE):
         rows = corpus.take(order[start : start + _ROWS_AT_ONCE])
-        for sources in zip(*(rows.rooms() if training else rows.sources).values(), strict=True):
+        for sources in zip(*rows.to_decode(training).values(), strict=True):
             yield from sources
