@@ -77,3 +77,8 @@ loaded()
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert run.stdout.splitlines() == ["[]", "['torch']"]
+
+
+def test_the_errors_are_at_the_top():
+    for name in lengthwise.errors.__all__:
+        assert getattr(lengthwise, name) is getattr(lengthwise.errors, name)

@@ -27,6 +27,15 @@ if TYPE_CHECKING:
     from lengthwise.compat import Seq2SeqCollater
     from lengthwise.data import Corpus
     from lengthwise.datamodule import SpeechDataModule
+    from lengthwise.errors import (
+        ConfigError,
+        CorpusError,
+        ExportError,
+        LengthError,
+        LengthwiseError,
+        MissingExtraError,
+        SealError,
+    )
     from lengthwise.exporting import export
     from lengthwise.padded import (
         PaddedBatch,
@@ -45,9 +54,16 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Chain",
+    "ConfigError",
     "Corpus",
+    "CorpusError",
+    "ExportError",
+    "LengthError",
+    "LengthwiseError",
+    "MissingExtraError",
     "PaddedBatch",
     "PaddedData",
+    "SealError",
     "Seq2SeqCollater",
     "SpeechDataModule",
     "WithCounts",
@@ -82,9 +98,16 @@ __all__ = [
 # The other names in `__all__` are submodules.
 _HOMES = {
     "Chain": "tracking",
+    "ConfigError": "errors",
     "Corpus": "data",
+    "CorpusError": "errors",
+    "ExportError": "errors",
+    "LengthError": "errors",
+    "LengthwiseError": "errors",
+    "MissingExtraError": "errors",
     "PaddedBatch": "padded",
     "PaddedData": "padded",
+    "SealError": "errors",
     "Seq2SeqCollater": "compat",
     "SpeechDataModule": "datamodule",
     "WithCounts": "tracking",
@@ -92,8 +115,8 @@ _HOMES = {
     "audit": "auditing",
     "batch_pad_right": "padded",
     "chunked": "chunking",
-    "frame_targets": "targets",
     "export": "exporting",
+    "frame_targets": "targets",
     "length_map": "tracking",
     "length_to_mask": "padded",
     "pad_right_to": "padded",

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from lengthwise import __version__
+from lengthwise.cli.flags import respelled
 from lengthwise.cli.messages import in_short
 
 __all__ = ["main"]
@@ -26,12 +27,20 @@ _COMMANDS = {
     "pack": "write a corpus as WebDataset shards",
     "features": "write a corpus's features as Kaldi tables",
 }
+_HINT = "Each command takes --help. In a flag, a hyphen and an underscore are the same."
 _WRONG_CALL = 2
 _INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command. Returns its exit status: 0, 1 (faults found) or 2 (wrong call)."""
+    """Run the `lengthwise` command. Its flags take hyphens or underscores alike.
+
+    Args:
+        argv: The subcommand and its options; by default those of the process.
+
+    Returns:
+        The exit status: 0, 1 if faults were found, or 2 for a wrong call.
+    """
     arguments = list(sys.argv[1:] if argv is None else argv)
     command = arguments[0] if arguments else None
     if command in ("-h", "--help"):
@@ -63,6 +72,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(command: str, arguments: list[str]) -> int:
+    # The other commands share Lightning's options, which have underscores.
+    arguments = respelled(arguments, "-" if command in ("inspect", "pack") else "_")
     if command in _TRAINER_COMMANDS:
         return importlib.import_module("lengthwise.cli.train").run([command, *arguments])
     return importlib.import_module(f"lengthwise.cli.{command}").run(arguments)
@@ -70,9 +81,7 @@ def _dispatch(command: str, arguments: list[str]) -> int:
 
 def _usage() -> str:
     lines = [f"  {name:<10}{summary}" for name, summary in _COMMANDS.items()]
-    return "\n".join(
-        ["usage: lengthwise COMMAND [options]", "", *lines, "", "Each command takes --help."]
-    )
+    return "\n".join(["usage: lengthwise COMMAND [options]", "", *lines, "", _HINT])
 
 
 def _unknown(command: str) -> str:

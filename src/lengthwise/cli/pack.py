@@ -4,7 +4,7 @@ import argparse
 import json
 import sys
 
-from lengthwise.cli.inspect import add_reading_options, reading_options
+from lengthwise.cli.reading_options import add_reading_options, reading_options
 from lengthwise.data.corpus import Corpus
 from lengthwise.data.shards import PackResult, pack
 from lengthwise.data.shards.encoding import AUDIO_FORMATS
