@@ -7,7 +7,7 @@ import lengthwise
 
 SOURCE = Path(lengthwise.__file__).parent
 ROWS = [
-    {"errors", "lazy", "writing"},
+    {"errors", "lazy", "markup", "writing"},
     {"padded"},
     {"probing"},
     {"tracking", "kaldi"},

@@ -15,6 +15,7 @@ from torch.utils.data import default_collate, default_convert
 
 from lengthwise.errors import LengthError
 from lengthwise.padded.data import PaddedData, move
+from lengthwise.padded.display import batch_html
 from lengthwise.padded.padding import batch_pad_right
 
 PaddingFunction = Callable[..., tuple[Tensor, Tensor]]
@@ -175,6 +176,9 @@ class PaddedBatch:
 
     def __repr__(self) -> str:
         return f"PaddedBatch({self._size} examples: {', '.join(map(str, self._fields))})"
+
+    def _repr_html_(self) -> str:
+        return batch_html(self._fields, self._size, self.is_filler)
 
 
 @dataclass(frozen=True)

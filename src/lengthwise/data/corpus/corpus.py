@@ -18,6 +18,7 @@ from lengthwise.data.corpus.arrays import as_list, checksums
 from lengthwise.data.corpus.building import part_from_rows, read_part
 from lengthwise.data.corpus.conditions import DERIVED, Condition, rows_where
 from lengthwise.data.corpus.datasets import MapDataset
+from lengthwise.data.corpus.display import corpus_html
 from lengthwise.data.corpus.part import Part
 from lengthwise.data.corpus.rows import Rows
 from lengthwise.data.corpus.view import View
@@ -168,6 +169,9 @@ class Corpus:
 
     def __repr__(self) -> str:
         return f"<Corpus {self.name}: {len(self)} utterances, {self.durations.sum() / 3600:.2f} h>"
+
+    def _repr_html_(self) -> str:
+        return corpus_html(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._view, self.name, self.dropped)
