@@ -10,13 +10,13 @@ import resource
 import runpy
 import statistics
 import tempfile
-import time
 import warnings
 from pathlib import Path
 
 import numpy as np
 import soundfile
 import torch
+from timing import clock
 
 import lengthwise as lw
 
@@ -29,9 +29,9 @@ def noise(seconds: int) -> lw.PaddedData:
 
 
 def seconds_for(model: torch.nn.Module, wav: lw.PaddedData) -> float:
-    start = time.perf_counter()
+    start = clock()
     model(wav)
-    return (time.perf_counter() - start) / (wav.width / RATE)
+    return (clock() - start) / (wav.width / RATE)
 
 
 def hour() -> None:
@@ -39,9 +39,9 @@ def hour() -> None:
     source = runpy.run_path(str(Path(lw.__file__).parent / "recipes" / "encoder.py"))
     encoder = source["small_encoder"](RATE, None, (3,)).eval()
     chunks, short, long = lw.chunked(encoder, 30 * RATE, 2 * RATE), noise(30), noise(3600)
-    start = time.perf_counter()
+    start = clock()
     chunks(noise(200))
-    print(f"The first call, on 200 s, takes {time.perf_counter() - start:.1f} s with its probes.")
+    print(f"The first call, on 200 s, takes {clock() - start:.1f} s with its probes.")
     ratios = []
     for _ in range(5):
         usual = statistics.median(seconds_for(encoder, short) for _ in range(60))

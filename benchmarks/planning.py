@@ -136,13 +136,13 @@ def compare_axes(durations, tokens, seconds):
 
 def time_two_axes(count, seconds):
     durations, tokens = speech(count)
-    start = time.perf_counter()
+    start = time.process_time()
     planner = Planner(durations, Budget(size=seconds), tokens=tokens, by_tokens=True)
-    ready = time.perf_counter()
+    ready = time.process_time()
     plan = planner.plan(0)
     print(
         f"{count:,} utterances on two axes: {ready - start:.1f} s once, and "
-        f"{time.perf_counter() - ready:.1f} s an epoch; {plan.padding(durations):.2%} and "
+        f"{time.process_time() - ready:.1f} s an epoch; {plan.padding(durations):.2%} and "
         f"{plan.padding(tokens):.2%} padding"
     )
 

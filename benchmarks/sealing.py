@@ -7,12 +7,11 @@ import argparse
 import copy
 import random
 import statistics
-import time
 from functools import partial
 
 import torch
 import torchaudio
-from timing import median_seconds
+from timing import clock, median_seconds
 from transformers import AutoTokenizer, Wav2Vec2Config, Wav2Vec2ForCTC
 
 import lengthwise as lw
@@ -23,9 +22,9 @@ RECORDINGS, BATCH_SIZE = 300, 16
 
 def compare(name, module, plain, padded, repeats, training=False):
     sealed = lw.seal(module.train(training))
-    start = time.perf_counter()
+    start = clock()
     lw.seal(sealed, padded)
-    setup = time.perf_counter() - start
+    setup = clock() - start
 
     def step(forward):
         with torch.set_grad_enabled(training):
@@ -93,11 +92,11 @@ def periodic_check(name, module, padded, steps=300):
     sealed = lw.seal(module.train(), padded)
     optimizer, seconds = torch.optim.Adam(sealed.parameters(), 1e-5), []
     for _ in range(steps):
-        start = time.perf_counter()
+        start = clock()
         optimizer.zero_grad()
         sealed(padded).data.square().mean().backward()
         optimizer.step()
-        seconds.append(time.perf_counter() - start)
+        seconds.append(clock() - start)
     costs = [each - statistics.median(seconds) for each in seconds[99::100]]
     share = sum(costs) / (sum(seconds) - sum(costs))
     print(f"{name:34} the periodic check adds {share:.2%} to {steps} steps of {sum(seconds):.0f} s")

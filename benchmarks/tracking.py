@@ -1,13 +1,12 @@
 """How long a length map takes to find, and what tracking adds to a training step."""
 
 import argparse
-import time
 import warnings
 
 import torch
 import torchaudio.transforms as T
 from speechbrain.lobes.features import Fbank
-from timing import median_seconds
+from timing import clock, median_seconds
 from torch import nn
 from transformers import Wav2Vec2Config
 from transformers.models.wav2vec2.modeling_wav2vec2 import Wav2Vec2FeatureEncoder
@@ -101,9 +100,9 @@ def main():
     device = parser.parse_args().device
     warnings.simplefilter("ignore")
     for name, module in front_ends().items():
-        start = time.perf_counter()
+        start = clock()
         found = lw.length_map(module.to(device), torch.randn(16, 16000, device=device))
-        print(f"{name:28} {time.perf_counter() - start:5.2f} s   {found}")
+        print(f"{name:28} {clock() - start:5.2f} s   {found}")
     training_step_ratios(device)
 
 
