@@ -10,6 +10,13 @@ def test_no_collective_escapes_a_probe_and_torch_distributed_is_left_as_it_was(r
     assert ranks[0]["alone"][:3] == [["2"], 0, True]
 
 
+def test_a_chain_uses_one_collective_a_batch_and_gets_the_sum_of_both_ranks(ranks):
+    for rank, widest in zip(ranks, ([20, 21, 45_000], [20, 1521, 25]), strict=True):
+        assert rank["chain"]["outputs"] == [[[count, 9], [1.0 + 2.0]] for count in widest]
+        assert rank["chain"]["collectives"] == 3
+        assert rank["chain"]["heard"] == ["from rank 0"]
+
+
 def test_a_layer_with_collectives_is_not_run_alone(ranks):
     assert "layer '1' (Net)" in ranks[0]["alone"][3]
     assert "communicates with other ranks" in ranks[0]["alone"][3]

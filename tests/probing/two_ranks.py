@@ -55,6 +55,24 @@ def on_one_rank():
     return found, collectives() - before, dist.is_initialized is asks, cause
 
 
+def chain_with_a_collective(rank):
+    """The ranks meet new widths at different steps, so one probes while the other does not."""
+
+    def plus_the_sum_over_ranks(x):
+        total = torch.tensor(rank + 1.0)
+        dist.all_reduce(total)
+        return x[:, ::2] + total
+
+    chain, before, outputs = lw.Chain(plus_the_sum_over_ranks), collectives(), []
+    for width in (40, 41 + 3000 * rank, 90_000 - 89_950 * rank):
+        output = chain(lw.PaddedData.from_counts(torch.zeros(2, width), [width, 17]))
+        outputs.append([output.counts.tolist(), torch.cat(output.unpad()).unique().tolist()])
+    words = [f"from rank {rank}"]
+    used = collectives() - before
+    dist.broadcast_object_list(words, 0)
+    return {"outputs": outputs, "collectives": used, "heard": words}
+
+
 def sharded(shard, rank):
     """The largest error of a sharded model, whose ranks meet new widths at different steps."""
     torch.manual_seed(0)
@@ -91,6 +109,7 @@ def main(rank, folder):
     store, patience = (folder / "store").as_uri(), timedelta(seconds=120)
     dist.init_process_group("gloo", store, patience, world_size=2, rank=rank)
     seen = {"alone": on_one_rank()} if rank == 0 else {}
+    seen["chain"] = chain_with_a_collective(rank)
     seen["ddp"] = in_place_under_ddp(rank)
     mesh = init_device_mesh("cpu", (2,))
     seen["fully_shard"] = sharded(lambda module: fully_shard(module, mesh=mesh), rank)

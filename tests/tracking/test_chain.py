@@ -89,7 +89,7 @@ def test_probing_under_autocast_costs_no_gradient():
     assert linear.weight.grad.any()
 
 
-def test_probing_does_not_talk_to_other_ranks(tmp_path):
+def test_a_stage_that_asks_is_told_of_no_process_group_in_probes(tmp_path):
     calls = []
 
     def averaged(x):

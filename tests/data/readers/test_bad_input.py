@@ -52,6 +52,7 @@ def test_truncated_and_mutated_files_raise_only_our_error(layout, tmp_path):
             refused += 1
         file.write_bytes(original)
     assert refused or layout == "folder"
+    assert len(Corpus.read(path)) == 3, "refusals say nothing if the intact files are refused too"
 
 
 def paths_in(value, path=()):
