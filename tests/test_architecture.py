@@ -1,4 +1,5 @@
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,7 +8,7 @@ import lengthwise
 
 SOURCE = Path(lengthwise.__file__).parent
 ROWS = [
-    {"errors", "lazy", "markup", "writing"},
+    {"errors", "lazy", "markup", "writing", "torch_private", "lightning_private"},
     {"padded"},
     {"probing"},
     {"tracking", "kaldi"},
@@ -48,7 +49,15 @@ def test_imports_point_downward():
 
 def test_each_dependency_stays_in_its_packages():
     allowed = {
-        "lightning": {"tuning", "datamodule", "callbacks", "pl", "recipes", "cli"},
+        "lightning": {
+            "lightning_private",
+            "tuning",
+            "datamodule",
+            "callbacks",
+            "pl",
+            "recipes",
+            "cli",
+        },
         "pytorch_lightning": {"pl"},
         "pyarrow": {"data"},
         "speechbrain": set(),
@@ -61,6 +70,21 @@ def test_each_dependency_stays_in_its_packages():
         if package not in allowed.get(name.partition(".")[0], {package})
     ]
     assert not strays
+
+
+def test_the_map_names_every_package_and_only_files_that_exist():
+    root = Path(__file__).parents[1]
+    text = (root / "docs" / "architecture.md").read_text(encoding="utf-8")
+    named, folder = set(), ""
+    for line in text.splitlines():
+        # A bare name is in the folder that its table or list was introduced with.
+        intro = re.match(r"(?:\| file in|So) `(\S+/)`", line)
+        folder = intro[1] if intro else "" if line.startswith("#") else folder
+        for name in re.findall(r"`([\w/]+(?:\.py|/))`", line):
+            places = SOURCE / folder / name, SOURCE / name, root / name
+            assert any(map(Path.exists, places)), f"docs/architecture.md names {name}"
+            named.add(name.removesuffix("/").removesuffix(".py"))
+    assert named >= set(ROW_OF) - {"__main__"}
 
 
 def test_heavy_dependencies_load_only_when_needed():

@@ -13,6 +13,7 @@ from matplotlib.image import imread
 
 import lengthwise as lw
 from lengthwise import Corpus, PaddedBatch, PaddedData
+from lengthwise.data.augment import SpeedPerturb
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 MARKUP = r"""<script>alert("x")</script> &amp; costs $5 or $6, \(a\) <img src='x'>"""
@@ -46,8 +47,10 @@ def batch_of(data, counts, rate=None, **options):
     return PaddedBatch.from_fields({"wav": padded.with_clock(rate) if rate else padded})
 
 
-def test_a_loaders_batch_shows_each_utterance_up_to_its_end_with_its_text_and_sound():
-    data = lw.SpeechDataModule("demo:valid", sample_rate=8000, batch_size=3, num_workers=0)
+@pytest.mark.parametrize("augment", [[], [SpeedPerturb([0.8])]])
+def test_a_loaders_batch_shows_each_utterance_up_to_its_end_with_its_text_and_sound(augment):
+    options = {"sample_rate": 8000, "batch_size": 3, "num_workers": 0, "augment": augment}
+    data = lw.SpeechDataModule("demo:valid", **options)
     batch = next(iter(data.train_dataloader()))
     for row, name, said, wav in zip(
         rows(batch), batch.id, batch.text, batch.wav.unpad(), strict=True
@@ -79,7 +82,8 @@ def test_a_click_is_drawn_where_it_is():
 
 def test_there_is_no_player_without_a_clock_at_the_rate_of_audio():
     data = torch.randn(2, 16000)
-    stale = PaddedData(data, [1.0, 1.0]).with_clock(8000).with_data(data[:, ::2], counts=[9, 9])
+    loader = lw.SpeechDataModule("demo:valid", batch_size=2, num_workers=0).train_dataloader()
+    stale = next(iter(loader)).wav.with_data(data[:, ::2], counts=[9, 9])
     batches = [batch_of(data, [9, 9], rate) for rate in (None, 100)]
     for batch in [*batches, PaddedBatch.from_fields({"wav": stale})]:
         assert page(batch).find(".//polygon") is not None

@@ -24,9 +24,9 @@ from lengthwise.probing.determinism import FixedDraws
 from lengthwise.probing.reachable import modules_within
 from lengthwise.probing.threads import in_sandbox
 from lengthwise.tracking import Chain
+from lengthwise.tracking.formula import Clamp
 from lengthwise.tracking.frames import Frames
 from lengthwise.tracking.stage_map import StageMap
-from lengthwise.tracking.steps import Clamp
 
 # A call takes as many chunks as make this many input values, within these limits.
 _VALUES_A_CALL = 2**19
@@ -34,7 +34,7 @@ _FEWEST_CHUNKS, _MOST_CHUNKS = 2, 16
 _EXAMPLE_STEPS = 2**10
 # In input values: two minutes of audio.
 _FURTHEST_PROBE = 2**21
-# Where rounding differs, so does a code that lies on the border between two.
+# The share of a quantiser's codes that may differ: rounding can move a value across a border.
 _MOST_OTHER_CODES = 0.02
 
 
@@ -62,10 +62,10 @@ class _Tiling:
     doubt: str = ""
 
     def chunks(self, row: int, count: int, size: int) -> list[_Chunk]:
-        """All equally wide, so that no batch has padding. The last reaches further back."""
+        """Chunks of equal width, so that none is padded. The last overlaps more."""
         period, hop, formula = self.frames.period, self.frames.hop, self.frames.formula
         width = max(size - period + 1, self.left + self.right + period)
-        # With the whole's remainder, a pad up to a multiple is the same in every chunk.
+        # Keep the whole's remainder, so that padding up to a multiple adds the same to a chunk.
         width = min(width + (count - width) % period, count)
         stride = max((width - self.left - self.right) // period, 1) * period
         starts = [*range(0, count - width, stride), count - width]
@@ -111,7 +111,7 @@ class Chunked(nn.Module):
                 "and times are exact.",
                 stacklevel=2,
             )
-        return _joined(self.chain, padded, plan)._placed(padded, found.placement)
+        return _run_in_chunks(self.chain, padded, plan)._with_grid(padded, found.placement)
 
     def _tiling(self, found: StageMap, padded: PaddedData) -> _Tiling:
         frames = found.frames
@@ -140,7 +140,7 @@ class Chunked(nn.Module):
         return _Tiling(frames, self.overlap - right, max(right, margin), doubt)
 
     def _equals_the_whole(self, found: StageMap, tiling: _Tiling, like: PaddedData) -> bool:
-        """Spans do not show a positional encoding or a division by the length, and a trial does."""
+        """Try it, since spans do not show a positional encoding or a division by the length."""
         period, reach = tiling.frames.period, tiling.left + tiling.right
         size = -(-2 * reach // period) * period
         # Strides a period apart share no longer period, and the lengths leave other remainders.
@@ -157,7 +157,7 @@ class Chunked(nn.Module):
             one = PaddedData(data[:1], [1.0], like.time_dim)
             plan = [tiling.chunks(0, count, size)]
             whole = prober.call(lambda: self.chain(one), FixedDraws())
-            parts = prober.call(lambda: _joined(self.chain, one, plan), FixedDraws())
+            parts = prober.call(lambda: _run_in_chunks(self.chain, one, plan), FixedDraws())
         if parts.data.shape != whole.data.shape:
             return False
         tolerance = EXACT if whole.data.element_size() > 2 else 1 / 16
@@ -170,7 +170,7 @@ class Chunked(nn.Module):
 
 
 def _refuse_truncation(found: StageMap, padded: PaddedData) -> None:
-    """No chunk would be long enough to show it."""
+    """Refuse a module that cuts long inputs short, which no chunk is long enough to show."""
     count = min(padded.width, _FURTHEST_PROBE // found.search.prober.step_size)
     with suppress(LengthError):  # A module that takes no such length is a reason to chunk.
         found.predict(np.array([max(count, found.min_length)]))
@@ -182,7 +182,7 @@ def _refuse_truncation(found: StageMap, padded: PaddedData) -> None:
 
 
 class _Tilings(WeakKeyDictionary):  # type: ignore[type-arg]
-    """By length map. They refer to the original module, so a copy finds its own."""
+    """The tiling for each length map. A copy starts empty, as they refer to the original."""
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _Tilings, ()
@@ -199,7 +199,7 @@ def _calls(plan: list[list[_Chunk]], step_size: int) -> Iterator[list[_Chunk]]:
             yield call
 
 
-def _joined(
+def _run_in_chunks(
     run: Callable[[PaddedData], PaddedData], padded: PaddedData, plan: list[list[_Chunk]]
 ) -> PaddedData:
     rows, axis = padded.unpad(), padded.time_dim - 1
@@ -237,6 +237,14 @@ def chunked(module: nn.Module | Stage, size: int, overlap: int | None = None) ->
         overlap: How many input steps neighbouring chunks share. It is used, and needed, only where
             attention, recurrence or a norm over time makes the span unbounded. The values are then
             approximate, and a warning names the layer.
+
+    Returns:
+        A module from `PaddedData` to `PaddedData`, with exact counts.
+
+    Raises:
+        ConfigError: If `size` or `overlap` is out of range; at the first call, if an overlap is
+            needed and none was given.
+        LengthError: At a call, if the module has no length map or cuts long inputs short.
     """
     for name, value, least in (("size", size, 1), ("overlap", overlap or 0, 0)):
         if isinstance(value, bool) or not isinstance(value, Integral) or value < least:

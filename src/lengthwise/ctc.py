@@ -8,6 +8,7 @@ from torch import Tensor
 from torchaudio.functional import forced_align
 
 from lengthwise.errors import ConfigError, LengthError
+from lengthwise.losses.ctc import frames_needed
 from lengthwise.padded import PaddedData
 from lengthwise.padded.data import name_utterances, require_padded
 
@@ -46,12 +47,19 @@ def words(scores: PaddedData, tokenizer: "Tokenizer") -> list[list[Word]]:
     Args:
         scores: Logits or log-probabilities, batch × time × classes, that have `times()`.
         tokenizer: What spells the ids, and knows the blank.
+
+    Returns:
+        For each utterance, its words in order.
+
+    Raises:
+        LengthError: If the scores have another shape, hold NaN, or have no times.
+        ConfigError: If the tokenizer is not one of lengthwise's.
     """
     _require_tokenizer(tokenizer)
     found = []
     for row in _utterances(scores, "ctc.words"):
         tokens = row.tokens(row.scores.argmax(-1), tokenizer.blank_id)
-        found.append(_joined(tokens, tokenizer))
+        found.append(_as_words(tokens, tokenizer))
     return found
 
 
@@ -73,6 +81,14 @@ def align(
         tokens: `batch.tokens`, or each utterance's ids; with a tokenizer, also its text.
         tokenizer: What spells the ids.
         blank: The blank's id. By default the tokenizer's, or else 0.
+
+    Returns:
+        For each utterance its `Token`s in order or, with a tokenizer, its `Word`s.
+
+    Raises:
+        LengthError: If a transcript needs more frames than its utterance has, if an id is the blank
+            or out of range, or if the scores have no times.
+        ConfigError: If a text is given without a tokenizer.
     """
     if tokenizer is not None:
         _require_tokenizer(tokenizer)
@@ -91,7 +107,7 @@ def align(
         ids = tokenizer.encode(own) if isinstance(own, str) and tokenizer else own
         path = row.forced_path(torch.as_tensor(ids, dtype=torch.int64, device="cpu"), blank)
         aligned.append(row.tokens(path, blank))
-    return aligned if tokenizer is None else [_joined(each, tokenizer) for each in aligned]
+    return aligned if tokenizer is None else [_as_words(each, tokenizer) for each in aligned]
 
 
 class _Utterance(NamedTuple):
@@ -108,7 +124,7 @@ class _Utterance(NamedTuple):
         frames, classes = self.scores.shape
         if not len(ids):
             return torch.full((frames,), blank, device="cpu")
-        needed = len(ids) + int((ids[1:] == ids[:-1]).sum())
+        needed = frames_needed(ids.tolist())
         if blank in ids or not 0 <= blank < classes or ((ids < 0) | (ids >= classes)).any():
             raise LengthError(
                 f"The ids of {self.name} must lie from 0 to {classes - 1} and not be the blank, "
@@ -160,8 +176,8 @@ def _require_tokenizer(tokenizer: object) -> None:
         )
 
 
-def _joined(tokens: list[Token], tokenizer: "Tokenizer") -> list[Word]:
-    """Only the tokenizer knows what a token spells, and only beside its neighbours."""
+def _as_words(tokens: list[Token], tokenizer: "Tokenizer") -> list[Word]:
+    """Group tokens into words by decoding them, as a token's text depends on context."""
 
     def spelt(some: list[Token]) -> list[str]:
         return tokenizer.decode([each.id for each in some]).split()

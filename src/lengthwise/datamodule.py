@@ -16,9 +16,9 @@ from lengthwise.data.corpus import Corpus
 from lengthwise.data.io.remote import is_url
 from lengthwise.data.loading import BatchLoader, Skipped
 from lengthwise.data.loading.agreement import agree
-from lengthwise.data.loading.options import AUTO, DEFAULT_BATCH_SECONDS, Options
+from lengthwise.data.loading.options import AUTO, DEFAULT_BATCH_SECONDS, LoaderOptions
 from lengthwise.data.loading.pipeline import Pipeline
-from lengthwise.data.loading.schedule import Driver
+from lengthwise.data.loading.sampler import Driver
 from lengthwise.data.loading.splits import SPLITS
 from lengthwise.data.loading.state import (
     STATE_VERSION,
@@ -61,7 +61,7 @@ class _NoValidation:
         self.driver: TrainerDriver | None = None
 
     def __call__(self) -> list[Any]:
-        # The Tuner asks all the same.
+        # Lightning's Tuner calls the hook even so.
         if self.driver is not None and self.driver.is_fitting:
             return []
         raise _no_split("val")
@@ -72,6 +72,9 @@ class SpeechDataModule(LightningDataModule):
 
     A batch has `id`, `wav`, `text`, `tokens`, `tokens_bos`, `tokens_eos` and the corpus's other
     columns. Padded fields are `PaddedData`, which unpack as data and relative lengths.
+
+    `batch_size` and `batch_seconds` can also be set later, as Lightning's `Tuner` does. Once auto
+    has found a number, `batch_seconds` is that number.
 
     Args:
         train: A path or URL; a mapping with `path` and options such as `root`, `name` and
@@ -123,8 +126,10 @@ class SpeechDataModule(LightningDataModule):
         prefetch_factor: Batches that each worker keeps ready; 2 by default.
         vocabulary_from: A checkpoint whose tokenizer and classes to use.
 
-    `batch_size` and `batch_seconds` can also be set later, as Lightning's `Tuner` does. Once auto
-    has found a number, `batch_seconds` is that number.
+    Raises:
+        ConfigError: If an argument is out of range or contradicts another.
+        CorpusError: When a split is first read, if it is faulty. The message names file and line.
+        AudioError: When a batch is loaded, if a recording cannot be read and `on_error` is raise.
     """
 
     def __init__(
@@ -171,7 +176,9 @@ class SpeechDataModule(LightningDataModule):
     ) -> None:
         given = {name: value for name, value in locals().items() if name != "self"}
         super().__init__()
-        options = Options(**{field.name: given[field.name] for field in fields(Options)})
+        options = LoaderOptions(
+            **{field.name: given[field.name] for field in fields(LoaderOptions)}
+        )
         self._pipeline = Pipeline(given, options, tokenizer, vocabulary_from)
         self._driver: TrainerDriver | None = None
         self._plain_driver = UnattachedDriver()
@@ -187,7 +194,7 @@ class SpeechDataModule(LightningDataModule):
         # Anything but builtins would stop the checkpoint from loading with weights_only. Left to
         # find the frame itself, Lightning keeps the caller's variables alive in a cycle.
         objects = [name for name, value in given.items() if not is_plain(value)]
-        # By class, since that of `pytorch_lightning` would find no arguments in this frame.
+        # Not through `self`: `pytorch_lightning`'s method would find no arguments in this frame.
         LightningDataModule.save_hyperparameters(
             self, ignore=objects, logger=False, frame=inspect.currentframe()
         )
@@ -195,7 +202,7 @@ class SpeechDataModule(LightningDataModule):
             del self.hparams[name]
         self.hparams.update(without_secrets(dict(self.hparams)))
 
-    # No properties, because a subclass may keep these names before it calls the constructor.
+    # Not properties, since a subclass may set these attributes before it calls the constructor.
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _SETTABLE and "_pipeline" in vars(self):
             self._pipeline.set_budget(name, value)
@@ -206,7 +213,7 @@ class SpeechDataModule(LightningDataModule):
                 self.hparams[name] = value
         super().__setattr__(name, value)
 
-    def _settle(self, seconds: float | str | None) -> None:
+    def _use_found_budget(self, seconds: float | str | None) -> None:
         """Use this `batch_seconds` for auto, which stays among the hyperparameters."""
         self._pipeline.set_budget("batch_seconds", seconds)
         vars(self)["batch_seconds"] = seconds
@@ -216,6 +223,13 @@ class SpeechDataModule(LightningDataModule):
 
         By default they are those of `torch.distributed`, which is wrong where several processes
         share one copy of the model.
+
+        Args:
+            rank: This process's place among those that get different batches, from 0.
+            world_size: How many of those there are.
+
+        Raises:
+            ConfigError: If `rank` is not from 0 and below `world_size`.
         """
         if not (type(rank) is type(world_size) is int and 0 <= rank < world_size):
             raise ConfigError(
@@ -299,7 +313,14 @@ class SpeechDataModule(LightningDataModule):
         return self._pipeline.unknown_symbols
 
     def corpora(self, split: str) -> dict[str, Corpus]:
-        """The sets of train, val, test or predict by name, in the order of `dataloader_idx`."""
+        """The sets of train, val, test or predict by name, in the order of `dataloader_idx`.
+
+        Args:
+            split: "train", "val", "test" or "predict".
+
+        Returns:
+            Each set's corpus. Empty if the split was not given.
+        """
         return self._pipeline.corpora(split)
 
     @property
@@ -328,19 +349,20 @@ class SpeechDataModule(LightningDataModule):
         """
         trainer = self._running
         # Only the trainer's own call, which passes its own enum, is sure to come on every rank.
-        is_trainers = trainer is not None and stage is trainer.state.fn
+        is_from_trainer = trainer is not None and stage is trainer.state.fn
         if trainer is not None and stage == "fit":
             self._driver = TrainerDriver(trainer)
             # A trainer that has taken steps goes on with its run.
-            if is_trainers and trainer.global_step == 0:
+            if is_from_trainer and trainer.global_step == 0:
                 self._pipeline.start_run()
                 if self._is_auto:
-                    self._settle(AUTO)
+                    self._use_found_budget(AUTO)
             if isinstance(hook := self.val_dataloader, _NoValidation):
                 hook.driver = self._driver
         is_skipping = trainer is not None and self._pipeline.options.on_error == "skip"
-        if is_skipping and (is_trainers or not self._log_dir):
-            self._log_dir = str(trainer.log_dir)  # It is broadcast.
+        if is_skipping and (is_from_trainer or not self._log_dir):
+            # Reading `log_dir` is a collective, so it is kept for calls on one rank alone.
+            self._log_dir = str(trainer.log_dir)
         is_local = is_skipping and not is_url(self._log_dir)
         skip_file = Path(self._log_dir, "skipped.jsonl") if is_local else None
         pipeline, splits = self._pipeline, self._splits(stage)
@@ -351,7 +373,9 @@ class SpeechDataModule(LightningDataModule):
                 pipeline.read(split, self._current_driver(), skip_file)
                 pipeline.check_prefixes(split, pipeline.vocabulary.early_tokenizer(is_training))
 
-        has_peers = is_trainers and trainer.world_size > 1 and torch.distributed.is_initialized()
+        has_peers = (
+            is_from_trainer and trainer.world_size > 1 and torch.distributed.is_initialized()
+        )
         if has_peers and stage not in self._agreed:
             agree(pipeline, splits, read)
             self._agreed.add(stage)
@@ -387,7 +411,7 @@ class SpeechDataModule(LightningDataModule):
             seconds = find_budget(trainer, self._trials)
         finally:
             self._trials, pipeline.options = None, options  # A hook may have set a batch_size.
-            self._settle(seconds)
+            self._use_found_budget(seconds)
 
     def _loaders(self, split: str) -> Loaders:
         if not self._pipeline.splits.has(split):
@@ -410,15 +434,19 @@ class SpeechDataModule(LightningDataModule):
         return loaders if len(loaders) > 1 else next(iter(loaders.values()))
 
     def train_dataloader(self) -> Loaders:
+        """The `BatchLoader` of this rank's training batches, from all the training corpora."""
         return self._loaders("train")
 
     def val_dataloader(self) -> Loaders:
+        """The `BatchLoader` of the validation set, or one for each set by name."""
         return self._loaders("val")
 
     def test_dataloader(self) -> Loaders:
+        """The `BatchLoader` of the test set, or one for each set by name."""
         return self._loaders("test")
 
     def predict_dataloader(self) -> Loaders:
+        """The `BatchLoader` of the set to predict on, or one for each set by name."""
         return self._loaders("predict")
 
     def state_dict(self) -> dict[str, Any]:
@@ -445,7 +473,7 @@ class SpeechDataModule(LightningDataModule):
         # Earlier releases kept the budget among the hyperparameters alone.
         earlier = resumer.stored_option("batch_seconds") if resumer else AUTO
         if self._is_auto and (seconds := state.get("batch_seconds", earlier)) != AUTO:
-            self._settle(seconds)
+            self._use_found_budget(seconds)
             if resumer and reports:
                 logging.getLogger("lengthwise").warning(
                     "A resumed run does not search for a budget. It goes on with batch_seconds=%s.",

@@ -26,19 +26,41 @@ __all__ = [
 
 
 def key_padding_mask(padded: PaddedData) -> Tensor:
-    """For `nn.MultiheadAttention` and `nn.Transformer*`: batch × time, true at padding."""
+    """The `key_padding_mask` of `nn.MultiheadAttention` and `nn.Transformer*`.
+
+    Args:
+        padded: The keys, with their counts.
+
+    Returns:
+        A boolean tensor, batch × time, that is true in the padding.
+    """
     return ~require_padded(padded, "key_padding_mask").mask()
 
 
 def causal_mask(padded: PaddedData) -> Tensor:
-    """For their `attn_mask`, `src_mask` or `tgt_mask`: time × time, true at the future."""
+    """The `attn_mask`, `src_mask` or `tgt_mask` that hides the future in torch's attention layers.
+
+    Args:
+        padded: The sequence. Only its width and device are used.
+
+    Returns:
+        A boolean tensor, time × time, that is true where a key comes after its query.
+    """
     padded = require_padded(padded, "causal_mask")
     steps = torch.arange(padded.width, device=padded.data.device)
     return steps > steps[:, None]
 
 
 def transformer_masks(source: PaddedData, target: PaddedData) -> dict[str, Any]:
-    """The keyword arguments of `nn.Transformer.forward`, for a causal decoder."""
+    """All masks of `nn.Transformer.forward`, for a causal decoder.
+
+    Args:
+        source: The encoder's input, with its counts.
+        target: The decoder's input, with its counts.
+
+    Returns:
+        Keyword arguments, as in `model(source.data, target.data, **masks)`.
+    """
     source_padding = key_padding_mask(source)
     return {
         "src_key_padding_mask": source_padding,
@@ -50,22 +72,44 @@ def transformer_masks(source: PaddedData, target: PaddedData) -> dict[str, Any]:
 
 
 def sdpa_mask(keys: PaddedData, *, causal: bool = False) -> Tensor:
-    """For `scaled_dot_product_attention` on batch × heads × time × size: true where allowed.
+    """The `attn_mask` of `scaled_dot_product_attention`, on batch × heads × time × size.
 
-    The shape is batch × 1 × 1 × time. With `causal`, for self-attention, it is
-    batch × 1 × time × time and takes the place of `is_causal`.
+    Args:
+        keys: The keys, with their counts.
+        causal: Also hide the future, for self-attention. Use it in place of `is_causal`.
+
+    Returns:
+        A boolean tensor that is true where attention is allowed: batch × 1 × 1 × time, or batch × 1
+        × time × time if `causal`.
     """
     allowed = require_padded(keys, "sdpa_mask").mask()[:, None, None, :]
     return allowed & ~causal_mask(keys) if causal else allowed
 
 
 def attention_mask(padded: PaddedData) -> Tensor:
-    """For Hugging Face models: batch × time, int64, 1 where real."""
+    """The `attention_mask` of Hugging Face models.
+
+    Args:
+        padded: The model's input, with its counts.
+
+    Returns:
+        An int64 tensor, batch × time, that is 1 where a step is real.
+    """
     return require_padded(padded, "attention_mask").mask().long()
 
 
 def to_packed(padded: PaddedData) -> PackedSequence:
-    """The real steps as a `PackedSequence`, for recurrent layers. No sorting is needed."""
+    """The real steps as a `PackedSequence`, for recurrent layers. No sorting is needed.
+
+    Args:
+        padded: The sequences, with their counts.
+
+    Returns:
+        The packed sequences, which remember their order in the batch.
+
+    Raises:
+        LengthError: If an utterance is empty.
+    """
     padded = require_padded(padded, "to_packed")
     if empty := torch.nonzero(padded.host_counts == 0).flatten().tolist():
         raise LengthError(
@@ -78,9 +122,17 @@ def to_packed(padded: PaddedData) -> PackedSequence:
 
 
 def from_packed(packed: PackedSequence, like: PaddedData | None = None) -> PaddedData:
-    """A `PackedSequence` as batch × time × ..., in its original order and with its counts.
+    """Pad a `PackedSequence` again.
 
-    With `like`, the result also has that one's width, time axis and ids.
+    Args:
+        packed: What `to_packed` or a recurrent layer returned.
+        like: The `PaddedData` that was packed, to give the result its width, time axis and ids.
+
+    Returns:
+        Batch × time × ..., in the original order and with counts.
+
+    Raises:
+        LengthError: If `like` has other counts.
     """
     if like is None:
         return PaddedData.from_counts(*pad_packed_sequence(packed, batch_first=True))

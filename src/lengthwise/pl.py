@@ -14,8 +14,8 @@ from lengthwise import callbacks, datamodule
 __all__ = ["SpeechDataModule", *callbacks.__all__]
 
 
-def _base(name: str) -> type:
-    # Theirs goes first, or their Trainer would take every default hook for an overridden one.
+def _both_bases(name: str) -> type:
+    # `pytorch_lightning`'s class comes first, or its Trainer takes every hook for overridden.
     return type(name, (getattr(pytorch_lightning, name), getattr(lightning, name)), {})
 
 
@@ -24,8 +24,8 @@ def _twin(ours: type, base: type) -> Any:
     return type(ours.__name__, (ours, base), {"__module__": __name__, "__doc__": ours.__doc__})
 
 
-SpeechDataModule = _twin(datamodule.SpeechDataModule, _base("LightningDataModule"))
-_CALLBACK = _base("Callback")
+SpeechDataModule = _twin(datamodule.SpeechDataModule, _both_bases("LightningDataModule"))
+_CALLBACK = _both_bases("Callback")
 globals().update({name: _twin(getattr(callbacks, name), _CALLBACK) for name in callbacks.__all__})
 
 

@@ -5,34 +5,29 @@ inside a step, and workers run ahead of both.
 """
 
 import math
-import traceback
 import warnings
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from torch.utils._pytree import tree_leaves
-
-from lengthwise.data.loading.schedule import Driver, Progress, Schedule
+from lengthwise.data.loading.sampler import Driver, EpochProgress, PlanSampler
 from lengthwise.data.planning import Planner
+from lengthwise.lightning_private import (
+    batches_taken,
+    is_restarting,
+    loaded_checkpoint,
+    stored_batch_counter,
+    stored_loader_state,
+)
+from lengthwise.torch_private import pytree
 
 
 class UnattachedDriver(Driver):
     """A plain loop, or a trainer that was handed a loader and not its data module."""
 
     def stored_state(self, loader: object) -> Mapping[str, int] | None:
-        """Lightning hands this over too late for the length, and at an epoch's end not at all."""
-        frames = (frame for frame, _ in traceback.walk_stack(None))
-        callers = (f.f_locals.get("self") for f in frames if f.f_code.co_name == "setup_data")
-        loop: Any = next((each for each in callers if type(each).__name__ == "_FitLoop"), None)
-        if loop is None or loop._combined_loader is None:
-            return None
-        # The loop has no state yet if `configure_optimizers` is asking.
-        loops = loop.trainer._checkpoint_connector._loaded_checkpoint.get("loops", {})
-        waiting = loops.get("fit_loop", {}).get("state_dict", {}).get("combined_loader", [])
-        states = loop._combined_loader_states_to_load or waiting
-        stateful = [each for each in loop._combined_loader.flattened if hasattr(each, "state_dict")]
-        return dict(zip(map(id, stateful), states, strict=False)).get(id(loader))
+        """Fetched early, since Lightning asks for the length before it loads this state."""
+        return stored_loader_state(loader)
 
 
 class TrainerDriver(UnattachedDriver):
@@ -40,7 +35,7 @@ class TrainerDriver(UnattachedDriver):
 
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
-        self._progress = Progress()
+        self._progress = EpochProgress()
 
     @property
     def is_fitting(self) -> bool:
@@ -50,24 +45,23 @@ class TrainerDriver(UnattachedDriver):
     def ranks(self) -> tuple[int, int]:
         if self.trainer.state.status != "running":
             return super().ranks()
-        # These count replicas, where several devices share one model.
+        # Not `global_rank`: devices that share one copy of a model need the same batches.
         given = self.trainer.distributed_sampler_kwargs or {}
         return given.get("rank", 0), given.get("num_replicas", 1)
 
-    def position(self, schedule: Schedule) -> tuple[Progress, int] | None:
+    def position(self, sampler: PlanSampler) -> tuple[EpochProgress, int] | None:
         trainer = self.trainer
-        loaders = tree_leaves(trainer.train_dataloader) if self.is_fitting else []
-        if not any(getattr(loader, "sampler", None) is schedule for loader in loaders):
+        loaders = pytree.tree_leaves(trainer.train_dataloader) if self.is_fitting else []
+        if not any(getattr(loader, "sampler", None) is sampler for loader in loaders):
             return None
         if self._progress.epoch != trainer.current_epoch or not self._progress.earlier:
-            self._progress = Progress(trainer.current_epoch, self.ranks()[1])
-        loop = trainer.fit_loop.epoch_loop
-        taken = loop.batch_progress.current.ready
+            self._progress = EpochProgress(trainer.current_epoch, self.ranks()[1])
+        taken = batches_taken(trainer)
         # With `max_steps`, Lightning resumes inside an epoch that is over and asks for a batch.
-        if loop.restarting and taken >= trainer.num_training_batches:
-            return self._progress, len(schedule)
+        if is_restarting(trainer) and taken >= trainer.num_training_batches:
+            return self._progress, len(sampler)
         # Beside a longer loader, Lightning starts this one again within the epoch.
-        return self._progress, taken % len(schedule)
+        return self._progress, taken % len(sampler)
 
     def state_dict(self) -> dict[str, Any] | None:
         """The division of the epoch under way, and its length. None outside training."""
@@ -83,10 +77,10 @@ class TrainerDriver(UnattachedDriver):
         batches left are not those that the count implies, the count is moved to fit them.
         `changed` names what differs in the training data since then.
         """
-        progress = Progress(**{key: value for key, value in stored.items() if key != "steps"})
+        progress = EpochProgress(**{key: value for key, value in stored.items() if key != "steps"})
         world_size = self.ranks()[1]
         self._progress, self.is_resumed = progress, True
-        counter = self._stored_counter()
+        counter = stored_batch_counter(self.trainer)
         if counter is None or (not changed and world_size == progress.world_size):
             return
         taken, steps = counter["processed"], self._limited(planner.steps(world_size))
@@ -98,7 +92,7 @@ class TrainerDriver(UnattachedDriver):
                 f"{' and '.join(changed)}, so the batches cannot be the same. {fate} the new ones.",
                 stacklevel=2,
             )
-        self._progress = Progress(progress.epoch, world_size)
+        self._progress = EpochProgress(progress.epoch, world_size)
         if not is_over and not changed and taken > 0:
             earlier = [*progress.earlier, [progress.world_size, taken - progress.first_step]]
             self._progress.earlier = earlier
@@ -109,12 +103,7 @@ class TrainerDriver(UnattachedDriver):
 
     def stored_option(self, name: str) -> Any:
         """An argument of the data module in the checkpoint that is being loaded, or None."""
-        loaded = self.trainer._checkpoint_connector._loaded_checkpoint
-        return loaded.get("datamodule_hyper_parameters", {}).get(name)
-
-    def _stored_counter(self) -> dict[str, int] | None:
-        loops = self.trainer._checkpoint_connector._loaded_checkpoint.get("loops")
-        return loops and loops["fit_loop"]["epoch_loop.batch_progress"]["current"]
+        return loaded_checkpoint(self.trainer).get("datamodule_hyper_parameters", {}).get(name)
 
     def _limited(self, steps: int) -> int:
         limit = self.trainer.limit_train_batches

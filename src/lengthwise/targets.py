@@ -36,6 +36,13 @@ def frame_targets(
         classes: The labels in the order of their columns, or a mapping from label to column, with
             None for a label to leave out. By default, those in this batch, sorted: enough for
             `amax(-1)`, or for a loss that tries every order.
+
+    Returns:
+        The targets, with the counts of `like`.
+
+    Raises:
+        LengthError: If the times of `like` are not known, or it has another number of utterances.
+        ConfigError: If an annotation is malformed, or its label is not among `classes`.
     """
     if torch.compiler.is_compiling():
         return torch.compiler.disable(frame_targets)(annotations, like, classes)

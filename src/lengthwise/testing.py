@@ -30,7 +30,7 @@ def assert_padding_invariant(
     """Fail unless `module` gives each utterance the same counts and values in a batch as alone.
 
     It also fails where it would prove nothing: if the batch has no padding, or an utterance
-    cannot be run alone. Returns the audit's report.
+    cannot be run alone.
 
     >>> assert_padding_invariant(nn.Linear(4, 2), [torch.randn(9, 4), torch.randn(5, 4)]).ok
     True
@@ -38,12 +38,18 @@ def assert_padding_invariant(
     Args:
         module: What `lengthwise.audit` takes. In training mode, both modes are checked.
         padded: A `PaddedData`, or utterances of different lengths with time first.
-        args: The module's further arguments, as for `lengthwise.audit`.
+        *args: The module's further arguments, as for `lengthwise.audit`.
         kwargs: Its keyword arguments.
         garbage: If the module is told the lengths, also try it with large values in the padding.
         nan: Also try it with NaN in the padding, which fails code that masks by multiplying.
         ignore: Globs for stages whose findings are left out, with those of their submodules.
         lookahead: Also fail if a frame sees more than this count of input steps past its own hop.
+
+    Returns:
+        The report of the audit with the given padding.
+
+    Raises:
+        AssertionError: With the findings, or with the reason why nothing could be shown.
     """
     __tracebackhide__ = True
     if isinstance(padded, list):

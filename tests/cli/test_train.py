@@ -85,7 +85,7 @@ def test_export_needs_only_the_checkpoint(trained, capsys):
     alone = model(PaddedData(wav[1:, :901], [1.0])).data[0]
     torch.testing.assert_close(logits[1, : counts[1]], alone, atol=1e-3, rtol=1e-3)
     assert main(["export", "--ckpt_path", trained[1], "--output=a.pt2", "--module=enc"]) == 2
-    assert "no submodule 'enc'. Try encoder, output, loss" in capsys.readouterr().err
+    assert "'enc', which is no submodule of CTCModel. It has encoder" in capsys.readouterr().err
 
 
 def test_test_and_predict_work_from_a_checkpoint_on_another_manifest(trained, tmp_path, capsys):

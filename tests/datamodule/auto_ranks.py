@@ -12,7 +12,7 @@ from lightning.pytorch.strategies import DDPStrategy
 
 from lengthwise import SpeechDataModule
 from lengthwise.errors import LengthwiseError
-from lengthwise.recipes.tallies import ColumnTallies, Counts
+from lengthwise.recipes.tallies import ColumnTallies, ErrorCounts
 from tests.datamodule.kit import trainer
 from tests.datamodule.planted import LIMITS, RATE, Planted, have_equal_weights, spoken
 from tests.launching import free_port, torchrun_environment
@@ -56,7 +56,7 @@ def main(rank, port, folder):
         seen["too long"] = str(error)
     tallies = ColumnTallies()
     tallies.add(
-        "x", ["all", 1][: rank + 1], [Counts([rank + 1, 5][: rank + 1], [10, 5][: rank + 1])]
+        "x", ["all", 1][: rank + 1], [ErrorCounts([rank + 1, 5][: rank + 1], [10, 5][: rank + 1])]
     )
     seen["by column"] = tallies.totals(2)
     Path(folder, f"{rank}.json").write_text(json.dumps(seen))

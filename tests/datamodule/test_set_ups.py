@@ -15,7 +15,7 @@ from pytorch_lightning.loggers import TensorBoardLogger
 
 import lengthwise as lw
 from lengthwise import SpeechDataModule
-from lengthwise.callbacks.check_round import tensorboards
+from lengthwise.callbacks.checked_step import tensorboards
 from lengthwise.errors import ConfigError
 from tests.datamodule.kit import Witness, trainer, write_corpus
 

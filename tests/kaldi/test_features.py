@@ -238,7 +238,7 @@ def test_a_leaky_front_end_is_written_as_alone_and_trains(recordings, tmp_path, 
     for options, message in [
         ([], "pass --overwrite"),
         (["--overwrite", "--config=mel.yaml", "--data.sample_rate=16000"], "expects 8000 Hz"),
-        (["--overwrite", "--module=nothing"], "no submodule 'nothing'"),
+        (["--overwrite", "--module=nothing"], "'nothing', which is no submodule"),
         (["--overwrite", "--data.sample_rat=8"], "sample_rate"),
     ]:
         assert main([*recordings, *options]) == 2

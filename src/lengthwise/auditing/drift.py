@@ -1,14 +1,14 @@
-"""The judge of drift: whether lengths are meant for a time axis, are right for it, or are stale.
+"""Deciding whether lengths belong to a time axis, are right for it, or are from an earlier one.
 
-The audit and the step checks find true counts in their own ways, and both ask here.
+The audit and the step checks find the true counts in their own ways, and both use these rules.
 """
 
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from lengthwise.auditing.findings import Finding, Kind
-from lengthwise.probing.length_detection import Lengths
+from lengthwise.auditing.findings import Finding, FindingKind
+from lengthwise.probing.length_detection import DetectedLengths
 
 # By batch position: the count that is assumed, and the true one.
 Miscounts = dict[int, tuple[int, int]]
@@ -37,12 +37,14 @@ class TimeAxis:
     width: int
     counts: dict[int, int]
 
-    def reused(self, rows: Sequence[int]) -> Lengths:
+    def reused(self, rows: Sequence[int]) -> DetectedLengths:
         """Its relative lengths, as a model that never updates them hands them on."""
-        return Lengths("relative", tuple(self.counts[row] / max(self.width, 1) for row in rows))
+        return DetectedLengths(
+            "relative", tuple(self.counts[row] / max(self.width, 1) for row in rows)
+        )
 
 
-def assumed(lengths: Lengths, rows: Sequence[int], width: int) -> dict[int, int]:
+def assumed(lengths: DetectedLengths, rows: Sequence[int], width: int) -> dict[int, int]:
     """By batch position, the counts that these lengths give on an axis of `width` steps."""
     return dict(zip(rows, lengths.counts(width), strict=True))
 
@@ -54,7 +56,7 @@ def miscounts(said: Mapping[int, int], true: Mapping[int, int], slack: float = 0
 
 
 def describes(
-    lengths: Lengths, rows: Sequence[int], axis: TimeAxis, other_widths: Container[int]
+    lengths: DetectedLengths, rows: Sequence[int], axis: TimeAxis, other_widths: Container[int]
 ) -> bool:
     """Whether lengths are meant for this axis, however wrong, and not for another sequence."""
     said = assumed(lengths, rows, axis.width)
@@ -72,7 +74,7 @@ def describes(
     return lengths.certain or (grows and 4 * ordered[-1] >= axis.width)
 
 
-def is_doubtful(lengths: Lengths, width: int, beyond: float) -> bool:
+def is_doubtful(lengths: DetectedLengths, width: int, beyond: float) -> bool:
     """Whether a call's wrong lengths are a fault only if its result is wrong too.
 
     Counts `beyond` the axis may be an earlier one's, for the callee to convert. A mask that hides
@@ -89,7 +91,7 @@ def other_widths(shapes: Iterable[Sequence[int]], width: int) -> set[int]:
 
 
 def is_stale(
-    lengths: Lengths, rows: Sequence[int], width: int, earlier: Iterable[TimeAxis]
+    lengths: DetectedLengths, rows: Sequence[int], width: int, earlier: Iterable[TimeAxis]
 ) -> bool:
     """Whether these are the counts of an earlier axis, or come of its relative lengths."""
     now = lengths.counts(width)
@@ -101,7 +103,7 @@ def is_stale(
 
 
 def drift_finding(
-    place: Finding, wrong: Miscounts, lengths: Lengths, use: str, stale: bool
+    place: Finding, wrong: Miscounts, lengths: DetectedLengths, use: str, stale: bool
 ) -> Finding:
     """`place`, a finding with just a stage and all ids, as one about wrong lengths in `use`."""
     named = f"{_WORDS[lengths.kind]} {use}"
@@ -124,7 +126,7 @@ def rounding_finding(place: Finding, wrong: Miscounts) -> Finding:
 
 
 def with_miscounts(
-    place: Finding, kind: Kind, wrong: Miscounts, problem: str, remedy: str
+    place: Finding, kind: FindingKind, wrong: Miscounts, problem: str, remedy: str
 ) -> Finding:
     """A finding about wrong counts. Its frames are those between the assumed and the true end."""
     counts = dict(sorted(wrong.items()))

@@ -46,6 +46,14 @@ def audit(
             of those that the utterances give alone.
         lookahead: Also measure, in eval mode, how far each stage sees into the future, and blame
             the first whose frames see more than this count of input steps past their own hop.
+
+    Returns:
+        The report. `report.ok` is true if something was checked and has no fault.
+
+    Raises:
+        LengthError: If the module takes lengths of an unknown kind, or an argument cannot be split
+            by utterance.
+        ConfigError: If the module has lazy parameters, or `lookahead` is not a count.
     """
     require_steps(lookahead)
     if not callable(module) or isinstance(module, type):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch.nn.parameter import is_lazy
 
-from lengthwise.auditing import sightings, wording
+from lengthwise.auditing import lengths_in_use, wording
 from lengthwise.auditing.drift import rounding_finding
 from lengthwise.auditing.experiments import Experiments
 from lengthwise.auditing.findings import Finding, without_repeats
@@ -24,7 +24,7 @@ from lengthwise.auditing.panels import take_panels
 from lengthwise.auditing.report import Report
 from lengthwise.auditing.runner import ROOT, Boundary, Conditions, Runner, Stack
 from lengthwise.auditing.wording import Placed
-from lengthwise.errors import ConfigError
+from lengthwise.errors import ConfigError, first_line
 from lengthwise.padded.data import name_utterances
 from lengthwise.probing.call import Call
 from lengthwise.probing.determinism import DRAWS
@@ -55,7 +55,7 @@ class Examination:
     Attributes:
         runs: After `run`, the batch and its utterances alone: in training mode if that changes
             the time axis, and otherwise in eval mode.
-        sightings: The lengths in use in those runs.
+        in_use: The lengths in use in those runs.
         right: The calls whose results were compared in eval mode, and are right.
     """
 
@@ -73,7 +73,7 @@ class Examination:
 
     def run(self) -> Report:
         call, self.rows = self.call, sorted(self.call.counts)
-        self.sightings: list[sightings.Sighting] = []
+        self.in_use: list[lengths_in_use.SeenLengths] = []
         self.placed: list[tuple[int, Placed]] = []
         self.notes: list[str] = []
         self.right: set[Stack] = set()
@@ -134,7 +134,7 @@ class Examination:
         if runs.refused:
             who = name_utterances(sorted(runs.refused), self.call.ids)
             error = next(iter(runs.refused.values()))
-            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            cause = f"{type(error).__name__}: {first_line(error)}"
             self.notes.append(f"Not checked, since the module fails on them alone: {who}. {cause}")
         if self.call.width and not self.call.has_padding():
             self.notes.append("The batch has no padding: only leaks between utterances can show.")
@@ -159,20 +159,20 @@ class Examination:
 
     def _examine(self, runs: PairedRuns, values: bool = True) -> None:
         """Judge the lengths in use and, unless they are known to be right, the values."""
-        seen = sightings.find_sightings(runs) if self.drift else []
+        seen = lengths_in_use.find_lengths_in_use(runs) if self.drift else []
         doubtful = [each for each in seen if each.wrong and each.is_doubtful]
         if (self.leaks and values) or doubtful:
             explained = ExplainedDifferences()
-            sightings.explain_differences(runs, seen, explained)
+            lengths_in_use.explain_differences(runs, seen, explained)
             wrong = self._search(runs, list(runs.alone), explained)
             harmless = [each for each in doubtful if each.boundary.call not in wrong]
             seen = [each for each in seen if each not in harmless]
         self._add(
-            runs, [wording.describe_drift(runs, d) for d in sightings.find_drifts(runs, seen)]
+            runs, [wording.describe_drift(runs, d) for d in lengths_in_use.find_drifts(runs, seen)]
         )
         if runs is self.runs:
-            self.sightings = seen
-        if rounding := sightings.find_rounding(runs, seen):
+            self.in_use = seen
+        if rounding := lengths_in_use.find_rounding(runs, seen):
             finding = rounding_finding(wording.place(runs, rounding[0]), rounding[1])
             self._add(runs, [(Boundary(rounding[0], True), finding)])
 
@@ -225,7 +225,7 @@ class Examination:
             known = {finding.stage for finding in self._faults() if finding.kind == "leak"}
             leaks = [leak for leak in leaks if self.runner.name(leak.call) not in known]
         augmenters = experiments.random(leaks)
-        if runs.draws_alike():  # then chance is no excuse for reading the padding
+        if runs.draws_alike():  # then randomness cannot explain the difference
             augmenters -= experiments.read_padding([k for k in leaks if k.call in augmenters])
         self._augmenters |= {self.runner.name(call) or "the module" for call in augmenters}
         leaks = [leak for leak in leaks if leak.call not in augmenters]

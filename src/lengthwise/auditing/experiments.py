@@ -1,7 +1,8 @@
 """Asking why a blamed call differs: chance, rounding, the other utterances or the padding.
 
 Each experiment is one more run of the batch in which every blamed call gets its recorded input,
-changed in one way. What the change does to the call's witness is the answer.
+changed in one way. The answer is whether that changes the result for the call's *witness*, the
+utterance that shows the leak most clearly.
 """
 
 from collections import defaultdict

@@ -11,8 +11,8 @@ from torch import Tensor
 from lengthwise.kaldi import format_indexes
 from lengthwise.padded.data import name_utterances
 
-Kind = Literal["drift", "leak", "lookahead", "rounding"]
-Source = Literal["padding", "other utterances", "non-finite padding"]
+FindingKind = Literal["drift", "leak", "lookahead", "rounding"]
+LeakSource = Literal["padding", "other utterances", "non-finite padding"]
 Range = tuple[int, int, int]
 
 
@@ -37,14 +37,14 @@ class Finding:
         ranges: The frames affected, as (batch position, first frame, last frame).
     """
 
-    kind: Kind
+    kind: FindingKind
     stage: str
     items: list[int]
     ids: list[str] | None = None
     module: str = ""
     problem: str = ""
     remedy: str = ""
-    source: Source | None = None
+    source: LeakSource | None = None
     training: bool = False
     error: float | None = None
     counts: dict[int, tuple[int, int]] = field(default_factory=dict)

@@ -52,15 +52,15 @@ _INPUT, _RESULT = Boundary(ROOT, False), Boundary(ROOT, True)
 Place = tuple[Boundary, str]
 
 
-class Sight(NamedTuple):
+class Reach(NamedTuple):
     """Of a time axis: its hop, and how far past its own hop a frame sees, in input steps."""
 
     hop: Fraction = Fraction(1)
     ahead: float = 0
 
-    def then(self, later: "Sight") -> "Sight":
+    def then(self, later: "Reach") -> "Reach":
         ahead = self.ahead + later.ahead * self.hop
-        return Sight(self.hop * later.hop, ahead if math.isinf(ahead) else math.ceil(ahead))
+        return Reach(self.hop * later.hop, ahead if math.isinf(ahead) else math.ceil(ahead))
 
 
 @dataclass
@@ -79,29 +79,29 @@ class Lookahead:
     allowed: int
     owner: object = None
     name: str = ""
-    before: Sight = field(default_factory=Sight)
+    before: Reach = field(default_factory=Reach)
 
-    def add_to(self, report: Report) -> Sight | None:
+    def add_to(self, report: Report) -> Reach | None:
         """Add the figures, notes and any finding. Returns the result's sight, if it has time."""
         self._shapes: list[dict[Place, torch.Size]] = []
         self._notes = report.notes
         owner = self.call.stage if self.owner is None else self.owner
         with Sandbox(owner, self.call.signal.device) as self._box:
             self._box.swap_weights(with_trained_weights)
-            sights = self._measure()
-        for (boundary, _), sight in sights.items():
+            reaches = self._measure()
+        for (boundary, _), reach in reaches.items():
             if boundary.out:
                 name = self._runner.name(boundary.call)
-                report.lookahead[name] = max(report.lookahead.get(name, 0), sight.ahead)
-        results = [sight for (at, _), sight in sights.items() if at == _RESULT]
-        over = [(at, sight) for (at, _), sight in sights.items() if sight.ahead > self.allowed]
+                report.lookahead[name] = max(report.lookahead.get(name, 0), reach.ahead)
+        results = [reach for (at, _), reach in reaches.items() if at == _RESULT]
+        over = [(at, reach) for (at, _), reach in reaches.items() if reach.ahead > self.allowed]
         # What a later delay makes up for, or no result uses, is no fault.
         is_made_up = results and max(each.ahead for each in results) <= self.allowed
         if over and not is_made_up and self.before.ahead <= self.allowed:
             report.findings.append(self._finding(over[0][0].sender, over[0][1].ahead))
         return results[0] if results else None
 
-    def _measure(self) -> dict[Place, Sight]:
+    def _measure(self) -> dict[Place, Reach]:
         call = self.call
         step_size = call.signal.numel() // max(len(call.rows) * call.width, 1)
         least, is_signal = min(max(call.counts.values()), _LONGEST_START), bool(call.signals)
@@ -121,7 +121,7 @@ class Lookahead:
             self._notes.append(f"{UNCHECKED}: {cause}")
             return {}
         self._joiner = lengths.passes[-1].joiner
-        sights = {place: Sight(each.hop, each.ahead) for place, each in edges.items() if each}
+        reaches = {place: Reach(each.hop, each.ahead) for place, each in edges.items() if each}
         for (boundary, _), edge in edges.items():
             if edge and boundary == _RESULT and edge.ahead_at_start > edge.ahead:
                 self._notes.append(
@@ -129,8 +129,8 @@ class Lookahead:
                     "ahead, as reflected padding makes them. That is not counted."
                 )
         if unbounded := [place for place, edge in edges.items() if edge is None]:
-            sights |= self._try_signals(unbounded, sights, lengths.passes[-2].length)
-        return {place: self.before.then(sights[place]) for place in edges if place in sights}
+            reaches |= self._try_signals(unbounded, reaches, lengths.passes[-2].length)
+        return {place: self.before.then(reaches[place]) for place in edges if place in reaches}
 
     def _is_bearable(self, length: int) -> bool:
         largest = max(shape.numel() for shape in self._shapes[-1].values())
@@ -188,25 +188,25 @@ class Lookahead:
             part.copy_(values * gain if values.is_floating_point() else values)
 
     def _try_signals(
-        self, places: list[Place], bounded: dict[Place, Sight], shorter: int
-    ) -> dict[Place, Sight]:
+        self, places: list[Place], bounded: dict[Place, Reach], shorter: int
+    ) -> dict[Place, Reach]:
         """Those of these places at which a change to the future shows in the past."""
         length, (before, after) = self._length, self._shapes[-2:]
         axes = {place: self._axis(place, after[place], -2) or 0 for place in (*bounded, *places)}
         sizes = {place: (before[place][at], after[place][at]) for place, at in axes.items()}
-        known = {sizes[place]: sight.hop for place, sight in bounded.items()}
+        known = {sizes[place]: reach.hop for place, reach in bounded.items()}
         # Otherwise at most this, since the two lengths may have left different remainders.
         hops = {
             place: known.get((few, many), Fraction(length - shorter, max(many - few - 1, 1)))
             for place, (few, many) in sizes.items()
         }
         axes = {place: axes[place] for place in places}
-        seen: dict[Place, Sight] = {}
+        seen: dict[Place, Reach] = {}
         for cut in (length // 2, length * 7 // 8):
             for place, frame in self._first_changes(axes, cut):
-                sight = Sight(hops[place], cut - math.ceil((frame + 1) * hops[place]) + 1)
-                if self.before.then(sight).ahead > self.allowed:
-                    seen[place] = sight._replace(ahead=math.inf)
+                reach = Reach(hops[place], cut - math.ceil((frame + 1) * hops[place]) + 1)
+                if self.before.then(reach).ahead > self.allowed:
+                    seen[place] = reach._replace(ahead=math.inf)
         if not seen and any(at == _RESULT for at, _ in places):
             where = "" if self._joiner is None else f" at {self._joiner[0] or 'its own code'}"
             self._notes.append(

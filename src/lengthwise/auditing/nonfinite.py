@@ -1,4 +1,4 @@
-"""Finding where NaN or inf is born in the padding, when some of it reaches the result."""
+"""Finding where NaN or inf first appears in the padding, when some of it reaches the result."""
 
 import torch
 from torch import Tensor

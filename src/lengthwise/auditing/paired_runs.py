@@ -1,4 +1,4 @@
-"""The first look: every call's shapes and lengths, in the batch and for each utterance alone."""
+"""Running a batch and each of its utterances alone, and lining up their shapes and lengths."""
 
 import copy
 from collections import Counter, defaultdict
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lengthwise.auditing.layout import Layout, Shape, find_layouts, stage_tolerance
 from lengthwise.auditing.runner import ROOT, Boundary, Conditions, Runner, Stack, Visitor
-from lengthwise.probing.length_detection import Lengths, find_lengths, is_mask
+from lengthwise.probing.length_detection import DetectedLengths, find_lengths, is_mask
 from lengthwise.probing.nested import Flat
 
 RESULT = Boundary(ROOT, True)
@@ -19,17 +19,17 @@ _ZERO = torch.zeros((), device="cpu")
 
 
 @dataclass
-class View:
+class BoundaryView:
     """What is remembered of a boundary: no values, except lengths."""
 
     shapes: dict[str, Shape] = field(default_factory=dict)
-    lengths: dict[str, Lengths] = field(default_factory=dict)
+    lengths: dict[str, DetectedLengths] = field(default_factory=dict)
     stated: dict[str, tuple[str, int]] = field(default_factory=dict)
     # Alone, and beside lengths: the tensors and axes whose last step is all zero.
     zero_ends: set[tuple[str, int]] = field(default_factory=set)
 
     @classmethod
-    def of(cls, flat: Flat, rows: int, given: Collection[str] = ()) -> "View":
+    def of(cls, flat: Flat, rows: int, given: Collection[str] = ()) -> "BoundaryView":
         view = cls(lengths=find_lengths(flat, rows, given), stated=flat.stated)
         for path, tensor in flat.tensors.items():
             found = view.lengths.get(path)
@@ -44,7 +44,7 @@ class Run:
     def __init__(
         self, runner: Runner, rows: Sequence[int], width: int, conditions: Conditions
     ) -> None:
-        self.views: dict[Boundary, View] = {}
+        self.views: dict[Boundary, BoundaryView] = {}
         self.result = Flat()
         self.nbytes = 0
         self._rows = len(rows)
@@ -57,7 +57,7 @@ class Run:
     def _visit(self, boundary: Boundary, flat: Flat) -> None:
         given = self.views[boundary._replace(out=False)].lengths if boundary.out else {}
         kinds = {lengths.kind for lengths in given.values()}
-        view = self.views[boundary] = View.of(flat, self._rows, kinds)
+        view = self.views[boundary] = BoundaryView.of(flat, self._rows, kinds)
         if self._is_alone and view.lengths:
             view.zero_ends = _zero_ends(view, flat)
         if boundary.out:
@@ -66,7 +66,7 @@ class Run:
             self.result = replace(flat, tensors={p: t.clone() for p, t in flat.tensors.items()})
 
 
-def _zero_ends(view: View, flat: Flat) -> set[tuple[str, int]]:
+def _zero_ends(view: BoundaryView, flat: Flat) -> set[tuple[str, int]]:
     counts = [lengths.values[0] for lengths in view.lengths.values() if lengths.kind != "relative"]
     axes = view.stated.values() or [
         (path, axis) for path, shape in view.shapes.items() for axis in range(len(shape))
@@ -180,14 +180,14 @@ class PairedRuns:
         if boundary not in self._layouts:
             views = {i: t.views[boundary] for i, t in self.alone.items() if boundary in t.views}
             found = {}
-            for path, shape in self.batch.views.get(boundary, View()).shapes.items():
+            for path, shape in self.batch.views.get(boundary, BoundaryView()).shapes.items():
                 alone = {i: view.shapes[path] for i, view in views.items() if path in view.shapes}
                 if layouts := find_layouts(shape, len(self.rows), alone, self.copies):
                     found[path] = [self._within_counts(each, path, views) for each in layouts]
             self._layouts[boundary] = found
         return self._layouts[boundary]
 
-    def _within_counts(self, layout: Layout, path: str, views: dict[int, View]) -> Layout:
+    def _within_counts(self, layout: Layout, path: str, views: dict[int, BoundaryView]) -> Layout:
         """An utterance alone can have padding too, after a stage that pads to a fixed size."""
         real, time = dict(layout.real), layout.time
         for item, view in views.items():
@@ -209,7 +209,7 @@ class PairedRuns:
         if layout.time is not None or self._halved is None:
             return layout
         shape = self.batch.views[boundary].shapes[path]
-        short = self._halved.views.get(boundary, View()).shapes.get(path, ())
+        short = self._halved.views.get(boundary, BoundaryView()).shapes.get(path, ())
         found = find_layouts(shape, len(self.rows), {0: short}, self.copies)
         return replace(layout, time=found[0].time) if found else layout
 

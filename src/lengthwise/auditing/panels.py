@@ -8,9 +8,9 @@ from torch.nn.functional import adaptive_avg_pool2d
 
 from lengthwise.auditing.drift import TimeAxis
 from lengthwise.auditing.findings import Finding
+from lengthwise.auditing.lengths_in_use import resizers
 from lengthwise.auditing.paired_runs import RESULT, PairedRuns
 from lengthwise.auditing.runner import ROOT, Boundary
-from lengthwise.auditing.sightings import resizers
 from lengthwise.probing.nested import Flat
 
 MOST_PANELS = 8

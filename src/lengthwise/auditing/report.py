@@ -59,7 +59,14 @@ class Report:
         return f"{verdict} in {stages}, on {utterances}."
 
     def with_findings(self, findings: list[Finding]) -> "Report":
-        """The same report with only these findings, such as those that you do not accept."""
+        """The same report with only these findings, such as those that you do not accept.
+
+        Args:
+            findings: The findings to keep.
+
+        Returns:
+            A new report, whose `ok` and `summary` go by those.
+        """
         return replace(self, findings=findings, notes=list(self.notes))
 
     def to_dict(self) -> dict[str, Any]:
@@ -82,7 +89,14 @@ class Report:
     def plot(self, path: str | Path | None = None) -> "Figure":
         """Draw, stage by stage, an utterance's features, its true and assumed end, and any leak.
 
-        Returns a matplotlib figure, and saves it if given a `path`. Needs the `plot` extra.
+        Args:
+            path: Where to save the picture, if anywhere.
+
+        Returns:
+            A matplotlib figure.
+
+        Raises:
+            MissingExtraError: Without the `plot` extra.
         """
         from lengthwise.auditing.plot import draw
 

@@ -13,9 +13,10 @@ from lengthwise.probing.call import HALVES, Call, in_float32, named_arguments
 from lengthwise.probing.conventions import describe
 from lengthwise.probing.determinism import DRAWS, FixedDraws, host_random_state
 from lengthwise.probing.nested import Flat, join
-from lengthwise.probing.observers import Observer, without_modes
+from lengthwise.probing.observers import Observer
 from lengthwise.probing.reachable import submodules
 from lengthwise.probing.sandbox import Sandbox
+from lengthwise.torch_private import PACK_FUNCTION, unwrap_compiled, without_modes
 
 # One call of a submodule: those that are running, outermost first, each with how often its caller
 # had called it.
@@ -74,7 +75,7 @@ class Runner:
 
     def type_name(self, stack: Stack) -> str:
         module = self.module(stack)
-        return stack[-1][0] if module is None else describe(getattr(module, "_orig_mod", module))
+        return stack[-1][0] if module is None else describe(unwrap_compiled(module))
 
     def run(
         self,
@@ -149,7 +150,7 @@ class Pass(FixedDraws):
                     unused.pop(id(each), None)
         if name == "ctc_loss":
             self._see_counts(name, args[0], args[2])
-        elif name == "_pack_padded_sequence":
+        elif name == PACK_FUNCTION:
             self._see_packing(*args[:3])
         result = super().on_function(name, function, args, kwargs)
         if name == "sort":

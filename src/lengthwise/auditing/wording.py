@@ -7,11 +7,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from lengthwise.auditing.drift import drift_finding
-from lengthwise.auditing.findings import Finding, Source, ranges_of
+from lengthwise.auditing.findings import Finding, LeakSource, ranges_of
 from lengthwise.auditing.leaks import Leak
+from lengthwise.auditing.lengths_in_use import Drift
 from lengthwise.auditing.paired_runs import PairedRuns
 from lengthwise.auditing.runner import ROOT, Boundary, Stack
-from lengthwise.auditing.sightings import Drift
+from lengthwise.torch_private import BatchNormBase
 
 # A finding, and the boundary at which it can be seen.
 Placed = tuple[Boundary, Finding]
@@ -61,7 +62,7 @@ def place(runs: PairedRuns, stack: Stack, **rest: Any) -> Finding:
     return Finding("leak", runner.name(stack), [], list(ids) if ids else None, **rest)
 
 
-def _remedy(runs: PairedRuns, stack: Stack, source: Source, statistics: bool) -> str:
+def _remedy(runs: PairedRuns, stack: Stack, source: LeakSource, statistics: bool) -> str:
     module, name = runs.runner.module(stack), runs.runner.type_name(stack)
     if getattr(module, "padding_mode", "zeros") != "zeros":  # clearing would not help
         return f"It pads the batch's edge, not each utterance's. Use {SEAL}."
@@ -70,11 +71,13 @@ def _remedy(runs: PairedRuns, stack: Stack, source: Source, statistics: bool) ->
     remedies = _PADDING_REMEDIES if source == "padding" else _MIXING_REMEDIES
     pattern = next(pattern for pattern in remedies if re.search(pattern, name))
     inside = module.modules() if isinstance(module, nn.Module) and not pattern else ()
-    has_norm = any(isinstance(each, nn.modules.batchnorm._BatchNorm) for each in inside)
+    has_norm = any(isinstance(each, BatchNormBase) for each in inside)
     return remedies[pattern] + _OWN_MODULE * has_norm
 
 
-def describe_leak(runs: PairedRuns, leak: Leak, source: Source, statistics: bool = False) -> Placed:
+def describe_leak(
+    runs: PairedRuns, leak: Leak, source: LeakSource, statistics: bool = False
+) -> Placed:
     """A leak; `statistics` says that padding enters statistics which the batch shares."""
     boundary = leak.seen[leak.witness][0]
     if statistics:
@@ -153,7 +156,7 @@ def describe_cut(runs: PairedRuns, items: list[int]) -> Placed:
 
 def describe_drift(runs: PairedRuns, drift: Drift) -> Placed:
     """Wrong lengths in use."""
-    runner, seen = runs.runner, drift.sighting
+    runner, seen = runs.runner, drift.seen
     call = seen.boundary.call
     user = call[-1][0] if runner.module(call) is None else runner.name(call) or "the module"
     use = f"that {user} returns" if seen.boundary.out else f"that {user} gets as `{seen.path}`"

@@ -15,7 +15,7 @@ from lengthwise.auditing.lookahead import require_steps
 from lengthwise.auditing.steps.batches import Fields
 from lengthwise.auditing.steps.check import Scope
 from lengthwise.auditing.wording import SEAL
-from lengthwise.callbacks.check_round import Round, run_checked, tensorboards
+from lengthwise.callbacks.checked_step import CheckedStep, run_checked, tensorboards
 from lengthwise.errors import ConfigError, MissingExtraError
 
 # A batch with no padding shows little, so the next is tried, up to this many times in a run.
@@ -25,27 +25,7 @@ _STEPS = {"validate": "validation_step", "test": "test_step", "predict": "predic
 
 
 class Check(L.Callback):
-    """Audits the submodules that a step really calls, on their real arguments.
-
-    Training goes exactly as it would without it. In `validate`, `test` and `predict` it checks
-    the first batch.
-
-    Args:
-        on_fault: "warn", once for each finding, or "raise". Advisories only ever warn.
-        every_n_steps: Check the first batch, and then after this many optimiser steps.
-        ignore: Globs for stages whose findings are left out, with those of their submodules.
-        stages: Dotted names of the submodules to audit. By default, all that the step calls.
-        inputs: The dotted path to the padded audio or features in the batch: keys, attributes
-            and positions, such as `net_input.src_tokens` or `0`. Usually found without it.
-        lengths: The path to their relative lengths (floats), counts (integers) or mask.
-        ids: The path to the utterances' ids.
-        time_dim: The time axis of the inputs, where the lengths leave it open.
-        max_utterances: How many utterances of a batch to check, from the shortest to the longest.
-
-    Attributes:
-        findings: Everything found so far, each once.
-        report: The report of the latest check, or None.
-    """
+    """Audits the submodules that a step really calls, on their real arguments."""
 
     _kinds: tuple[str, ...]
     lookahead: int | None = None
@@ -119,23 +99,23 @@ class Check(L.Callback):
 
     def _arm(self, trainer: L.Trainer, model: L.LightningModule, batch: Any) -> None:
         """Wrap the step for one call, for all checks that are due. Equal scopes share the work."""
-        teams: dict[Scope, list[Check]] = defaultdict(list)
+        by_scope: dict[Scope, list[Check]] = defaultdict(list)
         for check in checks_of(trainer):
             if check._is_due(trainer):
-                teams[check._scope].append(check)
+                by_scope[check._scope].append(check)
                 check._checked_at = trainer.global_step
-        rounds = [Round(trainer, model, batch, team) for team in teams.values()]
+        audits = [CheckedStep(trainer, model, batch, checks) for checks in by_scope.values()]
         name = "training_step" if trainer.training else _STEPS[str(trainer.state.fn.value)]  # type: ignore[union-attr]
         step = getattr(model, name)
 
-        def checked_step(*args: Any, **kwargs: Any) -> Any:
+        def wrapped_step(*args: Any, **kwargs: Any) -> Any:
             self._disarm()
-            return run_checked(rounds, step, args, kwargs)
+            return run_checked(audits, step, args, kwargs)
 
         # Lightning reads the step's signature through exactly one level of wrapping.
-        functools.update_wrapper(checked_step, getattr(step, "__wrapped__", step))
+        functools.update_wrapper(wrapped_step, getattr(step, "__wrapped__", step))
         state, own = vars(model), vars(model).get(name)
-        state[name] = checked_step
+        state[name] = wrapped_step
         self._undo = lambda: state.pop(name) if own is None else state.update({name: own})
 
     def _disarm(self) -> None:
@@ -186,7 +166,31 @@ class LengthCheck(Check):
 
     It advises against reusing relative lengths where they would round wrongly. With a
     `SpeechDataModule` it also checks resampling and stated durations, and warns before the first
-    update if the encoder leaves too few frames for CTC. The arguments are those of its base class.
+    update if the encoder leaves too few frames for CTC.
+
+    It audits the submodules that a step really calls, on their real arguments.
+    Training goes exactly as it would without it. In `validate`, `test` and `predict` it checks
+    the first batch.
+
+    Args:
+        on_fault: "warn", once for each finding, or "raise". Advisories only ever warn.
+        every_n_steps: Check the first batch, and then after this many optimiser steps.
+        ignore: Globs for stages whose findings are left out, with those of their submodules.
+        stages: Dotted names of the submodules to audit. By default, all that the step calls.
+        inputs: The dotted path to the padded audio or features in the batch: keys, attributes
+            and positions, such as `net_input.src_tokens` or `0`. Usually found without it.
+        lengths: The path to their relative lengths (floats), counts (integers) or mask.
+        ids: The path to the utterances' ids.
+        time_dim: The time axis of the inputs, where the lengths leave it open.
+        max_utterances: How many utterances of a batch to check, from the shortest to the longest.
+
+    Attributes:
+        findings: Everything found so far, each once.
+        report: The report of the latest check, or None.
+
+    Raises:
+        LengthError: In a step with a fault, if `on_fault` is "raise".
+        ConfigError: If an argument is out of range, or `stages` names no submodule.
     """
 
     _kinds = ("drift", "rounding")
@@ -195,9 +199,11 @@ class LengthCheck(Check):
 class LeakCheck(Check):
     """Finds leaks: padding or other utterances that change real frames, and NaN born in padding.
 
+    It works as `LengthCheck` does, and has its arguments, its `findings` and its `report`.
+
     Args:
         lookahead: Also blame the first stage whose frames see more than this count of the batch's
-            input steps past their own hop. The other arguments are those of its base class.
+            input steps past their own hop.
     """
 
     _kinds: tuple[str, ...] = ("leak",)

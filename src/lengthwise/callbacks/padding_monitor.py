@@ -12,6 +12,7 @@ from torch import Tensor
 from lengthwise.auditing.steps.batches import Fields, is_filler
 from lengthwise.auditing.steps.check import NO_INPUTS
 from lengthwise.errors import ConfigError, LengthError
+from lengthwise.lightning_private import is_logging_step
 from lengthwise.padded import PaddedData
 
 
@@ -80,7 +81,7 @@ class PaddingMonitor(L.Callback):
         if sums["token_steps"]:
             figures["token_padding_share"] = 1 - sums["tokens"] / sums["token_steps"]
         pl_module.log_dict(figures, on_step=True, on_epoch=False, batch_size=1)
-        if trainer._logger_connector.should_update_logs:
+        if is_logging_step(trainer):
             sums.clear()
         self._idle_since = time.perf_counter()
 

@@ -1,6 +1,5 @@
 """Sealing inside a `Trainer`."""
 
-import difflib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,8 +8,7 @@ from torch import nn
 
 from lengthwise.auditing.steps.batches import Fields, padded_fields
 from lengthwise.auditing.steps.capture import is_loss
-from lengthwise.errors import ConfigError
-from lengthwise.probing.reachable import shown_name
+from lengthwise.probing.reachable import named_submodule
 from lengthwise.sealing.in_place import methods_of, seal_, unseal_
 from lengthwise.sealing.known_lengths import KnownLengths
 from lengthwise.sealing.sealed import CHECK_EVERY, require_interval
@@ -88,15 +86,7 @@ class Seal(L.Callback):
     def _chosen(self, model: nn.Module) -> list[nn.Module]:
         if self.modules is None:
             return list(_stages(model))
-        names = {shown_name(name): module for name, module in model.named_modules()}
-        for name in self.modules:
-            if name not in names:
-                close = difflib.get_close_matches(name, names) or dict(model.named_children())
-                raise ConfigError(
-                    f"modules= names {name!r}, which is no submodule of {type(model).__name__}. "
-                    f"It has {', '.join(close) or 'none'}."
-                )
-        return [names[name] for name in self.modules]
+        return [named_submodule(model, name, "modules=") for name in self.modules]
 
 
 def _stages(parent: nn.Module) -> Iterator[nn.Module]:

@@ -15,6 +15,7 @@ import yaml
 
 from lengthwise.data.io.text import read_text
 from lengthwise.errors import ConfigError
+from lengthwise.lightning_private import stored_class_path
 
 _CONFIG = ("-c", "--config")
 _TRAINING = ("seed_everything", "trainer", "optimizer", "lr_scheduler")
@@ -128,14 +129,14 @@ def read_checkpoint(path: str) -> dict[str, Any]:
 
 def stored_config(checkpoint: dict[str, Any], path: str) -> dict[str, Any]:
     """The model's class and the data's options, as a checkpoint from the command holds them."""
-    model_class = checkpoint.get("hyper_parameters", {}).get("_class_path")
+    model_class = stored_class_path(checkpoint.get("hyper_parameters", {}))
     if model_class is None:
         raise ConfigError(f"{path} does not say which model it holds. Pass --config as well.")
     sections = [
         checkpoint.get(key, {}) for key in ("hyper_parameters", "datamodule_hyper_parameters")
     ]
     model, data = ({key: each[key] for key in each if not key.startswith("_")} for each in sections)
-    if data_class := sections[1].get("_class_path"):
+    if data_class := stored_class_path(sections[1]):
         data = {"class_path": data_class, "init_args": data}
     return {"model": {"class_path": model_class, "init_args": model}, "data": data}
 

@@ -13,6 +13,7 @@ from lengthwise.cli.train import SpeechCLI, build
 from lengthwise.errors import ConfigError
 from lengthwise.exporting import export
 from lengthwise.padded import PaddedData
+from lengthwise.probing.reachable import named_submodule
 from lengthwise.recipes.base import Recipe
 from lengthwise.tracking.exported import LONGEST
 
@@ -33,11 +34,7 @@ def run(argv: list[str]) -> int:
     arguments, options = parser.parse_known_args(argv)
     with redirect_stdout(sys.stderr):
         cli = build(["--ckpt_path", arguments.ckpt_path, *options])
-        try:
-            module = cli.model.get_submodule(arguments.module)
-        except AttributeError:
-            names = ", ".join(dict(cli.model.named_children()))
-            raise ConfigError(f"There is no submodule {arguments.module!r}. Try {names}.") from None
+        module = named_submodule(cli.model, arguments.module, "--module")
         example = _example(cli)
         counts = export(module, example, arguments.output)
     shape = ["batch", *map(str, example.data.shape[1:])]

@@ -19,13 +19,14 @@ from lengthwise.cli import configs, train
 from lengthwise.cli.messages import explain
 from lengthwise.cli.parser import Parser
 from lengthwise.data.features import FeatureReader
-from lengthwise.data.features.export import FeatureDirectory, Utterance
+from lengthwise.data.features.export import FeatureDirectory, FeatureUtterance
 from lengthwise.data.readers.names import SPEAKER
 from lengthwise.datamodule import SpeechDataModule
 from lengthwise.errors import ConfigError, CorpusError, LengthError, LengthwiseError
 from lengthwise.kaldi.tables import checked_token
 from lengthwise.nn import KaldiFbank
 from lengthwise.padded import PaddedData
+from lengthwise.probing.reachable import named_submodule
 from lengthwise.tracking import Chain
 
 # Six seconds, the difference, is a whole number of frames for every common shift.
@@ -40,7 +41,7 @@ def run(argv: list[str]) -> int:
     arguments, rest = _parser().parse_known_args(argv)
     directory = FeatureDirectory(Path(arguments.output_dir), arguments.overwrite)
     module, data = _model(rest) if _names_a_model(rest) else _front_end(rest)
-    chain = Chain(_submodule(module, arguments.module)).eval().to(arguments.device)
+    chain = Chain(named_submodule(module, arguments.module, "--module")).eval().to(arguments.device)
     _require_keys(data)
     data.prepare_data()
     data.setup("predict")
@@ -114,14 +115,6 @@ def _front_end(options: list[str]) -> tuple[nn.Module, SpeechDataModule]:
     return Chain(*stages), built.data
 
 
-def _submodule(module: nn.Module, name: str) -> nn.Module:
-    try:
-        return module.get_submodule(name)
-    except AttributeError:
-        names = [found for found, _ in module.named_modules() if found and found.count(".") < 2]
-        raise ConfigError(f"There is no submodule {name!r}; try {', '.join(names)}.") from None
-
-
 def _require_keys(data: SpeechDataModule) -> None:
     """Before any work: an id that Kaldi cannot take would end the run when its turn came."""
     seen: set[str] = set()
@@ -179,7 +172,7 @@ def _grids(data: PaddedData) -> list[tuple[float, float]]:
 
 def _outputs(
     chain: Chain, loaders: dict[str, Any], shift: float | None, device: torch.device
-) -> Iterator[Utterance]:
+) -> Iterator[FeatureUtterance]:
     console = Console(stderr=True)
     for name, loader in loaders.items():
         for batch in track(loader, name, console=console, disable=not console.is_terminal):
@@ -200,7 +193,9 @@ def _outputs(
                 is_even = math.isclose(hop * step, shift or 0, rel_tol=1e-6)
                 first = start + offset * step if is_even else math.nan
                 place = first, batch._channels[at], batch._recordings[at]
-                yield Utterance(key, values.float().cpu().numpy(), texts[at], speakers[at], *place)
+                yield FeatureUtterance(
+                    key, values.float().cpu().numpy(), texts[at], speakers[at], *place
+                )
 
 
 def _frame_shift(chain: Chain, data: SpeechDataModule, device: torch.device) -> float | None:

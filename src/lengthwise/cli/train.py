@@ -22,6 +22,7 @@ from lengthwise.cli.messages import explain
 from lengthwise.cli.parser import Parser
 from lengthwise.datamodule import SpeechDataModule
 from lengthwise.errors import ConfigError, LengthwiseError
+from lengthwise.lightning_private import CheckpointOptionsControl, forget_hyperparameter
 from lengthwise.recipes.base import Recipe
 from lengthwise.recipes.ctc import CTCRecogniser
 
@@ -60,7 +61,7 @@ def build(argv: list[str]) -> "SpeechCLI":
     return _Builder(["validate", *argv])
 
 
-class SpeechCLI(LightningCLI):
+class SpeechCLI(CheckpointOptionsControl, LightningCLI):
     """`LightningCLI`, with the data's sizes linked to the model and short messages.
 
     Args:
@@ -124,11 +125,11 @@ class SpeechCLI(LightningCLI):
         if path and "://" not in str(path) and path not in _LIGHTNINGS_OWN:
             self.checkpoint = configs.read_checkpoint(str(path))
 
-    def _parse_ckpt_path(self) -> None:
-        """Lightning takes all the model's arguments from the checkpoint. One is about the data."""
+    def _take_checkpoint_options(self, take: Callable[[], None]) -> None:
+        """The model's arguments are the checkpoint's, but `metrics_by` may be changed."""
         key = "model.init_args.metrics_by"
         given = {key: self.options[key]} if key in self.options else {}
-        super()._parse_ckpt_path()
+        take()
         if given and key in self.options:
             self.options[key] = given[key]
 
@@ -158,8 +159,7 @@ class SpeechCLI(LightningCLI):
     def after_instantiate_classes(self) -> None:
         for name in _LINKED:
             if name not in self.options.model.get("init_args", ()):
-                self.model.hparams.pop(name, None)
-                getattr(self.model, "_hparams_initial", {}).pop(name, None)
+                forget_hyperparameter(self.model, name)
         # Another model's test_step may return anything at all.
         is_ours = isinstance(self.model, Recipe)
         if self._command == "predict" or (self._command == "test" and is_ours):

@@ -43,7 +43,19 @@ class Seq2SeqCollater:
     move_eos_to_beginning: bool = True
 
     def collate(self, samples: Sequence[Sample | None]) -> dict[str, Any]:
-        """The batch. Samples without features are left out with a warning; none left gives {}."""
+        """Pad samples into one batch. Samples without features are left out, with a warning.
+
+        Args:
+            samples: Mappings with an integer `id` and a sequence `data`.
+
+        Returns:
+            fairseq's dictionary, whose lengths are counts. It is empty if no sample has features.
+
+        Raises:
+            CorpusError: If an id is no integer, only some samples have a target, or a target does
+                not end in `eos_index`.
+            LengthError: If the features differ in more than their lengths.
+        """
         kept = self._with_features(samples)
         if not kept:
             return {}

@@ -35,6 +35,13 @@ def to_fairseq(
         bos_index: Opens `prev_output_tokens` instead.
         ids: A number for each utterance. By default the batch's ids if they are numbers, or
             else its positions.
+
+    Returns:
+        fairseq's dictionary, with `id`, `net_input`, `target`, `target_lengths`, `ntokens` and
+        `nsentences`.
+
+    Raises:
+        ConfigError: If the batch has neither `feats` nor `wav`, or a field has one of those names.
     """
     fields = batch.as_dict()
     name = next((name for name in _SOURCES if name in fields), None)
@@ -65,6 +72,12 @@ def from_fairseq(
         sample: The dictionary, padded on the right.
         eos_index: Left out of `tokens`; it closes `tokens_eos` and opens `tokens_bos`.
         bos_index: Opens `tokens_bos` instead.
+
+    Returns:
+        The batch.
+
+    Raises:
+        ConfigError: If the dictionary lacks one of fairseq's entries.
     """
     try:
         names = sample["utt_id"] if "utt_id" in sample else sample["id"]

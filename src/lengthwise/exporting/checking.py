@@ -16,10 +16,10 @@ from lengthwise.probing.conventions import main_output
 from lengthwise.sealing import samples
 from lengthwise.sealing.alone import utterances
 from lengthwise.tracking.exported import LONGEST, counts_to_try
-from lengthwise.tracking.steps import Counts
+from lengthwise.tracking.formula import Counts
 
 # From data and counts to the outputs.
-Run = Callable[[Tensor, Tensor], Sequence[Tensor]]
+GraphFunction = Callable[[Tensor, Tensor], Sequence[Tensor]]
 
 _TOLERANCE = 1e-3
 # Rounding tips the choice between two codes now and then.
@@ -38,7 +38,7 @@ class Checker:
         self._batches: dict[tuple[int, ...], tuple[PaddedData, list[Any] | None]] = {}
         self._passed: list[tuple[int, ...]] = []
 
-    def limits(self, run: Run) -> range:
+    def limits(self, run: GraphFunction) -> range:
         """The counts and widths at which `run` is right. Raises if those are too few."""
         width, graph = self._width, self._graph
         self._require_formulas()
@@ -76,7 +76,7 @@ class Checker:
         ]
         return sorted(found, key=lambda each: -len(each[1]))
 
-    def require_right(self, run: Run, limits: range, subject: str) -> None:
+    def require_right(self, run: GraphFunction, limits: range, subject: str) -> None:
         """Raise unless `run` is right at other batch sizes and widths, and where it has been."""
         width, least = self._width, limits[0]
         batches = [
@@ -96,7 +96,7 @@ class Checker:
                 cause = f"{found.name} departs from the formula of its counts at {odd[0]} steps"
                 raise self._graph.refusal("", cause)
 
-    def _least(self, run: Run) -> int:
+    def _least(self, run: GraphFunction) -> int:
         """The smallest count that the module and the graph both take."""
         low, high = 1, int(self._example.host_counts.min())
         while low < high:
@@ -106,10 +106,10 @@ class Checker:
             low, high = (low, middle) if works else (middle + 1, high)
         return low
 
-    def _is_right(self, run: Run, widths: Counts) -> bool:
+    def _is_right(self, run: GraphFunction, widths: Counts) -> bool:
         return not any(self._problem(run, (width, width)) for width in widths.tolist())
 
-    def _require(self, run: Run, batches: list[tuple[int, ...]], subject: str) -> None:
+    def _require(self, run: GraphFunction, batches: list[tuple[int, ...]], subject: str) -> None:
         for counts in dict.fromkeys(batches):
             if not (problem := self._problem(run, counts)):
                 continue
@@ -133,7 +133,7 @@ class Checker:
                 self._batches[counts] = batch, truth
         return self._batches[counts]
 
-    def _problem(self, run: Run, counts: tuple[int, ...]) -> str | None:
+    def _problem(self, run: GraphFunction, counts: tuple[int, ...]) -> str | None:
         batch, truth = self._batch(counts)
         if truth is None:
             return None
@@ -161,7 +161,7 @@ def _holds(assumption: Assumption, size: int, width: int) -> bool:
         return False
 
 
-def _outputs(run: Run, batch: PaddedData) -> Any:
+def _outputs(run: GraphFunction, batch: PaddedData) -> Any:
     try:
         with torch.no_grad():
             return run(batch.data.clone(), batch.host_counts)

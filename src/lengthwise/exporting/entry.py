@@ -22,6 +22,7 @@ from lengthwise.probing.conventions import Stage, is_sealed_in_place, unwrap
 from lengthwise.probing.reachable import modules_within
 from lengthwise.sealing import samples, seal
 from lengthwise.sealing.in_place import declared_lengths
+from lengthwise.torch_private import unwrap_compiled
 
 _WRITERS = {".pt2": pt2.write, ".onnx": onnx.write}
 
@@ -31,7 +32,7 @@ def export(module: nn.Module | Stage, example: PaddedData, path: str | os.PathLi
 
     If the module pools time away, the file gives one tensor. It is of eval mode, runs on a CPU
     and needs only torch or an ONNX runtime. Before it is put in place, it is loaded and compared
-    with running alone at other sizes. A layer that cannot be exported raises `ExportError`.
+    with running alone at other sizes.
 
     Args:
         module: A `Chain`, a layer, a sealed module, or any module that takes a `PaddedData`. One
@@ -41,6 +42,12 @@ def export(module: nn.Module | Stage, example: PaddedData, path: str | os.PathLi
 
     Returns:
         The counts that the file takes. It raises on others.
+
+    Raises:
+        ExportError: If a layer cannot be exported, or the file differs from running alone. The
+            message names the layer, and no file is written.
+        ConfigError: If the path has another suffix.
+        MissingExtraError: For `.onnx`, without the `onnx` extra.
     """
     path, example = Path(path), require_padded(example, "export").to("cpu")
     if (write := _WRITERS.get(path.suffix.lower())) is None:
@@ -83,7 +90,7 @@ def _silence(stack: ExitStack) -> None:
 
 def _ready(module: nn.Module | Stage, stack: ExitStack) -> nn.Module:
     """The module on the CPU, taking a `PaddedData`, and in eval mode until `stack` closes."""
-    module = getattr(module, "_orig_mod", module)
+    module = unwrap_compiled(module)
     if isinstance(module, nn.Module) and not all(
         w.is_cpu for w in (*module.parameters(), *module.buffers())
     ):

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
-from torch.utils._sympy.printers import PythonPrinter
 
 from lengthwise.errors import ExportError, LengthwiseError, SealError, first_line
 from lengthwise.padded import PaddedData
@@ -18,9 +17,10 @@ from lengthwise.probing.observers import Observer
 from lengthwise.probing.reachable import modules_within, submodules
 from lengthwise.probing.symbolic import sizes_kept_symbolic
 from lengthwise.sealing.traced import in_any_width
+from lengthwise.torch_private import as_python, assert_in_graph, drop_size_checks, symbol_of
 from lengthwise.tracking.exported import LONGEST, doubted
+from lengthwise.tracking.formula import Counts
 from lengthwise.tracking.stage_map import StageMap
-from lengthwise.tracking.steps import Counts
 
 _OUT_OF_RANGE = "Every count has to be from {} to the padded width, and that width at most {}."
 
@@ -38,22 +38,22 @@ class _Plain(nn.Module):
 
     limits: Tensor
 
-    def __init__(self, module: nn.Module, time_dim: int, watcher: "_Watcher") -> None:
+    def __init__(self, module: nn.Module, time_dim: int, observer: "_AssumptionObserver") -> None:
         super().__init__()
-        self.module, self._time_dim, self._watch = module, time_dim, watcher.call
+        self.module, self._time_dim, self._watch = module, time_dim, observer.call
         self.register_buffer("limits", torch.tensor([1, LONGEST]))
 
     def forward(self, data: Tensor, counts: Tensor) -> Any:
         width = torch.full_like(counts, data.shape[self._time_dim])
         fits = (counts >= self.limits[0]) & (counts <= width) & (width <= self.limits[1])
-        torch._assert_async(fits.all(), _OUT_OF_RANGE)
+        assert_in_graph(fits.all(), _OUT_OF_RANGE)
         # ONNX has no assertions, but its runtimes refuse an index that is out of bounds.
         counts = counts + counts.new_zeros(1).index_select(0, (~fits).long())
         output = main_output(self._watch(self.module, data, counts, self._time_dim))
         return (output.data, output.host_counts) if isinstance(output, PaddedData) else output
 
 
-class _Watcher(Observer):
+class _AssumptionObserver(Observer):
     """Says in which submodule each assumption was made, and in which an error was raised."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -61,8 +61,8 @@ class _Watcher(Observer):
         self.assumptions: list[Assumption] = []
 
     def call(self, module: nn.Module, data: Tensor, counts: Tensor, time_dim: int) -> Any:
-        nodes = [data.shape[axis].node for axis in (0, time_dim)]  # type: ignore[attr-defined]
-        self._guards, self._symbols = nodes[0].shape_env.guards, [str(n._expr) for n in nodes]
+        sizes: list[Any] = [data.shape[0], data.shape[time_dim]]
+        self._guards, self._symbols = sizes[0].node.shape_env.guards, list(map(symbol_of, sizes))
         self._noted = len(self._guards)
         with sizes_kept_symbolic(modules_within(module)), self.watching():
             try:
@@ -86,7 +86,7 @@ class _Watcher(Observer):
     def _note(self, path: str = "") -> None:
         for guard in self._guards[self._noted :]:
             if {str(each) for each in guard.expr.free_symbols} <= set(self._symbols):
-                text = f"lambda {', '.join(self._symbols)}: {PythonPrinter().doprint(guard.expr)}"
+                text = f"lambda {', '.join(self._symbols)}: {as_python(guard.expr)}"
                 holds = eval(text, {"math": math, "torch": torch})
                 self.assumptions.append(Assumption(path, holds))
         self._noted = len(self._guards)
@@ -106,9 +106,9 @@ class Graph:
     """
 
     def __init__(self, module: nn.Module, example: PaddedData) -> None:
-        self.module, watcher = module, _Watcher(module)
+        self.module, observer = module, _AssumptionObserver(module)
         self.doubts: list[tuple[StageMap, Counts]] = []
-        plain, free = _Plain(module, example.time_dim, watcher), torch.export.Dim.AUTO
+        plain, free = _Plain(module, example.time_dim, observer), torch.export.Dim.AUTO
         shapes = {"data": {0: free, example.time_dim: free}, "counts": {0: free}}
         # The file keeps its example, which must not be anyone's speech.
         given = torch.zeros(example.data.shape, dtype=example.data.dtype), example.host_counts
@@ -122,7 +122,8 @@ class Graph:
             raise self.refusal(path, _cause(cause)) from error
         finally:
             doubted.reset(token)
-        self.assumptions, self.program._guards_code = watcher.assumptions, []
+        self.assumptions = observer.assumptions
+        drop_size_checks(self.program)
         for node in self.nodes():
             is_standard = getattr(node.target, "namespace", "aten") in (
                 "aten",

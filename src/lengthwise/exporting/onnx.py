@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from lengthwise.errors import import_extra
-from lengthwise.exporting.checking import Run
+from lengthwise.exporting.checking import GraphFunction
 from lengthwise.exporting.graph import Graph, causes, innermost
+from lengthwise.torch_private import real_fft_operator
 
 _OPSET = 18
 _SCOPES = "pkg.torch.onnx.name_scopes"
@@ -22,12 +23,12 @@ def require_packages() -> Any:
     return import_extra("onnxruntime", "onnx", "Export to ONNX")
 
 
-def write(graph: Graph, path: Path) -> Run:
+def write(graph: Graph, path: Path) -> GraphFunction:
     """Save the graph, and return what runs the saved file."""
     runtime, aten = require_packages(), torch.ops.aten
     table = {
         torch.ops.lengthwise.recur.default: _recurrence,
-        aten._fft_r2c.default: _real_fft,
+        real_fft_operator(): _real_fft,
         aten.squeeze.dim: _squeeze,
     }
     outputs = ["output", "output_counts"][: len(graph.program.graph_signature.user_outputs)]

@@ -5,17 +5,17 @@ from pathlib import Path
 
 import torch
 
-from lengthwise.exporting.checking import Run
+from lengthwise.exporting.checking import GraphFunction
 from lengthwise.exporting.graph import Graph, innermost
 from lengthwise.nn.recurrence_op import is_lstm
 
 
-def runner(program: torch.export.ExportedProgram) -> Run:
+def runner(program: torch.export.ExportedProgram) -> GraphFunction:
     module = program.module()
     return lambda *given: out if isinstance(out := module(*given), tuple | list) else [out]
 
 
-def write(graph: Graph, path: Path) -> Run:
+def write(graph: Graph, path: Path) -> GraphFunction:
     """Save the graph, and return what runs the saved file."""
     for part in graph.parts():
         _use_torchs_recurrence(part)

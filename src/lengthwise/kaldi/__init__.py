@@ -1,4 +1,8 @@
-"""Kaldi's frame indexes, tables and nnet3 examples, byte for byte."""
+"""Kaldi's frame indexes, tables and nnet3 examples, byte for byte.
+
+Readers raise `KaldiFormatError` for damaged data. Functions that take a `stream` want one of bytes,
+also when `binary` is false and they use Kaldi's text form.
+"""
 
 from lengthwise.kaldi.compressed import CompressedMatrix
 from lengthwise.kaldi.egs import NnetIo, read_egs, write_egs

@@ -127,7 +127,7 @@ def _by_column(codes: NDArray[np.uint8], knots: NDArray[np.float32]) -> NDArray[
     """Decode through a table of each code's value in each column. `knots` is columns × 4."""
     table = (knots[:, 1:] - knots[:, :3]).repeat(_CODES_IN_PIECE, axis=1)
     table *= _WEIGHTS
-    # Kaldi divides and adds in double. Only the last piece, not a power of two, shows that.
+    # Kaldi divides and adds in double. That matters only in the last piece, whose step is 1/63.
     last = table[:, 193:].astype(np.float64)
     last *= 1 / 63
     last += knots[:, 2:3].astype(np.float64)

@@ -88,6 +88,12 @@ def read_egs(
             in `|`, or an scp file, known by `.scp` or `scp:`.
         root: Where an scp file's relative paths start; see `read_scp`.
         allow_commands: Whether commands may run.
+
+    Yields:
+        Pairs of a key and a dictionary of `NnetIo`.
+
+    Raises:
+        KaldiFormatError: For damaged data, or chain examples.
     """
     name = without_specifier(source)
     if not is_scp(source):
@@ -114,8 +120,15 @@ def write_egs(
 ) -> None:
     """Write examples. What `read_egs` gave is written with the bytes it had, compressed or not.
 
-    `examples` is a mapping or pairs, from keys to dictionaries of `NnetIo`. The other arguments
-    are those of `write_ark`; `compress` leaves sparse matrices as they are.
+    Args:
+        target: A path, gzipped if it ends in `.gz`, or a byte stream.
+        examples: A mapping or pairs, from keys to dictionaries of `NnetIo`.
+        binary: False for Kaldi's text form.
+        scp: Also write this scp file.
+        compress: Compress dense matrices, lossily. Sparse ones stay as they are.
+
+    Raises:
+        ConfigError: If a key or name has a space, or an example is not a dictionary of `NnetIo`.
     """
     write_table(target, examples, binary, scp, lambda key, eg: _encode(key, eg, binary, compress))
 

@@ -6,7 +6,7 @@ Rows here have the columns n, t and x.
 import numpy as np
 from numpy.typing import NDArray
 
-from lengthwise.kaldi.indexes import Int32Array, wrapped
+from lengthwise.kaldi.indexes import Int32Array, wrap_int32
 from lengthwise.kaldi.scanner import Scanner
 
 _NEW_NODE, _SAME_N, _NEXT_N, _IN_FULL = 124, 125, 126, 127
@@ -108,11 +108,11 @@ def _read_element(scanner: Scanner, last: list[int] | None, cindex: bool) -> lis
         )
     step = code - 256 if code > 127 else code
     if abs(step) <= (_CINDEX_REACH if cindex and last else _INDEX_REACH):
-        return [node, n, wrapped(t + step), x]
+        return [node, n, wrap_int32(t + step), x]
     if code == _IN_FULL:
         return [node, *(scanner.integer(True, "an index") for _ in range(3))]
     if cindex and code in (_SAME_N, _NEXT_N):
-        return [node, wrapped(n + code - _SAME_N), t, x]
+        return [node, wrap_int32(n + code - _SAME_N), t, x]
     raise scanner.error(f"the byte {code} cannot start an index", scanner.offset - 1)
 
 

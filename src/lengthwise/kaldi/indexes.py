@@ -16,7 +16,7 @@ NO_TIME = INT32_MIN
 Int32Array = NDArray[np.int32]
 
 
-def wrapped(value: int) -> int:
+def wrap_int32(value: int) -> int:
     """The int32 that an integer overflows to."""
     return (value - INT32_MIN) % 2**32 + INT32_MIN
 
@@ -63,7 +63,7 @@ class Index(NamedTuple):
         return _rank(self) >= _rank(other)
 
     def __add__(self, other: Any) -> Index:
-        return Index(*(wrapped(mine + theirs) for mine, theirs in zip(self, other, strict=True)))
+        return Index(*(wrap_int32(mine + theirs) for mine, theirs in zip(self, other, strict=True)))
 
     def __str__(self) -> str:
         return f"({self.n} {self.t} {self.x})"

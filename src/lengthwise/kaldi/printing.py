@@ -12,7 +12,7 @@ from lengthwise.kaldi.indexes import (
     Indexes,
     IndexVector,
     int32_array,
-    wrapped,
+    wrap_int32,
 )
 
 _KEPT_AT_EACH_END = 100
@@ -70,8 +70,8 @@ def format_integers(values: Iterable[int]) -> str:
 
 
 def _continues(run: list[int], value: int) -> bool:
-    step = wrapped(value - run[-1])
-    return step in (0, 1) if len(run) == 1 else step == wrapped(run[1] - run[0])
+    step = wrap_int32(value - run[-1])
+    return step in (0, 1) if len(run) == 1 else step == wrap_int32(run[1] - run[0])
 
 
 def _format_run(run: list[int]) -> str:

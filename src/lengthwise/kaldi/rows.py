@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from lengthwise.padded import PaddedData
 
 _ORDERS = ("utterance", "time")
-# With no batch size given, a far larger n than there are rows is damage, not empty utterances.
+# Without a batch size, an `n` this far above the number of rows is taken for damaged data.
 _MOST_EMPTY = 1 << 16
 
 
@@ -52,6 +52,13 @@ def to_rows(
         step: See `FrameLayout`.
         order: See `FrameLayout`.
         like: In place of those three, the very indexes to use: undoes `from_rows`.
+
+    Returns:
+        The rows, one for each real step, and their indexes.
+
+    Raises:
+        LengthError: If the indexes of `like` give other counts than the batch has.
+        ConfigError: For an unknown `order`, or `like` together with the other options.
     """
     import torch
 
@@ -93,6 +100,12 @@ def from_rows(
         batch_size: By default, the number of ids or else the highest `n` and one.
         ids: The utterances' names.
         allow_gaps: Whether frames that are unevenly spaced in `t` may become neighbours.
+
+    Returns:
+        The batch, with counts and with zeros in the padding.
+
+    Raises:
+        LengthError: If an index is used twice or names no utterance, or frames are unevenly spaced.
     """
     import torch
 
@@ -111,7 +124,17 @@ def from_rows(
 
 
 def frame_layout(indexes: Indexes) -> FrameLayout:
-    """The context, subsampling and order of evenly spaced indexes."""
+    """The context, subsampling and order of evenly spaced indexes.
+
+    Args:
+        indexes: Those of a batch's rows.
+
+    Returns:
+        The arguments with which `to_rows` gives these indexes.
+
+    Raises:
+        LengthError: If the frames are unevenly spaced.
+    """
     vector = IndexVector(indexes)
     places, counts = _places(vector, None)
     t = vector.t.astype(np.int64)

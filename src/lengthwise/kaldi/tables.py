@@ -21,8 +21,8 @@ from lengthwise.kaldi.arrays import (
 from lengthwise.kaldi.compressed import CompressedMatrix
 from lengthwise.kaldi.files import File, PathLike, scanning, split_specifier, writing
 from lengthwise.kaldi.locations import Archives, Location, scp_entries
-from lengthwise.kaldi.runs import Runs
 from lengthwise.kaldi.scanner import Scanner, shown
+from lengthwise.kaldi.short_matrices import ShortMatrices
 
 Value = TypeVar("Value")
 Items = Mapping[str, Value] | Iterable[tuple[str, Value]]
@@ -42,15 +42,22 @@ def read_ark(
         source: A path, a byte stream, or a command that ends in `|`. `ark:` may precede it.
         allow_commands: Whether a command may run.
         text_dtype: The type of floats in text, which does not say.
+
+    Yields:
+        Pairs of a key and its array.
+
+    Raises:
+        KaldiFormatError: For damaged data. The message gives the key and the byte offset.
+        CorpusError: If the source cannot be opened, or is a command that fails or is not allowed.
     """
     if is_scp(source):
         raise ConfigError(f"{source} is a list of locations, not an archive: use read_scp.")
     with scanning(without_specifier(source), allow_commands) as scanner:
-        runs = Runs(scanner)
+        short = ShortMatrices(scanner)
         while (key := scan_key(scanner)) is not None:
             is_compressed = scanner.buffer.startswith(b"\0BCM ", scanner.at)
             yield key, scan_array(scanner, text_dtype)
-            while is_compressed and (run := runs.next()):
+            while is_compressed and (run := short.next()):
                 yield from run
 
 
@@ -69,6 +76,12 @@ def read_scp(
             the file's folder, the working folder and the folders above the file.
         allow_commands: Whether entries that end in `|` may run.
         text_dtype: The type of floats in text, which does not say.
+
+    Returns:
+        A mapping from key to array, in the order of the file.
+
+    Raises:
+        CorpusError: For a bad line, which it names. A bad value raises when it is looked up.
     """
     name = split_specifier(path)[1]
     locations = {key: place for key, place, _ in scp_entries(name, root, allow_commands)}
@@ -78,12 +91,33 @@ def read_scp(
 def read_array(
     location: PathLike, *, allow_commands: bool = False, text_dtype: DTypeLike = np.float32
 ) -> Array:
-    """One value: a file with no key, such as `cmvn.mat`, or `feats.ark:17[0:9]`."""
+    """Read one value that has no key.
+
+    Args:
+        location: A file such as `cmvn.mat`, or a place in an archive such as `feats.ark:17[0:9]`.
+        allow_commands: Whether a command may run.
+        text_dtype: The type of floats in text, which does not say.
+
+    Returns:
+        The matrix, vector or int32 vector.
+
+    Raises:
+        KaldiFormatError: For damaged data, or a range that does not fit it.
+    """
     return Archives(allow_commands).array(Location.parse(os.fspath(location)), None, text_dtype)
 
 
 def write_array(target: File, value: Any, binary: bool = True) -> None:
-    """Write one value with no key, as for `cmvn.mat` or a transform."""
+    """Write one value with no key, as for `cmvn.mat` or a transform.
+
+    Args:
+        target: A path, gzipped if it ends in `.gz`, or a byte stream.
+        value: A float matrix or vector, or an integer vector.
+        binary: False for Kaldi's text form.
+
+    Raises:
+        ConfigError: If Kaldi cannot store a value of this type or shape.
+    """
     with writing(target) as stream:
         stream.write(BINARY_MARK * binary + encode_array(as_array(value, "The value"), binary))
 
@@ -105,6 +139,10 @@ def write_ark(
         binary: False for Kaldi's text form, which keeps seven digits.
         scp: Also write this scp file, with the archive's absolute path.
         compress: Whether matrices are compressed, lossily, as by `copy-feats --compress`.
+
+    Raises:
+        ConfigError: If a key has a space or, with `scp`, comes twice; or Kaldi cannot store a
+            value.
     """
 
     def encode(key: str, value: Any) -> bytes:

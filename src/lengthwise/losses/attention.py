@@ -10,6 +10,7 @@ from lengthwise.losses import inputs, stepwise
 from lengthwise.losses.reduction import ReducedLoss, Reduction, Totals
 from lengthwise.padded import PaddedData
 from lengthwise.padded.conversions import checked_counts
+from lengthwise.padded.tensors import at_least_float32
 
 # torch's and Hugging Face's mark for a label that does not count.
 _IGNORED = -100
@@ -35,12 +36,20 @@ def nll_loss(
         allowed_len_diff: By how many steps the widths may differ; the wider loses its tail.
         weight: A factor for each class, on the likelihood term only.
         reduction: As for `AttentionLoss`, except that "none" gives the loss of each token.
+
+    Returns:
+        The loss: one number, unless `reduction` is "none" or "batch".
+
+    Raises:
+        LengthError: If the widths differ by more than `allowed_len_diff`, `length` is not relative,
+            or a target is outside the vocabulary.
+        ConfigError: For an unknown `reduction`, or smoothing outside 0 to 1.
     """
     _check_smoothing(label_smoothing)
     one_label = log_probabilities.ndim == 2 and targets.ndim == 1
     if one_label:
         log_probabilities, targets = log_probabilities[:, None], targets[:, None]
-    scores, tokens = stepwise.align(log_probabilities, targets, length, allowed_len_diff)
+    scores, tokens = stepwise.common_width(log_probabilities, targets, length, allowed_len_diff)
     log_probs, labels, real = _counted(scores, tokens, tokens.mask())
     inputs.warn_of_logits(scores, "nll_loss")
     terms = _cross_entropy(log_probs, labels, real, label_smoothing, weight)
@@ -68,13 +77,20 @@ def kldiv_loss(
         allowed_len_diff: By how many steps the widths may differ; the wider loses its tail.
         pad_idx: The id that marks padding. Used only with smoothing and without `length`.
         reduction: As for `nll_loss`.
+
+    Returns:
+        The loss: one number, unless `reduction` is "none" or "batch".
+
+    Raises:
+        LengthError: As for `nll_loss`.
+        ConfigError: As for `nll_loss`.
     """
     _check_smoothing(label_smoothing)
     if label_smoothing == 0:
         return nll_loss(log_probabilities, targets, length, 0, allowed_len_diff, None, reduction)
     if log_probabilities.ndim == 2 and targets.ndim == 1:
         log_probabilities, targets = log_probabilities[:, None], targets[:, None]
-    scores, tokens = stepwise.align(log_probabilities, targets, length, allowed_len_diff)
+    scores, tokens = stepwise.common_width(log_probabilities, targets, length, allowed_len_diff)
     real = tokens.data != pad_idx if length is None else tokens.mask()
     log_probs, labels, real = _counted(scores, tokens, real)
     inputs.warn_of_logits(scores, "kldiv_loss")
@@ -123,6 +139,13 @@ class AttentionLoss(ReducedLoss):
             targets: `batch.tokens_eos`. A target of -100 does not count.
             skip: Counts of leading targets to leave out, such as a Whisper prompt:
                 one for all utterances, or one for each (`batch.tokens_skip`).
+
+        Returns:
+            The loss, reduced as `reduction` says. It is zero for a filler batch.
+
+        Raises:
+            LengthError: If the counts of logits and targets differ, or a target is outside the
+                vocabulary.
         """
         targets = inputs.time_first(targets, "AttentionLoss")
         if isinstance(logits, Tensor):
@@ -161,7 +184,7 @@ def _counted(
         faults = inputs.token_faults(labels, real, scores.data.shape[-1])
         if problem := inputs.describe_faults(faults, scores.ids or targets.ids):
             raise LengthError(problem)
-    cleared = torch.where(real[..., None], inputs.widened(scores.data), 0)
+    cleared = torch.where(real[..., None], at_least_float32(scores.data), 0)
     return cleared, torch.where(real, labels, 0), real
 
 

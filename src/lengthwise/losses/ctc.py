@@ -1,6 +1,8 @@
 """Connectionist temporal classification."""
 
 import warnings
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Literal
 
 import torch
@@ -34,6 +36,14 @@ def ctc_loss(
         blank_index: The blank's class.
         reduction: As for `CTCLoss`.
         on_infeasible: "raise", or "skip" to leave such utterances out with a warning.
+
+    Returns:
+        The loss: one number, unless `reduction` is "none" or "batch".
+
+    Raises:
+        LengthError: If the lengths are not relative or, unless `on_infeasible` is "skip", an
+            utterance has no alignment.
+        ConfigError: For an unknown `reduction`, or a blank outside the classes.
     """
     _check_policy(on_infeasible)
     scores, tokens = PaddedData(log_probs, input_lens), PaddedData(targets, target_lens)
@@ -80,7 +90,19 @@ class CTCLoss(ReducedLoss):
         self.skipped = 0
 
     def forward(self, logits: PaddedData, targets: PaddedData) -> Tensor:
-        """The loss. Both arguments carry their own counts."""
+        """The loss.
+
+        Args:
+            logits: Batch × frames × classes, before any softmax, with counts of frames.
+            targets: `batch.tokens`, with counts of tokens.
+
+        Returns:
+            The loss, reduced as `reduction` says. It is zero for a filler batch.
+
+        Raises:
+            LengthError: If an utterance has no alignment and `on_infeasible` is "raise". The
+                message names it.
+        """
         return inputs.outside_graphs(self._loss)(logits, targets)
 
     def _loss(self, logits: PaddedData, targets: PaddedData) -> Tensor:
@@ -100,6 +122,11 @@ class CTCLoss(ReducedLoss):
             warnings.warn(f"CTCLoss has skipped {self.skipped} so far. {problem}", stacklevel=2)
 
 
+def frames_needed(tokens: Sequence[int]) -> int:
+    """The least count of frames for a target: two equal tokens in a row need a blank between."""
+    return len(tokens) + sum(first == second for first, second in pairwise(tokens))
+
+
 def _check_policy(on_infeasible: str) -> None:
     if on_infeasible not in ("raise", "skip"):
         raise ConfigError(f"on_infeasible is 'raise' or 'skip', but got {on_infeasible!r}.")
@@ -113,7 +140,7 @@ def _screen(scores: PaddedData, targets: PaddedData, blank: int, policy: str) ->
     tokens, real = on_host.data, on_host.mask()
     faults = inputs.token_faults(tokens, real, classes, inputs.blank_class(blank, classes))
 
-    # Two equal tokens in a row need a blank frame between them.
+    # As `frames_needed`, for the whole batch at once.
     needed = targets.host_counts + (real[:, 1:] & (tokens[:, 1:] == tokens[:, :-1])).sum(1)
     too_short = scores.host_counts < needed
     if short := inputs.positions(too_short):

@@ -10,6 +10,8 @@ from torch import Tensor
 from lengthwise.errors import ConfigError, LengthError
 from lengthwise.padded import PaddedData
 from lengthwise.padded.data import name_utterances, require_padded
+from lengthwise.padded.tensors import at_least_float32, resized, time_at
+from lengthwise.torch_private import is_under_functorch
 
 # How far from 0 rounding to 16 bits can take the logarithm of a distribution's sum.
 _SUM_SLACK = 0.1
@@ -19,17 +21,21 @@ _calls: Counter[tuple[str, int]] = Counter()
 def warn_of_logits(log_probs: PaddedData, receiver: str) -> None:
     """Warn if each utterance's first step is not a distribution in logarithms.
 
-    On an accelerator, looking means waiting, so it looks at calls 1, 2, 4, 8 and so on.
+    Reading values from an accelerator waits for it, so there only calls 1, 2, 4, 8... are checked.
     """
     if torch.compiler.is_compiling() or log_probs.data.is_meta or not log_probs.data.numel():
         return
-    if torch._C._are_functorch_transforms_active():  # `vmap` lets no value be read
+    if is_under_functorch():  # `vmap` lets no value be read
         return
     key = receiver, log_probs.data.shape[-1]
     _calls[key] += 1
     if not log_probs.data.is_cpu and _calls[key].bit_count() > 1:
         return
-    sums = widened(log_probs.data[:, 0].detach()).logsumexp(-1).cpu()[log_probs.host_counts > 0]
+    sums = (
+        at_least_float32(log_probs.data[:, 0].detach())
+        .logsumexp(-1)
+        .cpu()[log_probs.host_counts > 0]
+    )
     if (sums.abs() > _SUM_SLACK).any():
         warnings.warn(
             f"{receiver} takes log-probabilities, but these do not sum to 1 over the classes, so "
@@ -39,33 +45,23 @@ def warn_of_logits(log_probs: PaddedData, receiver: str) -> None:
 
 
 def outside_graphs(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """For a loss that reads counts and ids, for which the compiler would make ever new graphs."""
+    """The loss, kept out of compiled graphs: it reads counts, so each batch would recompile it."""
     return torch.compiler.disable(loss) if torch.compiler.is_compiling() else loss
 
 
 def time_first(value: object, receiver: str) -> PaddedData:
     """`value` as a `PaddedData` with time on axis 1."""
-    padded = require_padded(value, receiver)
-    return padded.with_data(padded.data.movedim(padded.time_dim, 1), time_dim=1)
-
-
-def widened(data: Tensor) -> Tensor:
-    """`data` in float32, or in float64 if it is that already."""
-    return data.to(torch.promote_types(data.dtype, torch.float32))
+    return time_at(require_padded(value, receiver), 1)
 
 
 def real_values(padded: PaddedData) -> Tensor:
-    """The data, widened, with zeros for padding. No gradient flows back into the padding."""
-    return widened(padded.cleared().data)
+    """The data in float32 or wider, with zeros for padding. No gradient reaches the padding."""
+    return at_least_float32(padded.cleared().data)
 
 
 def with_width(padded: PaddedData, width: int) -> PaddedData:
     """The same counts on a time axis (axis 1) cut or extended to `width`."""
-    data = padded.data[:, :width]
-    if width > padded.width:
-        sides = [0, 0] * (data.ndim - 2) + [0, width - padded.width]
-        data = torch.nn.functional.pad(data, sides)
-    return padded.with_data(data, counts=padded.host_counts.clamp(max=width))
+    return padded.with_data(resized(padded.data, width), counts=padded.host_counts.clamp(max=width))
 
 
 def is_filler(*inputs: PaddedData) -> bool:

@@ -65,9 +65,20 @@ class JointLoss(nn.Module):
         *,
         skip: Tensor | int = 0,
     ) -> JointParts:
-        """Score the encoder's logits against `tokens`, and the decoder's against `tokens_eos`.
+        """Both losses, and their weighted sum.
 
-        `skip` holds counts of leading `tokens_eos` to leave out.
+        Args:
+            ctc_logits: The encoder's logits, with counts of frames.
+            attention_logits: The decoder's output for `batch.tokens_bos`.
+            tokens: `batch.tokens`, the target of CTC.
+            tokens_eos: `batch.tokens_eos`, the target of the decoder.
+            skip: Counts of leading `tokens_eos` to leave out.
+
+        Returns:
+            A named tuple of `total`, which is the one to train on, `ctc` and `attention`.
+
+        Raises:
+            LengthError: As for `CTCLoss` and `AttentionLoss`.
         """
         ctc = self.ctc(ctc_logits, tokens)
         attention = self.attention(attention_logits, tokens_eos, skip=skip)

@@ -29,8 +29,15 @@ def l1_loss(
         length: Relative lengths. By default, every step is real.
         allowed_len_diff: By how many steps the widths may differ; the wider loses its tail.
         reduction: As for `L1Loss`, except that "none" gives the error of each value.
+
+    Returns:
+        The loss: one number, unless `reduction` is "none" or "batch".
+
+    Raises:
+        LengthError: If the shapes differ by more than `allowed_len_diff` steps of time, or `length`
+            is not relative.
     """
-    outputs, wanted = stepwise.align(predictions, targets, length, allowed_len_diff)
+    outputs, wanted = stepwise.common_width(predictions, targets, length, allowed_len_diff)
     return stepwise.reduce_terms(_errors(outputs, wanted).abs(), wanted.mask(), reduction)
 
 
@@ -41,8 +48,11 @@ def mse_loss(
     allowed_len_diff: int = 3,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """Squared error on tensors and relative lengths. The arguments are those of `l1_loss`."""
-    outputs, wanted = stepwise.align(predictions, targets, length, allowed_len_diff)
+    """Squared error on tensors and relative lengths.
+
+    The arguments, the result and the errors are those of `l1_loss`.
+    """
+    outputs, wanted = stepwise.common_width(predictions, targets, length, allowed_len_diff)
     return stepwise.reduce_terms(_errors(outputs, wanted).abs().square(), wanted.mask(), reduction)
 
 
@@ -60,7 +70,19 @@ class _PairedLoss(ReducedLoss):
         self.allowed_len_diff = allowed_len_diff
 
     def forward(self, predictions: PaddedData, targets: PaddedData) -> Tensor:
-        """The loss. Both arguments carry their own counts."""
+        """The loss.
+
+        Args:
+            predictions: The model's output, with its counts.
+            targets: The same shape, with its counts.
+
+        Returns:
+            The loss, reduced as `reduction` says. It is zero for a filler batch.
+
+        Raises:
+            LengthError: If an utterance's two counts differ by more than `allowed_len_diff`, or the
+                other axes differ.
+        """
         name = type(self).__name__
         predictions, targets = stepwise.pair_up(
             inputs.time_first(predictions, name),

@@ -9,7 +9,7 @@ from lengthwise.losses.reduction import Totals, reduce_totals
 from lengthwise.padded import PaddedData, to_counts
 
 
-def align(
+def common_width(
     outputs: Tensor, targets: Tensor, length: Tensor | None, allowed_len_diff: int
 ) -> tuple[PaddedData, PaddedData]:
     """Cut both to the narrower width, and apply the relative `length` to that width."""

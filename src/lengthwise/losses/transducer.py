@@ -7,6 +7,7 @@ from lengthwise.errors import LengthError
 from lengthwise.losses import inputs
 from lengthwise.losses.reduction import ReducedLoss, Reduction, Totals, reduce_totals
 from lengthwise.padded import PaddedData
+from lengthwise.padded.tensors import at_least_float32
 
 # Stands for the log of zero. The lattice subtracts running sums, so they must stay finite.
 _NEVER = -1e6
@@ -31,6 +32,13 @@ def transducer_loss(
         target_lens: Relative lengths of `targets`.
         blank_index: The blank's class.
         reduction: As for `TransducerLoss`.
+
+    Returns:
+        The loss: one number, unless `reduction` is "none" or "batch".
+
+    Raises:
+        LengthError: If the lengths are not relative, or for the faults that `TransducerLoss`
+            refuses.
     """
     totals = _totals(PaddedData(logits, input_lens), PaddedData(targets, target_lens), blank_index)
     return reduce_totals(totals, reduction, mean="batchmean")
@@ -56,7 +64,19 @@ class TransducerLoss(ReducedLoss):
         self.blank = blank
 
     def forward(self, logits: PaddedData, targets: PaddedData) -> Tensor:
-        """The loss. `logits` carries the counts of frames, and `targets` those of tokens."""
+        """The loss.
+
+        Args:
+            logits: Batch × frames × (tokens + 1) × classes, with counts of frames.
+            targets: `batch.tokens`, with counts of tokens.
+
+        Returns:
+            The loss, reduced as `reduction` says. It is zero for a filler batch.
+
+        Raises:
+            LengthError: If axis 2 is too short for the targets, a target holds the blank or an id
+                outside the vocabulary, or an utterance has tokens but no frames.
+        """
         return inputs.outside_graphs(self._loss)(logits, targets)
 
     def _loss(self, logits: PaddedData, targets: PaddedData) -> Tensor:
@@ -97,7 +117,7 @@ def _transitions(logits: PaddedData, targets: PaddedData, blank: int) -> tuple[T
     """At each node of the lattice, the log-probabilities of the blank and of the next token."""
     reached = torch.arange(targets.width, device=logits.data.device) <= targets.counts[:, None]
     real = logits.mask()[:, :, None] & reached[:, None, :]
-    scores = inputs.widened(torch.where(real[..., None], logits.data[:, :, : targets.width], 0))
+    scores = at_least_float32(torch.where(real[..., None], logits.data[:, :, : targets.width], 0))
     tokens = targets.cleared().data.long()
     choices = torch.stack([torch.full_like(tokens, blank), tokens], dim=-1)
     chosen = scores.log_softmax(-1).gather(-1, choices[:, None].expand(-1, logits.width, -1, -1))

@@ -1,6 +1,8 @@
 """Layers on `PaddedData` that give an utterance the same counts and values in a batch as alone.
 
 In training mode, too, nothing depends on what the padding holds or how wide it is.
+
+A constructor raises `ConfigError` for an option that is out of range.
 """
 
 from lengthwise.nn.arranging import PadTo, Reverse

@@ -14,10 +14,11 @@ from torch import Tensor, nn
 
 from lengthwise.errors import ConfigError
 from lengthwise.nn import inputs
-from lengthwise.nn.functional import clear_, moments, spread
-from lengthwise.nn.precision import Layer, at_least_float32
+from lengthwise.nn.functional import clear_, expand_over, moments
+from lengthwise.nn.precision import Layer
 from lengthwise.nn.resampling import Resample
 from lengthwise.padded.data import PaddedData
+from lengthwise.padded.tensors import at_least_float32, resized, time_at
 
 _SLOWEST, _FASTEST = 0.1, 10.0
 _WARPED = (
@@ -63,6 +64,17 @@ class SpecAugment(Layer):
         self.time_warp, self.fill, self.probability = time_warp, fill, probability
 
     def forward(self, features: PaddedData) -> PaddedData:
+        """Draw the masks and apply them.
+
+        Args:
+            features: Batch × time × features, with their counts.
+
+        Returns:
+            The same shape and counts.
+
+        Raises:
+            LengthError: If the input does not have three axes.
+        """
         features = inputs.any_layout(self, features)
         padded = inputs.frames(self, features)
         if not self.training:
@@ -82,8 +94,8 @@ class SpecAugment(Layer):
         x = torch.where(bands[:, None, :] | stretches[:, :, None], filler, x)
         hidden = padded.with_data(clear_(x, padded.host_counts, 1))
         if self.time_warp:
-            hidden._placed(padded, _WARPED)
-        return inputs.time_at(hidden, features.time_dim)
+            hidden._with_grid(padded, _WARPED)
+        return time_at(hidden, features.time_dim)
 
     def _warp(self, x: Tensor, counts: Tensor, chosen: Tensor) -> Tensor:
         # The anchor stays further from both ends than it can move, so the ends stay in place.
@@ -100,8 +112,8 @@ class SpecAugment(Layer):
         )
         sources = torch.minimum(steps + (anchor - moved) * pull.clamp(min=0), last)
         below, precise = sources.long(), at_least_float32(x)
-        lower = precise.gather(1, spread(below, x, 1))
-        upper = precise.gather(1, spread(torch.minimum(below + 1, last), x, 1))
+        lower = precise.gather(1, expand_over(below, x, 1))
+        upper = precise.gather(1, expand_over(torch.minimum(below + 1, last), x, 1))
         return (lower + (upper - lower) * (sources - below)[..., None]).to(x.dtype)
 
     def extra_repr(self) -> str:
@@ -142,6 +154,17 @@ class SpeedPerturb(Layer):
         self.resamplers = nn.ModuleList(Resample(*ratio.as_integer_ratio()) for ratio in ratios)
 
     def forward(self, wav: PaddedData) -> PaddedData:
+        """Draw a speed for each utterance and resample it.
+
+        Args:
+            wav: Floating-point data in any layout, with its counts.
+
+        Returns:
+            The waveforms with their new counts.
+
+        Raises:
+            LengthError: If the input is not a floating-point `PaddedData`.
+        """
         wav = inputs.any_layout(self, wav)
         if not self.training:
             return wav
@@ -150,13 +173,13 @@ class SpeedPerturb(Layer):
         picks = torch.where(_uniform(counts.shape) < self.probability, picks, -1)
         resamplers: list[Resample] = list(self.resamplers)  # type: ignore[arg-type]
         width = max([wav.width, *[each._resampled(wav.width) for each in resamplers]])
-        out, speeds = inputs.resized(x, width, dim), torch.ones_like(counts, dtype=torch.float64)
+        out, speeds = resized(x, width, dim), torch.ones_like(counts, dtype=torch.float64)
         for pick, resampler in enumerate(resamplers):
             if resampler.down != resampler.up:
                 out = _resample_rows(out, x, picks == pick, resampler, dim)
                 counts = torch.where(picks == pick, resampler._resampled(wav.host_counts), counts)
                 speeds = speeds.masked_fill(picks == pick, resampler.down / resampler.up)
-        return wav.with_data(out, counts=counts)._placed(wav, (0, speeds)).cleared()
+        return wav.with_data(out, counts=counts)._with_grid(wav, (0, speeds)).cleared()
 
     def extra_repr(self) -> str:
         return f"factors={self.factors}, probability={self.probability}"
@@ -166,15 +189,13 @@ def _resample_rows(out: Tensor, x: Tensor, picked: Tensor, resampler: Resample, 
     """`out` with the picked rows replaced by those of `x`, resampled."""
     if torch.compiler.is_compiling():
         # A graph cannot depend on how many rows were picked, so it resamples them all.
-        rows = spread(picked.to(x.device)[:, None], out, dim)
-        return torch.where(
-            rows, inputs.resized(resampler._convolve(x, dim), out.shape[dim], dim), out
-        )
+        rows = expand_over(picked.to(x.device)[:, None], out, dim)
+        return torch.where(rows, resized(resampler._convolve(x, dim), out.shape[dim], dim), out)
     rows = picked.nonzero().flatten().to(x.device, non_blocking=x.is_cuda)
     if len(rows) == 0:
         return out
     changed = resampler._convolve(x.index_select(0, rows), dim)
-    return out.index_copy(0, rows, inputs.resized(changed, out.shape[dim], dim))
+    return out.index_copy(0, rows, resized(changed, out.shape[dim], dim))
 
 
 def _uniform(shape: Sequence[int]) -> Tensor:

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from lengthwise.errors import ConfigError
 from lengthwise.nn import inputs
 from lengthwise.nn.normalisation import BatchNorm
-from lengthwise.nn.precision import Layer, at_least_float32
+from lengthwise.nn.precision import Layer
 from lengthwise.padded.data import PaddedData
+from lengthwise.padded.tensors import at_least_float32, resized
 
 _LONGEST_PERIOD = 10000.0
 
@@ -68,13 +69,25 @@ class Conformer(Layer):
         )
 
     def forward(self, features: PaddedData) -> PaddedData:
+        """Encode the frames.
+
+        Args:
+            features: Batch × time × features, with their counts.
+
+        Returns:
+            The same shape and counts, with zeros in the padding.
+
+        Raises:
+            LengthError: If the input does not have `input_size` features, or an utterance has no
+                frame.
+        """
         padded = inputs.frames(self, features, self.input_size)
         inputs.require_steps(self, padded, 1, "frame")
         # Once cleared, the padding stays finite, and only attention and convolution must avoid it.
         hidden = inputs.trimmed(padded).cleared()
         for block in self.blocks:
             hidden = block(hidden)
-        return padded.with_data(inputs.resized(hidden.cleared().data, padded.width))
+        return padded.with_data(resized(hidden.cleared().data, padded.width))
 
 
 class _Block(nn.Module):
@@ -122,7 +135,7 @@ class _Convolution(nn.Module):
         self.norm = nn.LayerNorm(size)
         self.inward = nn.Linear(size, 2 * size)
         # As an image one row high, batch × time × features is torch's fast channels-last layout.
-        # A batch norm would take a bias away again.
+        # A bias before a batch norm would have no effect.
         self.depthwise = nn.Conv2d(
             size,
             size,
@@ -158,7 +171,7 @@ def _feed_forward(size: int, inner_size: int, dropout: float) -> nn.Sequential:
 def _rotated(queries: Tensor, keys: Tensor) -> tuple[Tensor, Tensor]:
     """Turn feature i and feature i + half of each head by an angle proportional to the frame."""
     steps, half = queries.shape[-2], queries.shape[-1] // 2
-    # Half precision cannot even count the frames of a few seconds.
+    # Half precision cannot hold frame numbers exactly beyond a few hundred.
     exact = at_least_float32(queries.new_zeros(()))
     times = torch.arange(steps, device=exact.device, dtype=exact.dtype)
     exponents = torch.arange(half, device=exact.device, dtype=exact.dtype) / half

@@ -13,13 +13,13 @@ from lengthwise.nn import inputs
 from lengthwise.nn.functional import clear_, pad_edges
 from lengthwise.nn.precision import (
     Layer,
-    at_least_float32,
     building_tables,
     exact_product,
     without_autocast,
 )
 from lengthwise.nn.stft import Framing, PadMode, Window
 from lengthwise.padded.data import PaddedData
+from lengthwise.padded.tensors import at_least_float32, time_at
 
 Filters = Literal["htk", "slaney", "speechbrain"]
 
@@ -86,12 +86,23 @@ class Fbank(Framing):
         self._register_constant("filters", bank)
 
     def forward(self, wav: PaddedData) -> PaddedData:
+        """Compute the features.
+
+        Args:
+            wav: Mono waveforms, batch × samples, with their counts.
+
+        Returns:
+            Batch × time × `output_size`, with counts of frames.
+
+        Raises:
+            LengthError: If the input is not mono audio, or an utterance is too short for one frame.
+        """
         wav = inputs.waveforms(self, wav)
         counts = self._frame_counts(wav.host_counts)
         with without_autocast(wav.data):
             features = self._features(wav, counts)
         features = clear_(features.to(wav.data.dtype), counts, 1)
-        return wav.with_data(features, counts=counts)._placed(wav, self._grid)
+        return wav.with_data(features, counts=counts)._with_grid(wav, self._grid)
 
     def _features(self, wav: PaddedData, counts: Tensor) -> Tensor:
         power = in_blocks(self._mel_power, self._cut(wav))
@@ -150,6 +161,17 @@ class Deltas(Layer):
         self.order, self.context, self.kaldi = order, context, kaldi
 
     def forward(self, features: PaddedData) -> PaddedData:
+        """Append the derivatives.
+
+        Args:
+            features: Batch × time × features, with their counts.
+
+        Returns:
+            `order + 1` times as many features, with the same counts.
+
+        Raises:
+            LengthError: If the input does not have three axes.
+        """
         padded = inputs.frames(self, features)
         counts, x = padded.host_counts, at_least_float32(padded.data)
         orders, margin = [x], 0
@@ -160,7 +182,7 @@ class Deltas(Layer):
             x, margin = self._slope(x), margin - self.context
             orders.append(x.narrow(1, margin, padded.width))
         joined = clear_(torch.cat(orders, -1).to(padded.data.dtype), counts, 1)
-        return inputs.time_at(padded.with_data(joined), inputs.any_layout(self, features).time_dim)
+        return time_at(padded.with_data(joined), inputs.any_layout(self, features).time_dim)
 
     def _slope(self, x: Tensor) -> Tensor:
         reach, width = self.context, x.shape[1] - 2 * self.context

@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
-from lengthwise.nn.precision import at_least_float32
 from lengthwise.padded.padding import edge_sources
+from lengthwise.padded.tensors import at_least_float32
 
 _TRACKER = ModuleTracker()
 _LONGEST_NORM = 8192
@@ -179,10 +179,10 @@ def pad_edges(
         sources = torch.minimum(cycle, 2 * ends - 1 - cycle).clamp(min=0)
     else:
         sources = edge_sources(steps, ends, mode)
-    edges = x.gather(dim, spread(sources, x, dim))
+    edges = x.gather(dim, expand_over(sources, x, dim))
     if shortest == 0:
-        edges = torch.where(spread(ends > 0, x, dim), edges, 0)
-    return out.scatter_(dim, spread(steps + left, x, dim), edges)
+        edges = torch.where(expand_over(ends > 0, x, dim), edges, 0)
+    return out.scatter_(dim, expand_over(steps + left, x, dim), edges)
 
 
 def clear_(x: Tensor, counts: Tensor, dim: int, value: float = 0) -> Tensor:
@@ -193,7 +193,7 @@ def clear_(x: Tensor, counts: Tensor, dim: int, value: float = 0) -> Tensor:
     steps = torch.arange(first, width, device=x.device)
     padding = steps >= counts.to(x.device, non_blocking=x.is_cuda)[:, None]
     tail = x.narrow(dim, first, width - first) if first else x
-    tail.masked_fill_(spread(padding, x, dim), value)
+    tail.masked_fill_(expand_over(padding, x, dim), value)
     return x
 
 
@@ -201,10 +201,10 @@ def reverse(x: Tensor, counts: Tensor, dim: int = 1) -> Tensor:
     """Reverse the first `counts` steps of each utterance; the padding stays where it is."""
     steps = torch.arange(x.shape[dim], device=x.device)
     ends = counts.to(x.device, non_blocking=x.is_cuda)[:, None]
-    return x.gather(dim, spread(torch.where(steps < ends, ends - 1 - steps, steps), x, dim))
+    return x.gather(dim, expand_over(torch.where(steps < ends, ends - 1 - steps, steps), x, dim))
 
 
-def spread(table: Tensor, x: Tensor, dim: int) -> Tensor:
+def expand_over(table: Tensor, x: Tensor, dim: int) -> Tensor:
     """Expand a batch × steps table over the other axes of `x`, with the steps on `dim`."""
     shape, sizes = [1] * x.ndim, list(x.shape)
     shape[0], shape[dim] = table.shape
@@ -287,7 +287,7 @@ def _shaped(parameter: Tensor | None, shape: Sequence[int]) -> Tensor | None:
 
 
 class _Gather(torch.autograd.Function):
-    """Stacks every rank's tensor. A sum does it, as that is the collective every backend has."""
+    """Stacks every rank's tensor, with `all_reduce`, the one collective that all backends have."""
 
     @staticmethod
     def forward(ctx: Any, own: Tensor, group: Any) -> Tensor:

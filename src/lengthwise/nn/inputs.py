@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from lengthwise.errors import ConfigError, LengthError
 from lengthwise.padded.data import PaddedData, name_utterances, require_padded
+from lengthwise.padded.tensors import time_at
 from lengthwise.tracking.exported import assert_counts, refuse_tracing
 
 Count = TypeVar("Count", int, Tensor)
@@ -100,13 +101,6 @@ def require_steps(layer: nn.Module, padded: PaddedData, minimum: int, unit: str)
         )
 
 
-def time_at(padded: PaddedData, axis: int) -> PaddedData:
-    """The same data with time moved to `axis`."""
-    if padded.time_dim == axis:
-        return padded
-    return padded.with_data(padded.data.movedim(padded.time_dim, axis), time_dim=axis)
-
-
 def trimmed(padded: PaddedData) -> PaddedData:
     """Without the steps that are padding in every utterance.
 
@@ -120,14 +114,6 @@ def trimmed(padded: PaddedData) -> PaddedData:
         return padded
     data = padded.data.narrow(padded.time_dim, 0, longest)
     return padded.with_data(data, counts=padded.host_counts)
-
-
-def resized(x: Tensor, width: int, dim: int = 1) -> Tensor:
-    """`x` cut or zero-padded to `width` steps along `dim`."""
-    missing = width - x.shape[dim]
-    if not torch.compiler.is_exporting() and missing <= 0:
-        return x.narrow(dim, 0, width) if missing else x
-    return nn.functional.pad(x, [0, 0] * (x.ndim - 1 - dim % x.ndim) + [0, missing])
 
 
 def describe(padded: PaddedData) -> str:

@@ -14,13 +14,13 @@ from lengthwise.nn.features import check_band, filtered_power, in_blocks
 from lengthwise.nn.functional import clear_, pad_edges
 from lengthwise.nn.precision import (
     Layer,
-    at_least_float32,
     building_tables,
     exact_product,
     without_autocast,
 )
 from lengthwise.nn.stft import check_frame
 from lengthwise.padded.data import PaddedData
+from lengthwise.padded.tensors import at_least_float32, resized
 
 KaldiWindow = Literal["povey", "hann", "hamming", "blackman", "rectangular"]
 
@@ -97,18 +97,29 @@ class KaldiFbank(Layer):
                 "transform, which Kaldi refuses too. Use fewer filters or a longer window."
             )
         # Kaldi leaves out the bin at half the sample rate.
-        self._register_constant("filters", inputs.resized(bank.T, self.n_fft // 2 + 1, 0))
+        self._register_constant("filters", resized(bank.T, self.n_fft // 2 + 1, 0))
 
     def forward(self, wav: PaddedData) -> PaddedData:
+        """Compute the features.
+
+        Args:
+            wav: Mono waveforms, batch × samples, with their counts.
+
+        Returns:
+            Batch × time × `output_size`, with the counts of frames that Kaldi gives.
+
+        Raises:
+            LengthError: If the input is not mono audio, or an utterance is too short for one frame.
+        """
         wav = inputs.waveforms(self, wav)
         shortest = self.size if self.snip_edges else self.hop - self.hop // 2
         inputs.require_steps(self, wav, shortest, "sample")
         with without_autocast(wav.data):
             features = in_blocks(self._analyse, self._frames(inputs.trimmed(wav)))
         counts = self._frame_counts(wav.host_counts)
-        features = inputs.resized(features.to(wav.data.dtype), self._frame_counts(wav.width))
+        features = resized(features.to(wav.data.dtype), self._frame_counts(wav.width))
         grid = self._first_sample + (self.size - 1) / 2, self.hop
-        return wav.with_data(clear_(features, counts, 1), counts=counts)._placed(wav, grid)
+        return wav.with_data(clear_(features, counts, 1), counts=counts)._with_grid(wav, grid)
 
     def _frame_counts(self, counts: inputs.Count) -> inputs.Count:
         if self.snip_edges:
@@ -135,7 +146,7 @@ class KaldiFbank(Layer):
         energy = _log(frames.square().sum(-1, keepdim=True)) if self.use_energy else None
         before = torch.cat([frames[..., :1], frames[..., :-1]], -1)
         windowed = frames.sub(before, alpha=self.preemphasis) * self.window.to(frames.dtype)
-        power = filtered_power(inputs.resized(windowed, self.n_fft, -1), self.filters)
+        power = filtered_power(resized(windowed, self.n_fft, -1), self.filters)
         return self._features(_log(power), energy)
 
     def _features(self, log_mel: Tensor, energy: Tensor | None) -> Tensor:

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from lengthwise.errors import ConfigError
 from lengthwise.nn import functional, inputs
 from lengthwise.nn.functional import Moments
-from lengthwise.nn.precision import Layer, at_least_float32
+from lengthwise.nn.precision import Layer
 from lengthwise.padded.data import PaddedData
+from lengthwise.padded.tensors import at_least_float32
 
 
 class UtteranceNorm(Layer):
@@ -28,6 +29,17 @@ class UtteranceNorm(Layer):
         self.variance, self.eps = variance, eps
 
     def forward(self, features: PaddedData) -> PaddedData:
+        """Normalise each utterance.
+
+        Args:
+            features: Floating-point data in any layout, with its counts.
+
+        Returns:
+            The same shape and counts, with zeros in the padding.
+
+        Raises:
+            LengthError: If the input is not a floating-point `PaddedData`.
+        """
         padded = inputs.any_layout(self, features)
         x, mask, time = padded.data, padded.mask(broadcast=True), [padded.time_dim]
         if self.variance:
@@ -91,6 +103,17 @@ class GlobalNorm(Layer):
         return values
 
     def forward(self, features: PaddedData) -> PaddedData:
+        """Normalise, and in training mode first update the statistics.
+
+        Args:
+            features: Floating-point data in any layout, with its counts.
+
+        Returns:
+            The same shape and counts, with zeros in the padding.
+
+        Raises:
+            LengthError: If the input does not have `input_size` features.
+        """
         padded = inputs.any_layout(self, features)
         x, mask, axis = _channels_first(self, padded, self.input_size)
         if self.training and self.max_frames != 0 and not functional.is_recomputing():
@@ -152,9 +175,20 @@ class BatchNorm(Layer):
         inputs.check_range(self, 0, 1, momentum=momentum or 0)
         self.norm = nn.BatchNorm1d(input_size, eps, momentum, affine)
         # Under a half default dtype, this brings the running statistics back to float32.
-        self._apply(lambda tensor: tensor)
+        self.to()
 
     def forward(self, features: PaddedData) -> PaddedData:
+        """Normalise, and in training mode update the running statistics.
+
+        Args:
+            features: Floating-point data in any layout, with its counts.
+
+        Returns:
+            The same shape and counts, with zeros in the padding.
+
+        Raises:
+            LengthError: If the input does not have `input_size` features.
+        """
         padded, norm = inputs.any_layout(self, features), self.norm
         x, mask, axis = _channels_first(self, padded, norm.num_features)
         batches = norm.get_buffer("num_batches_tracked")
@@ -204,6 +238,17 @@ class GroupNorm(Layer):
         self.bias = nn.Parameter(torch.zeros(input_size)) if affine else None
 
     def forward(self, features: PaddedData) -> PaddedData:
+        """Normalise each group of each utterance.
+
+        Args:
+            features: Floating-point data in any layout, with its counts.
+
+        Returns:
+            The same shape and counts, with zeros in the padding.
+
+        Raises:
+            LengthError: If the input does not have `input_size` features.
+        """
         padded = inputs.any_layout(self, features)
         x, mask, axis = _channels_first(self, padded, self.input_size)
         y = functional.group_norm(x, self.num_groups, self.weight, self.bias, self.eps, mask=mask)

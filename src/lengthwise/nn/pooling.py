@@ -5,14 +5,26 @@ from torch import Tensor, nn
 
 from lengthwise.nn import inputs
 from lengthwise.nn.functional import moments
-from lengthwise.nn.precision import Layer, at_least_float32
+from lengthwise.nn.precision import Layer
 from lengthwise.padded.data import PaddedData
+from lengthwise.padded.tensors import at_least_float32
 
 
 class MeanPooling(Layer):
     """The mean over real steps: a plain tensor without the time axis."""
 
     def forward(self, features: PaddedData) -> Tensor:
+        """Average over time.
+
+        Args:
+            features: Floating-point data in any layout, with its counts.
+
+        Returns:
+            A tensor with the input's other axes.
+
+        Raises:
+            LengthError: If an utterance has no frame.
+        """
         padded = inputs.any_layout(self, features)
         inputs.require_steps(self, padded, 1, "frame")
         total = at_least_float32(padded.cleared().data).sum(padded.time_dim)
@@ -33,6 +45,17 @@ class StatisticsPooling(Layer):
         self.eps = eps
 
     def forward(self, features: PaddedData) -> Tensor:
+        """Pool over time.
+
+        Args:
+            features: Batch × time × features, with their counts.
+
+        Returns:
+            A tensor, batch × twice the features.
+
+        Raises:
+            LengthError: If the input does not have three axes, or an utterance has no frame.
+        """
         padded = inputs.frames(self, features)
         inputs.require_steps(self, padded, 1, "frame")
         return _statistics(padded, self.eps)[:, 0]
@@ -60,6 +83,18 @@ class AttentivePooling(Layer):
         self.score = nn.Linear(hidden_size, input_size, bias=False)
 
     def forward(self, features: PaddedData) -> Tensor:
+        """Pool over time.
+
+        Args:
+            features: Batch × time × features, with their counts.
+
+        Returns:
+            A tensor, batch × `output_size`.
+
+        Raises:
+            LengthError: If the input does not have `input_size` features, or an utterance has no
+                frame.
+        """
         padded = inputs.frames(self, features, self.input_size).cleared()
         inputs.require_steps(self, padded, 1, "frame")
         hidden = self.frame(padded.data) + self.context(_statistics(padded, self.eps))

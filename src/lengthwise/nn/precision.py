@@ -5,12 +5,14 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from lengthwise.torch_private import CastControl, constant_when_compiled
 
 _HALF = (torch.float16, torch.bfloat16)
 
 
-class Layer(nn.Module):
+class Layer(CastControl):
     """A layer that never reads padding, and whose buffers no cast takes below float32."""
 
     ignores_padding = True
@@ -22,20 +24,16 @@ class Layer(nn.Module):
         table = value.to("cpu" if device.type == "meta" else device, torch.float32)
         self.register_buffer(name, table.contiguous(), persistent=False)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    def _adjust_cast(self, cast: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
         kept = list(self.buffers())
 
         def convert(tensor: Tensor) -> Tensor:
-            result = fn(tensor)
+            result = cast(tensor)
             if result.dtype in _HALF and any(tensor is buffer for buffer in kept):
                 return tensor.to(result.device, torch.float32)
             return result
 
-        return super()._apply(convert, recurse)
-
-
-def at_least_float32(x: Tensor) -> Tensor:
-    return x.float() if x.dtype in _HALF else x
+        return convert
 
 
 def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
@@ -48,12 +46,9 @@ def exact_product(x: Tensor, table: Tensor) -> Tensor:
     return (x.to(dtype) @ table.to(dtype)).to(x.dtype)
 
 
+@constant_when_compiled
 def _has_tf32() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
-
-
-# As torch.compiler.assume_constant_result does, without importing the compiler.
-_has_tf32._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @contextmanager

@@ -11,12 +11,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from lengthwise.nn.functional import reverse
-from lengthwise.probing.observers import with_autograd
+from lengthwise.torch_private import with_autograd
 
 _LSTM_GATES = 4
 
 
-def one_way(x: Tensor, weights: list[Tensor], training: bool, start: Tensor | None = None) -> Any:
+def one_direction(
+    x: Tensor, weights: list[Tensor], training: bool, start: Tensor | None = None
+) -> Any:
     """Every state of an LSTM or GRU, whichever the weights are for, on batch × time × features.
 
     `start` is the first state and, after it for an LSTM, the first cell: by default zeros.
@@ -32,7 +34,7 @@ def is_lstm(weights: Any) -> bool:
 
 def traced_recurrence(args: tuple[Any, ...], counts: Tensor | None) -> tuple[Tensor, ...]:
     """What `torch.lstm` or `torch.gru` gives each utterance alone, from counts, in any width."""
-    x, state, weights, has_biases, layers, dropout, training, both_ways, batch_first = args
+    x, state, weights, has_biases, layers, dropout, training, bidirectional, batch_first = args
     x, starts = x if batch_first else x.transpose(0, 1), _stacked(state)
     if counts is None:
         counts = torch.full(x.shape[:1], x.shape[1], device=x.device)
@@ -41,16 +43,16 @@ def traced_recurrence(args: tuple[Any, ...], counts: Tensor | None) -> tuple[Ten
     x = torch.where(real, x, 0)
     for layer in range(layers):
         given, outputs = functional.dropout(x, dropout, training and layer > 0), []
-        for way in range(1 + both_ways):
-            at = layer * (1 + both_ways) + way
+        for direction in range(1 + bidirectional):
+            at = layer * (1 + bidirectional) + direction
             own = list(weights[at * size : (at + 1) * size])
             own += [own[0].new_zeros(own[0].shape[0]) for _ in range(4 - size)]
-            steps = (reverse(given, counts) if way else given).to(own[0].dtype)
-            states = one_way(steps, own, training, starts[:, at])
+            steps = (reverse(given, counts) if direction else given).to(own[0].dtype)
+            states = one_direction(steps, own, training, starts[:, at])
             last = states.gather(1, (counts - 1)[:, None, None].expand(-1, 1, states.shape[2]))
             cell = [_last_cell(steps, states, starts[:, at], own, real)] if is_lstm(own) else []
             lasts.append([last[:, 0], *cell])
-            outputs.append(reverse(states, counts) if way else states)
+            outputs.append(reverse(states, counts) if direction else states)
         x = torch.where(real, torch.cat(outputs, 2), 0)
     return x if batch_first else x.transpose(0, 1), *map(torch.stack, zip(*lasts, strict=True))  # type: ignore[arg-type]
 
@@ -60,7 +62,7 @@ def _stacked(state: Any) -> Tensor:
 
 
 def _last_cell(x: Tensor, states: Tensor, start: Tensor, weights: Any, real: Tensor) -> Tensor:
-    """Given the states, the cell is a sum of what each step wrote, less what later ones forgot."""
+    """The last cell, from the states: what each step wrote, times the later forget gates."""
     before = torch.cat([start[0][:, None], states], 1)[:, :-1]
     gates = functional.linear(x, *weights[::2]) + functional.linear(before, *weights[1::2])
     write, keep, value, _ = gates.chunk(_LSTM_GATES, 2)

@@ -10,8 +10,10 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from lengthwise.nn import inputs
 from lengthwise.nn.functional import reverse
 from lengthwise.nn.precision import Layer, without_autocast
-from lengthwise.nn.recurrence_op import one_way
+from lengthwise.nn.recurrence_op import one_direction
 from lengthwise.padded.data import PaddedData
+from lengthwise.padded.tensors import resized
+from lengthwise.torch_private import parameter_table
 
 
 class _Recurrent(Layer):
@@ -46,7 +48,7 @@ class _Recurrent(Layer):
     def _hold_weights(self) -> None:
         # The compiler breaks its graph on touching a torch.nn.LSTM, even to read an attribute.
         # Not a bare dictionary, which torch.export would replace by a copy.
-        self._held = SimpleNamespace(weights=self.rnn._parameters)
+        self._held = SimpleNamespace(weights=parameter_table(self.rnn))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state.pop("_weights", None)  # where the first release held them
@@ -54,6 +56,18 @@ class _Recurrent(Layer):
         self._hold_weights()
 
     def forward(self, features: PaddedData) -> PaddedData:
+        """Run over each utterance's real frames, from a state of zeros.
+
+        Args:
+            features: Batch × time × features, with their counts.
+
+        Returns:
+            Batch × time × `output_size`, with the same counts.
+
+        Raises:
+            LengthError: If the input does not have `input_size` features, or an utterance has no
+                frame.
+        """
         padded = inputs.frames(self, features, self.input_size)
         inputs.require_steps(self, padded, 1, "frame")
         short = inputs.trimmed(padded).cleared()
@@ -61,7 +75,7 @@ class _Recurrent(Layer):
         # backward pass takes time that grows with the square of the length.
         packs = short.data.is_cuda and not torch.compiler.is_compiling()
         states = self._packed(short) if packs else self._reversing(short)
-        return padded.with_data(inputs.resized(states, padded.width)).cleared()
+        return padded.with_data(resized(states, padded.width)).cleared()
 
     def _packed(self, padded: PaddedData) -> Tensor:
         packed = pack_padded_sequence(padded.data, padded.host_counts, True, enforce_sorted=False)
@@ -72,14 +86,14 @@ class _Recurrent(Layer):
         for layer in range(self._num_layers):
             if layer:
                 x = nn.functional.dropout(x, self._dropout, self.training)
-            states = self._one_way(x, f"l{layer}")
+            states = self._one_direction(x, f"l{layer}")
             if self._bidirectional:
-                backward = self._one_way(reverse(x, counts), f"l{layer}_reverse")
+                backward = self._one_direction(reverse(x, counts), f"l{layer}_reverse")
                 states = torch.cat([states, reverse(backward, counts)], -1)
             x = states
         return x
 
-    def _one_way(self, x: Tensor, suffix: str) -> Tensor:
+    def _one_direction(self, x: Tensor, suffix: str) -> Tensor:
         names = [f"{name}_{suffix}" for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")]
         compiling = torch.compiler.is_dynamo_compiling()
         weights = [
@@ -87,7 +101,7 @@ class _Recurrent(Layer):
         ]
         # Under autocast, torch asks for half-precision kernels that many CPUs do not have.
         with without_autocast(x):
-            return one_way(x.to(weights[0].dtype), weights, self.training)
+            return one_direction(x.to(weights[0].dtype), weights, self.training)
 
 
 class LSTM(_Recurrent):
@@ -107,6 +121,9 @@ class LSTM(_Recurrent):
 
 
 class GRU(_Recurrent):
-    """A GRU, with the arguments and output of `LSTM`. Its `torch.nn.GRU` is in `.rnn`."""
+    """A GRU, with the arguments and the output of `LSTM`.
+
+    The parameters are those of the `torch.nn.GRU` in `.rnn`.
+    """
 
     _torch_class = nn.GRU

@@ -10,12 +10,12 @@ from lengthwise.errors import ConfigError
 from lengthwise.nn import inputs
 from lengthwise.nn.precision import (
     Layer,
-    at_least_float32,
     building_tables,
     exact_product,
     without_autocast,
 )
 from lengthwise.padded.data import PaddedData
+from lengthwise.padded.tensors import at_least_float32
 
 # The filter table holds about (rate in) × (rate out) values, once the ratio is reduced.
 _LARGEST_TABLE = 2**24
@@ -62,12 +62,23 @@ class Resample(Layer):
             self._register_constant("kernel", _side_by_side(design.kernel[:, 0].T, self.down))
 
     def forward(self, wav: PaddedData) -> PaddedData:
+        """Resample along the time axis.
+
+        Args:
+            wav: Floating-point data in any layout, with its counts.
+
+        Returns:
+            The same layout, with counts of samples at `new_rate`.
+
+        Raises:
+            LengthError: If the input is not a floating-point `PaddedData`.
+        """
         wav = inputs.any_layout(self, wav).cleared()
         if self.down == self.up:
             return wav
         samples = self._convolve(wav.data, wav.time_dim)
         resampled = wav.with_data(samples, counts=self._resampled(wav.host_counts))
-        return resampled._placed(wav, (0, self.down / self.up)).cleared()
+        return resampled._with_grid(wav, (0, self.down / self.up)).cleared()
 
     def _resampled(self, counts: inputs.Count) -> inputs.Count:
         """Counts after resampling for these counts before it."""
@@ -86,7 +97,7 @@ class Resample(Layer):
         return self._cut_to_resampled(blocks.flatten(-2), x.shape[dim]).movedim(-1, dim).to(x.dtype)
 
     def _cut_to_resampled(self, samples: Tensor, width: int) -> Tensor:
-        # `tracking.recording` knows this method by name, since no single stride gives the size.
+        # `tracking.recorder` knows this method by name, since no single stride gives the size.
         return samples[..., : self._resampled(width)]
 
     def extra_repr(self) -> str:

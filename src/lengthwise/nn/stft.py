@@ -8,8 +8,9 @@ from torch import Tensor
 from lengthwise.errors import ConfigError, LengthError
 from lengthwise.nn import inputs
 from lengthwise.nn.functional import clear_, pad_edges
-from lengthwise.nn.precision import Layer, at_least_float32, building_tables, without_autocast
+from lengthwise.nn.precision import Layer, building_tables, without_autocast
 from lengthwise.padded.data import PaddedData, name_utterances, require_padded
+from lengthwise.padded.tensors import at_least_float32, resized, time_at
 
 Window = Literal["hann", "hamming", "blackman", "rectangular"]
 PadMode = Literal["reflect", "constant", "replicate"]
@@ -20,7 +21,7 @@ _WINDOWS = {
     "blackman": torch.blackman_window,
     "rectangular": torch.ones,
 }
-# Where the windows' squares add up to less, no frame has seen the sample.
+# A sample whose squared windows add up to less than this is in no frame.
 _LEAST_COVER = 1e-11
 
 
@@ -99,11 +100,24 @@ class STFT(Framing):
     """
 
     def forward(self, wav: PaddedData) -> PaddedData:
+        """Compute the spectra.
+
+        Args:
+            wav: Floating-point data in any layout, with its counts.
+
+        Returns:
+            Complex spectra, with counts of frames.
+
+        Raises:
+            LengthError: If an utterance is too short for one frame.
+        """
         wav = inputs.any_layout(self, wav)
-        frames = self._cut(inputs.time_at(wav, wav.data.ndim - 1))
+        frames = self._cut(time_at(wav, wav.data.ndim - 1))
         spectra = torch.fft.rfft(frames * self.window.to(frames.dtype)).movedim(-2, 1)
         counts = self._frame_counts(wav.host_counts)
-        return wav.with_data(spectra, counts=counts, time_dim=1)._placed(wav, self._grid).cleared()
+        return (
+            wav.with_data(spectra, counts=counts, time_dim=1)._with_grid(wav, self._grid).cleared()
+        )
 
 
 class ISTFT(Framing):
@@ -114,6 +128,20 @@ class ISTFT(Framing):
     """
 
     def forward(self, spectra: PaddedData, like: PaddedData | None = None) -> PaddedData:
+        """Compute the waveforms.
+
+        Args:
+            spectra: Complex spectra, batch × time × bins, with counts of frames.
+            like: The audio that the spectra came from.
+
+        Returns:
+            Waveforms with counts of samples: those of `like`, or else the fewest that give these
+            frames.
+
+        Raises:
+            LengthError: If the spectra are not complex or have other bins, or `like` would not give
+                their counts.
+        """
         spectra = self._checked(spectra)
         with without_autocast(spectra.data):
             samples = self._overlap_add(spectra)
@@ -125,13 +153,13 @@ class ISTFT(Framing):
             like = self._matching(like, spectra)
             counts, width, time_dim = like.host_counts, like.width, like.time_dim
             samples = samples.to(like.data.dtype)
-        samples = clear_(inputs.resized(samples, width, -1), counts, -1).movedim(-1, time_dim)
+        samples = clear_(resized(samples, width, -1), counts, -1).movedim(-1, time_dim)
         wav = spectra.with_data(samples, counts=counts, time_dim=time_dim)
-        return wav._placed(spectra, (-self._grid[0] / self.hop, 1 / self.hop))
+        return wav._with_grid(spectra, (-self._grid[0] / self.hop, 1 / self.hop))
 
     def _checked(self, spectra: PaddedData) -> PaddedData:
         given = require_padded(spectra, "ISTFT")
-        spectra = inputs.time_at(given, 1)
+        spectra = time_at(given, 1)
         data = spectra.data
         if not data.is_complex() or data.ndim < 3 or data.shape[-1] != self.n_bins:
             raise LengthError(
@@ -173,7 +201,7 @@ class ISTFT(Framing):
     def _add_up(self, frames: Tensor) -> Tensor:
         # Cut into hops, the frames add up as a few shifted copies: far faster than `fold`.
         hops = -(-self.n_fft // self.hop)
-        pieces = inputs.resized(frames, hops * self.hop, -1).unflatten(-1, (hops, self.hop))
+        pieces = resized(frames, hops * self.hop, -1).unflatten(-1, (hops, self.hop))
         shifted = [
             torch.nn.functional.pad(piece, (0, 0, shift, hops - 1 - shift))
             for shift, piece in enumerate(pieces.unbind(-2))

@@ -9,6 +9,7 @@ from lengthwise.errors import ConfigError
 from lengthwise.nn import inputs
 from lengthwise.nn.precision import Layer
 from lengthwise.padded.data import PaddedData
+from lengthwise.padded.tensors import time_at
 
 
 class ConvSubsampling(Layer):
@@ -58,6 +59,18 @@ class ConvSubsampling(Layer):
         self.projection = nn.Linear(channels * bins, output_size) if kind == "2d" else None
 
     def forward(self, features: PaddedData) -> PaddedData:
+        """Subsample the frames.
+
+        Args:
+            features: Batch × time × features, with their counts.
+
+        Returns:
+            Batch × time × `output_size`, with the new counts.
+
+        Raises:
+            LengthError: If the input does not have `input_size` features, or an utterance has no
+                frame.
+        """
         padded = inputs.frames(self, features, self.input_size).cleared()
         inputs.require_steps(self, padded, 1, "frame")
         x: Tensor = padded.data.transpose(1, 2) if self.projection is None else padded.data[:, None]
@@ -65,9 +78,9 @@ class ConvSubsampling(Layer):
             counts = (padded.host_counts + self.stride - 1) // self.stride
             x = nn.functional.gelu(convolution(x))
             strided = padded.with_data(x, counts=counts, time_dim=2)
-            padded = strided._placed(padded, (0, self.stride)).cleared()
+            padded = strided._with_grid(padded, (0, self.stride)).cleared()
             x = padded.data
         if self.projection is None:
-            return inputs.time_at(padded, 1)
+            return time_at(padded, 1)
         projected = self.projection(x.transpose(1, 2).flatten(2))
         return padded.with_data(projected, time_dim=1).cleared()

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 from torch.utils.data import default_collate, default_convert
 
 from lengthwise.errors import LengthError
 from lengthwise.padded.data import PaddedData, move
 from lengthwise.padded.display import batch_html
 from lengthwise.padded.padding import batch_pad_right
+from lengthwise.torch_private import pytree
 
 PaddingFunction = Callable[..., tuple[Tensor, Tensor]]
 
@@ -42,6 +42,11 @@ class PaddedBatch:
         per_key_padding_kwargs: By key, arguments that replace `padding_kwargs`.
         apply_default_convert: Whether NumPy arrays become tensors.
         nonpadded_stack: Whether unpadded numbers and same-shaped tensors are stacked.
+
+    Raises:
+        LengthError: If there is no example, or a field's tensors differ on an axis other than the
+            first.
+        KeyError: If an example lacks a key that the first one has.
     """
 
     _fields: dict[str, Any]
@@ -81,7 +86,18 @@ class PaddedBatch:
 
     @classmethod
     def from_fields(cls, fields: Mapping[str, Any], is_filler: bool = False) -> PaddedBatch:
-        """Wrap fields that are collated already: `PaddedData`, tensors and lists."""
+        """Wrap fields that are collated already: `PaddedData`, tensors and lists.
+
+        Args:
+            fields: By name, values with one entry for each example.
+            is_filler: Whether the batch only keeps a rank in step.
+
+        Returns:
+            The batch.
+
+        Raises:
+            LengthError: If the fields have different numbers of entries.
+        """
         sizes = {
             key: len(value.data if isinstance(value, PaddedData) else value)
             for key, value in fields.items()
@@ -131,13 +147,13 @@ class PaddedBatch:
 
     def to(self, *args: Any, **kwargs: Any) -> PaddedBatch:
         """Move or cast in place, as `Tensor.to` does. Integers and lengths are never cast."""
-        return self._apply(lambda tensor: move(tensor, *args, **kwargs))
+        return self._map_tensors(lambda tensor: move(tensor, *args, **kwargs))
 
     def pin_memory(self) -> PaddedBatch:
         """Pin the tensors, in place."""
-        return self._apply(lambda tensor: tensor.pin_memory())
+        return self._map_tensors(lambda tensor: tensor.pin_memory())
 
-    def _apply(self, function: Callable[[Tensor], Tensor]) -> PaddedBatch:
+    def _map_tensors(self, function: Callable[[Tensor], Tensor]) -> PaddedBatch:
         for key, value in self._fields.items():
             if _holds_tensors(value) if self._moved is None else key in self._moved:
                 self._fields[key] = _on_tensors(value, function)

@@ -17,14 +17,16 @@ SET_A_CLOCK = (
 Grid = tuple[Any, Any]
 
 
-class Stage(Protocol):
+class StageGrid(Protocol):
     """Something that can find out where a stage puts its output, in steps of its input."""
 
     def grid(self, given: Tensor, counts: Tensor) -> Grid: ...
 
 
-class Origin(Protocol):
+class LoaderGrid(Protocol):
     """Something that can find out where a loader's batch lies, in seconds."""
+
+    sample_rate: int | None
 
     def grid(self) -> Grid: ...
 
@@ -43,7 +45,7 @@ class Clock:
     def __init__(
         self,
         counts: Tensor | None,
-        move: Grid | Stage | Origin | str,
+        move: Grid | StageGrid | LoaderGrid | str,
         earlier: tuple[Clock, Tensor] | None = None,
         own: Clock | None = None,
     ) -> None:

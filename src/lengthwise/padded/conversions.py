@@ -30,6 +30,17 @@ def to_counts(lengths: Lengths, size: int) -> Tensor:
 
     >>> to_counts([1.0, 0.6], 16000).tolist()
     [16000, 9600]
+
+    Args:
+        lengths: Relative lengths, from 0 to 1.
+        size: The padded size of the time axis.
+
+    Returns:
+        The counts, on the device of `lengths`.
+
+    Raises:
+        LengthError: If `lengths` are integers, lie outside 0 to 1, or are in a 16-bit type that is
+            too coarse for `size`.
     """
     given = _as_vector(lengths, "relative lengths")
     if not given.is_floating_point() and len(given):
@@ -52,6 +63,16 @@ def to_relative(counts: Lengths, size: int) -> Tensor:
 
     >>> to_relative([16000, 8000], 16000).tolist()
     [1.0, 0.5]
+
+    Args:
+        counts: The number of real steps of each utterance.
+        size: The padded size of the time axis.
+
+    Returns:
+        The relative lengths, on the device of `counts`.
+
+    Raises:
+        LengthError: If `counts` are floats, or lie outside 0 to `size`.
     """
     device = counts.device if isinstance(counts, Tensor) else "cpu"
     is_narrow = torch.compiler.is_exporting() or size <= _EXACT_UP_TO[torch.float32]
@@ -94,6 +115,18 @@ def length_to_mask(
 
     >>> length_to_mask(torch.tensor([3, 1])).tolist()
     [[1, 1, 1], [1, 0, 0]]
+
+    Args:
+        length: The counts.
+        max_len: The mask's width; by default the largest count.
+        dtype: The mask's type.
+        device: The mask's device.
+
+    Returns:
+        The mask.
+
+    Raises:
+        LengthError: If `length` looks like relative lengths.
     """
     counts = _as_vector(length, "counts")
     if counts.is_floating_point() and len(counts):

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from lengthwise.errors import LengthError
-from lengthwise.padded.clock import NO_CLOCK, Clock, Grid, Stage, as_seconds
+from lengthwise.padded.clock import NO_CLOCK, Clock, Grid, StageGrid, as_seconds
 from lengthwise.padded.conversions import Lengths, checked_counts, to_counts, to_relative
+from lengthwise.torch_private import parse_to, pytree
 
 _MOST_NAMED = 5
 
@@ -46,6 +46,19 @@ class PaddedData:
     >>> padded = PaddedData(torch.ones(2, 10), [1.0, 0.6])
     >>> padded.counts.tolist()
     [10, 6]
+
+    Args:
+        data: The tensor, with the batch on axis 0.
+        lengths: Relative lengths: for each utterance, the share of the time axis that is real.
+        time_dim: The time axis.
+        ids: The utterances' ids, by which errors and reports name them.
+
+    Attributes:
+        data: The tensor, padding included.
+
+    Raises:
+        LengthError: If `lengths` are integers, lie outside 0 to 1, or are not one for each
+            utterance.
     """
 
     data: Tensor
@@ -83,7 +96,21 @@ class PaddedData:
         time_dim: int = 1,
         ids: Sequence[object] | None = None,
     ) -> PaddedData:
-        """Build from counts: the number of real steps of each utterance."""
+        """Build from counts.
+
+        Args:
+            data: The tensor, with the batch on axis 0.
+            counts: The number of real steps of each utterance, as integers.
+            time_dim: The time axis.
+            ids: The utterances' ids.
+
+        Returns:
+            The padded data. It shares `data` and has a copy of the counts.
+
+        Raises:
+            LengthError: If `counts` are floats, exceed the time axis, or are not one for each
+                utterance.
+        """
         time_dim = _time_axis(data, time_dim)
         # A copy, so that a caller who goes on to update its counts in place spoils nothing.
         host = checked_counts(counts, data.shape[time_dim]).clone()
@@ -153,7 +180,14 @@ class PaddedData:
         return padded
 
     def mask(self, broadcast: bool = False) -> Tensor:
-        """A batch × time mask, true where real; with `broadcast`, shaped to line up with `data`."""
+        """Say which steps are real.
+
+        Args:
+            broadcast: Give the mask as many axes as `data`, so that the two line up.
+
+        Returns:
+            A boolean tensor, batch × time, that is true where a step is real.
+        """
         mask = torch.arange(self.width, device=self.data.device) < self.counts[:, None]
         if not broadcast:
             return mask
@@ -169,6 +203,9 @@ class PaddedData:
 
         >>> PaddedData(torch.ones(1, 3), [1.0]).with_clock(100, start=2).times().tolist()
         [[2.0, 2.01, 2.02]]
+
+        Raises:
+            LengthError: If the data has no clock, or a stage moved its steps in an unknown way.
         """
         start, step = self._grid()
         times = start[:, None] + step[:, None] * torch.arange(self.width, device="cpu")
@@ -184,9 +221,17 @@ class PaddedData:
     def with_clock(
         self, rate: float | Sequence[float] | Tensor, start: float | Sequence[float] | Tensor = 0.0
     ) -> PaddedData:
-        """The same utterances with `rate` steps a second, the first being at `start` seconds.
+        """Say where the steps lie in time. A `SpeechDataModule` does that for its batches.
 
-        Each is a number, or one for each utterance. A `SpeechDataModule` sets them itself.
+        Args:
+            rate: Steps a second: a number, or one for each utterance.
+            start: The second of the first step, likewise.
+
+        Returns:
+            The same utterances, with `times()`.
+
+        Raises:
+            LengthError: If a rate is not above 0, or a value is not finite.
         """
         rates, starts = as_seconds(rate).clone(), as_seconds(start).clone()
         if not {rates.shape, starts.shape} <= {(), self._counts.shape} or not (
@@ -201,7 +246,9 @@ class PaddedData:
         padded._clock = Clock(self._counts, (starts, 1 / rates))
         return padded
 
-    def _placed(self, given: PaddedData, move: Grid | Stage | str, own: bool = False) -> PaddedData:
+    def _with_grid(
+        self, given: PaddedData, move: Grid | StageGrid | str, own: bool = False
+    ) -> PaddedData:
         """Note where a stage put this, its fresh result, in steps of what it was `given`."""
         if torch.compiler.is_compiling() or given._clock is not NO_CLOCK:
             earlier = given._clock, given._counts
@@ -216,7 +263,14 @@ class PaddedData:
         ]
 
     def cleared(self, value: float = 0) -> PaddedData:
-        """The same utterances with `value` in the padding, whatever it held: NaN too."""
+        """Overwrite the padding, whatever it held: NaN too.
+
+        Args:
+            value: What the padding holds afterwards.
+
+        Returns:
+            The same utterances. The original is not changed.
+        """
         if not torch.compiler.is_compiling() and all(
             count == self.width for count in self._counts.tolist()
         ):
@@ -227,7 +281,19 @@ class PaddedData:
     def with_data(
         self, data: Tensor, *, counts: Lengths | None = None, time_dim: int | None = None
     ) -> PaddedData:
-        """The same utterances with other values. Give new `counts` if the time axis changed."""
+        """The same utterances with other values, as after a layer.
+
+        Args:
+            data: The new tensor.
+            counts: New counts, if the time axis changed its size.
+            time_dim: The new time axis, if it moved.
+
+        Returns:
+            A `PaddedData` with the same ids.
+
+        Raises:
+            LengthError: If the time axis changed its size and no `counts` are given.
+        """
         time_dim = _time_axis(data, self._time_dim if time_dim is None else time_dim)
         if counts is not None:
             host = checked_counts(counts, data.shape[time_dim]).clone()
@@ -313,7 +379,7 @@ torch.serialization.add_safe_globals([PaddedData, _Identity, Clock])
 def move(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """`Tensor.to`, except that only a cast between floating-point types is carried out."""
     copy = kwargs.pop("copy", False)
-    device, dtype, non_blocking, layout = torch._C._nn._parse_to(*args, **kwargs)
+    device, dtype, non_blocking, layout = parse_to(*args, **kwargs)
     if dtype is not None and not (tensor.is_floating_point() and dtype.is_floating_point):
         dtype = tensor.dtype
     if device is not None and device.type == "cuda":
@@ -336,11 +402,16 @@ def name_utterances(positions: Iterable[int], ids: Sequence[str] | None = None) 
     return f"utterances {', '.join(names[:-1])} and {names[-1]}"
 
 
-def require_padded(value: object, receiver: str) -> PaddedData:
+def is_speechbrain_pair(value: object) -> bool:
+    """Whether this is SpeechBrain's own `PaddedData`: a named tuple with relative lengths."""
+    return isinstance(value, tuple) and getattr(value, "_fields", None) == ("data", "lengths")
+
+
+def require_padded(value: Any, receiver: str) -> PaddedData:
     """Return `value` as a `PaddedData`, taking SpeechBrain's pair (relative lengths) too."""
     if isinstance(value, PaddedData):
         return value
-    if isinstance(value, tuple) and getattr(value, "_fields", None) == ("data", "lengths"):
+    if is_speechbrain_pair(value):
         return PaddedData(*value)
     raise LengthError(
         f"{receiver} takes a PaddedData, but got {type(value).__name__}. Pass a padded field such "

@@ -67,10 +67,16 @@ def _sample_rates(padded: PaddedData, rows: int) -> list[float | None]:
     channels = math.prod(padded.data.shape[1:]) // max(padded.width, 1)
     if padded.data.is_complex() or not 0 < channels <= _MOST_CHANNELS:
         return [None] * rows
-    try:
-        rates = (1 / padded._grid()[1][:rows]).tolist()
-    except LengthwiseError:
-        return [None] * rows
+    # A clock counts in the recording's time, so playing by it would undo a change of speed.
+    clock = padded._clock
+    stated = getattr(clock.move, "sample_rate", None)
+    if stated and clock.counts is not None and torch.equal(clock.counts, padded.host_counts):
+        rates = [stated] * rows
+    else:
+        try:
+            rates = (1 / padded._grid()[1][:rows]).tolist()
+        except LengthwiseError:
+            return [None] * rows
     return [rate if _LOWEST_RATE <= rate <= _HIGHEST_RATE else None for rate in rates]
 
 

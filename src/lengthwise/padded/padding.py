@@ -20,10 +20,22 @@ _TIME_FIRST = "Time comes first: transpose channel-first audio to (samples, chan
 def pad_right_to(
     tensor: Tensor, target_shape: Sequence[int], mode: str = "constant", value: float = 0
 ) -> tuple[Tensor, list[float]]:
-    """Extend every axis at its end. Returns the result and each axis's relative length.
+    """Extend every axis of a tensor at its end.
 
     >>> pad_right_to(torch.ones(1, 2), (2, 8))[1]
     [0.5, 0.25]
+
+    Args:
+        tensor: What to pad.
+        target_shape: The shape to reach.
+        mode: "constant", "reflect", "replicate" or "circular".
+        value: What "constant" pads with.
+
+    Returns:
+        The padded tensor, and the relative length of each axis.
+
+    Raises:
+        LengthError: If the target has another number of axes, or a smaller one.
     """
     if mode not in _MODES:
         raise ConfigError(f"Unknown padding mode {mode!r}; choose from {', '.join(_MODES)}.")
@@ -48,10 +60,21 @@ def pad_right_to(
 def batch_pad_right(
     tensors: Sequence[Tensor], mode: str = "constant", value: float = 0
 ) -> tuple[Tensor, Tensor]:
-    """Pad items on their first axis and stack them. Returns the batch and relative lengths.
+    """Pad tensors on their first axis and stack them.
 
     >>> batch_pad_right([torch.ones(4), torch.ones(2)])[1].tolist()
     [1.0, 0.5]
+
+    Args:
+        tensors: The items, with time first.
+        mode: "constant", "reflect", "replicate" or "circular".
+        value: What "constant" pads with.
+
+    Returns:
+        The batch, and its relative lengths.
+
+    Raises:
+        LengthError: If there is no item, or the items differ on another axis.
     """
     _check_stackable(tensors)
     counts = [len(tensor) for tensor in tensors]

@@ -11,15 +11,15 @@ from torch import Tensor
 
 from lengthwise.errors import LengthError
 from lengthwise.padded import PaddedData
-from lengthwise.probing.arguments import Accompanied, Arguments, convention_for, values_of
+from lengthwise.probing.arguments import Arguments, BoundSequence, convention_for, values_of
 from lengthwise.probing.call import some_of
-from lengthwise.probing.conventions import Convention, Kind, Stage, describe, parameters_of
+from lengthwise.probing.conventions import Convention, LengthsKind, Stage, describe, parameters_of
 from lengthwise.probing.nested import leaves
 from lengthwise.probing.reachable import is_sealed
 from lengthwise.probing.sandbox import Sandbox
 
 # By what follows a sequence's name, in order of preference. None leaves the kind open.
-_ENDINGS: dict[str, Kind | None] = {
+_ENDINGS: dict[str, LengthsKind | None] = {
     "lens|len|lengths?|counts": None,
     "key_padding_mask": "true_for_padding",
     "attention_mask": "attention_mask",
@@ -34,7 +34,7 @@ def bind(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
 ) -> PaddedData:
-    """`padded` in the company of the other arguments, among which no lengths need be given."""
+    """`padded` as a `BoundSequence` with the other arguments. Lengths are made from its counts."""
     if not args and not kwargs:
         return padded
     parameters = {each.name: each for each in parameters_of(stage)}
@@ -42,28 +42,33 @@ def bind(
     if convention.argument is None and convention.kind not in ("tensor", "padded"):
         convention = replace(convention, argument=order[1])
     values: dict[str, Any] = {order[0]: padded}
-    ways, free = {order[0]: convention}, iter(order[1:])
+    conventions, free = {order[0]: convention}, iter(order[1:])
 
     def add(name: str, value: Any) -> None:
         values[name] = value
         if isinstance(value, PaddedData):
-            ways[name] = way_for(stage, name, parameters, convention)
-            if ways[name].argument and ways[name].argument == ways[order[0]].argument:
-                ways[order[0]] = way_for(stage, order[0], parameters, convention)
+            conventions[name] = argument_convention(stage, name, parameters, convention)
+            if (
+                conventions[name].argument
+                and conventions[name].argument == conventions[order[0]].argument
+            ):
+                conventions[order[0]] = argument_convention(stage, order[0], parameters, convention)
 
     for value in args:
-        taken = {way.argument for way in ways.values()}
+        taken = {own.argument for own in conventions.values()}
         add(next(name for name in free if name not in taken), value)
     last = max(order.index(name) for name in (*values, convention.argument) if name in order)
     for name, value in kwargs.items():
         if name in values:
             raise TypeError(f"{describe(stage)} got two values for `{name}`.")
         add(name, value)
-    for way in ways.values():  # they are made anew from the counts
-        values.pop(way.argument or "", None)
+    for own in conventions.values():  # they are made anew from the counts
+        values.pop(own.argument or "", None)
     if is_sealed(stage):
-        ways |= {name: Convention("padded") for name in ways if ways[name].kind == "tensor"}
-    arguments = Arguments(values, tuple(order[: last + 1]), ways)
+        conventions |= {
+            name: Convention("padded") for name in conventions if conventions[name].kind == "tensor"
+        }
+    arguments = Arguments(values, tuple(order[: last + 1]), conventions)
     require_rows(arguments, describe(stage))
     return arguments.of()
 
@@ -73,7 +78,7 @@ def as_long(padded: PaddedData) -> dict[str, int]:
     alike = {}
     for name, value in values_of(padded).items():
         if isinstance(value, PaddedData):
-            is_other = isinstance(padded, Accompanied) and name != padded.name
+            is_other = isinstance(padded, BoundSequence) and name != padded.name
             if is_other and value.host_counts.equal(padded.host_counts):
                 alike[name] = value.time_dim
         elif isinstance(value, Tensor) and value.ndim and len(value) == len(padded.data):
@@ -86,8 +91,8 @@ def as_long(padded: PaddedData) -> dict[str, int]:
 def find_ties(stage: Stage, padded: PaddedData) -> dict[str, int]:
     """Those of `as_long` that are to be cut with the leading sequence.
 
-    A clean signal or a label for each step has to be, and a pitch track that has no counts of its
-    own can be. An enrolment or an embedding may be as long by chance.
+    A clean signal, frame labels or a pitch track follow the same time axis. An enrolment or an
+    embedding may be equally long by chance, so the stage is tried with and without cutting each.
     """
     if not (alike := as_long(padded)) or padded.width < 2:
         return {}
@@ -110,19 +115,19 @@ def find_ties(stage: Stage, padded: PaddedData) -> dict[str, int]:
 
 
 def with_ties(padded: PaddedData, ties: dict[str, int]) -> PaddedData:
-    if not ties or not isinstance(padded, Accompanied):
+    if not ties or not isinstance(padded, BoundSequence):
         return padded
     return replace(padded.arguments, tied=ties).of()
 
 
 def runs(stage: Stage, padded: PaddedData) -> bool:
     """Whether a call with further arguments can be made."""
-    way = convention_for(padded, Convention("tensor"))
-    way = way.without_lengths() if way.kind == "mask" else way
+    own = convention_for(padded, Convention("tensor"))
+    own = own.without_lengths() if own.kind == "mask" else own
     with Sandbox(stage, padded.data.device) as box:
-        box.judge_hooks(partial(way.call, stage, padded))
+        box.judge_hooks(partial(own.call, stage, padded))
         try:
-            box.run(partial(way.call, stage, padded))
+            box.run(partial(own.call, stage, padded))
         except Exception:
             return False
     return True
@@ -134,7 +139,7 @@ def positional_names(parameters: Collection[inspect.Parameter], least: int) -> l
     return [*names, *map(str, range(len(names), least))]
 
 
-def partner(name: str, among: Collection[str]) -> tuple[str, Kind | None] | None:
+def partner(name: str, among: Collection[str]) -> tuple[str, LengthsKind | None] | None:
     """The argument that is named after this sequence, as `target_lengths` is after `targets`."""
     for ending, kind in _ENDINGS.items():
         for other in among:
@@ -152,7 +157,7 @@ def takes_padded(parameter: inspect.Parameter | None) -> bool:
     return parameter is not None and "PaddedData" in str(parameter.annotation)
 
 
-def way_for(
+def argument_convention(
     stage: Stage, name: str, parameters: dict[str, inspect.Parameter], first: Convention
 ) -> Convention:
     if takes_padded(parameters.get(name)):

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from lengthwise.padded import PaddedData, pad_right_to
-from lengthwise.probing.arguments import Accompanied, Joint, in_company, sequences
+from lengthwise.probing.arguments import BoundConvention, BoundSequence, rebind, sequences
 from lengthwise.probing.conventions import Convention, Stage, is_sealed_in_place
-from lengthwise.probing.length_detection import Lengths, find_lengths, is_mask
+from lengthwise.probing.length_detection import DetectedLengths, find_lengths, is_mask
 from lengthwise.probing.nested import Flat, is_column, is_dense, join, map_leaves
+from lengthwise.torch_private import unwrap_compiled
 
 HALVES = (torch.bfloat16, torch.float16)
 
@@ -60,7 +61,7 @@ class Call:
     def on(cls, stage: Stage, convention: Convention, padded: PaddedData) -> "Call":
         """`stage` on `padded`, with relative lengths, counts or a mask as `convention` says."""
         size, width = len(padded.data), padded.width
-        if isinstance(convention, Joint):
+        if isinstance(convention, BoundConvention):
             stage, convention = partial(convention.call, stage), Convention("padded")
         elif convention.kind == "tensor" and is_sealed_in_place(stage):
             convention = Convention("padded")
@@ -69,7 +70,7 @@ class Call:
         call = cls(stage, *convention.arguments(full), size, range(size))
         call.main, *others = call.flat.tensors
         kind: Any = {"relative": "relative", "counts": "counts", "padded": "counts"}
-        given = Lengths(kind.get(convention.kind, "mask"), (width,) * size)
+        given = DetectedLengths(kind.get(convention.kind, "mask"), (width,) * size)
         call.lengths = dict.fromkeys(others, given)
         call.set_time(padded.time_dim, dict(enumerate(padded.host_counts.tolist())), others)
         call.ids, call.autocast = padded.ids, autocast_type(padded.data.device)
@@ -95,9 +96,9 @@ class Call:
         return self.flat.tensors[self.main or ""]
 
     def has_padding(self) -> bool:
-        """Whether the main tensor has any, or a sequence in its company."""
+        """Whether the main tensor has any, or another sequence that it is bound to."""
         given = [
-            s for v in self.values.values() if isinstance(v, Accompanied) for s in sequences(v)
+            s for v in self.values.values() if isinstance(v, BoundSequence) for s in sequences(v)
         ]
         others = any(each.host_counts.min() < each.width for each in given)
         return others or set(self.counts.values()) != {self.width}
@@ -151,7 +152,7 @@ def some_of(
     data = _take(padded.data, 0, rows, {padded.time_dim: width} if counts else {})
     ids = padded.ids and [padded.ids[row] for row in rows]
     own = counts or padded.host_counts[list(rows)]
-    return in_company(PaddedData.from_counts(data, own, padded.time_dim, ids), padded, rows)
+    return rebind(PaddedData.from_counts(data, own, padded.time_dim, ids), padded, rows)
 
 
 def in_float32(value: Any) -> Any:
@@ -163,7 +164,7 @@ def cast(value: Any, dtype: torch.dtype, among: Container[torch.dtype]) -> Any:
     """`value` with its tensors of these types in another."""
 
     def change(path: str, leaf: Any) -> Any:
-        if isinstance(leaf, Accompanied):
+        if isinstance(leaf, BoundSequence):
             values = cast(leaf.arguments.values, dtype, among)
             return leaf.arguments.with_values(values).of(leaf.name)
         is_among = isinstance(leaf, Tensor | PaddedData) and leaf.data.dtype in among
@@ -181,7 +182,7 @@ def autocast_type(device: torch.device) -> torch.dtype | None:
 
 def named_arguments(stage: Any, args: Sequence[Any], kwargs: Any) -> dict[str, Any]:
     """A call's arguments under the names that the stage gives them."""
-    stage = getattr(stage, "_orig_mod", stage)
+    stage = unwrap_compiled(stage)
     if isinstance(stage, nn.Module):
         names = _positional_names(getattr(type(stage), "forward", None))[1:]
     else:

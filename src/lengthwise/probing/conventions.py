@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from lengthwise.errors import LengthError
 from lengthwise.padded import PaddedData
+from lengthwise.torch_private import unwrap_compiled
 
 Stage = Callable[..., Any]
 # "mask" is a batch × time mask whose meaning is still to be found, as one of the two after it.
-Kind = Literal[
+LengthsKind = Literal[
     "tensor",
     "padded",
     "relative",
@@ -28,7 +29,7 @@ Kind = Literal[
 _LENGTHS_NAME = re.compile(r"(^|_)([a-z]?lens|len|lengths?|counts)$")
 _SETTING_NAME = re.compile(r"^(max|min|hop|win|window|frame|chunk|context|target)_(len|length)$")
 _MASK_NAME = re.compile(r"(x_|xs_|.*pad_|.*padding_)?masks?")
-_KIND_BY_PACKAGE: dict[str, Kind] = {"speechbrain": "relative", "torchaudio": "counts"}
+_KIND_BY_PACKAGE: dict[str, LengthsKind] = {"speechbrain": "relative", "torchaudio": "counts"}
 _MAIN_OUTPUTS = ("last_hidden_state", "logits")
 
 
@@ -40,7 +41,7 @@ class Convention:
     axis, with -1 for time, and whether they are on the CPU.
     """
 
-    kind: Kind
+    kind: LengthsKind
     argument: str | None = None
     form: tuple[torch.dtype, tuple[int, ...], bool] | None = None
 
@@ -62,8 +63,8 @@ class Convention:
             lengths = lengths[(slice(None), *[slice(None) if n < 0 else None for n in sizes])]
         return lengths.expand(-1, *sizes).to("cpu" if on_cpu else lengths.device, dtype)
 
-    def accompanied(self, padded: PaddedData) -> PaddedData:
-        """A made-up batch with the call's other arguments, if it has any."""
+    def with_other_arguments(self, padded: PaddedData) -> PaddedData:
+        """A probe, bound to the call's other arguments if it has any."""
         return padded
 
     def call(self, stage: Stage, padded: PaddedData, batch_dim: int = 0) -> Any:
@@ -102,7 +103,7 @@ class Function(nn.Module):
 
 
 class _WithLengths(nn.Module):
-    kind: ClassVar[Kind]
+    kind: ClassVar[LengthsKind]
 
     def __init__(self, module: nn.Module | Stage, argument: str | None = None) -> None:
         super().__init__()
@@ -112,6 +113,7 @@ class _WithLengths(nn.Module):
         self.argument = argument or lengths_argument(module)
 
     def forward(self, data: Tensor, lengths: Tensor) -> Any:
+        """Call the module on a tensor and its lengths: relative or counts, as the wrapper says."""
         if self.argument is None:
             return self.module(data, lengths)
         return self.module(data, **{self.argument: lengths})
@@ -120,8 +122,12 @@ class _WithLengths(nn.Module):
 class WithRelative(_WithLengths):
     """Says that the lengths argument of `module` takes relative lengths.
 
-    `argument` names it; by default it is the one named like lengths, or else the second.
     In a `Chain`, the wrapper adds nothing to the `state_dict` keys.
+
+    Args:
+        module: A module or function.
+        argument: The argument's name. By default it is the one named like lengths, or else the
+            second.
     """
 
     kind = "relative"
@@ -130,8 +136,12 @@ class WithRelative(_WithLengths):
 class WithCounts(_WithLengths):
     """Says that the lengths argument of `module` takes counts.
 
-    `argument` names it; by default it is the one named like lengths, or else the second.
     In a `Chain`, the wrapper adds nothing to the `state_dict` keys.
+
+    Args:
+        module: A module or function.
+        argument: The argument's name. By default it is the one named like lengths, or else the
+            second.
     """
 
     kind = "counts"
@@ -145,7 +155,7 @@ def unwrap(stage: Stage) -> tuple[Stage, Convention]:
 
 
 def convention_of(stage: Stage) -> Convention:
-    """How `stage` is called. Raises where it takes lengths, and the kind is anyone's guess."""
+    """How `stage` is called. Raises if it takes lengths and does not show of which kind."""
     if isinstance(stage, _WithLengths):
         return Convention(stage.kind)
     parameters = parameters_of(stage)
@@ -220,11 +230,16 @@ def returned_lengths(output: Any, batch_size: int) -> Tensor | None:
     return lengths if isinstance(lengths, Tensor) and lengths.shape == (batch_size,) else None
 
 
-def layout_of(padded: PaddedData) -> tuple[Hashable, ...]:
+def signature_of(padded: PaddedData) -> tuple[Hashable, ...]:
     """All that probing depends on: everything about a batch but its size, counts and values."""
     data = padded.data
     others = tuple(int(n) for axis, n in enumerate(data.shape) if 0 < axis != padded.time_dim)
     return others, padded.time_dim, data.dtype, data.device.type
+
+
+def batch_first_axis(axis: int, batch_dim: int) -> int:
+    """Where an axis of a tensor is once its batch axis has been moved to the front."""
+    return axis + (axis < batch_dim)
 
 
 def describe(stage: object) -> str:
@@ -236,7 +251,7 @@ def describe(stage: object) -> str:
 
 
 def _forward(stage: Stage) -> Stage:
-    stage = getattr(stage, "_orig_mod", stage)  # torch.compile's wrapper hides the signature
+    stage = unwrap_compiled(stage)  # torch.compile's wrapper hides the signature
     stage = stage.func if isinstance(stage, Function) else stage
     return stage.forward if isinstance(stage, nn.Module) else stage
 

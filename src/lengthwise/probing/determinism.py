@@ -14,13 +14,13 @@ from torch import Tensor
 
 from lengthwise.probing.observers import Observer
 
-# A quantile for torch's draws, with a seed whose first draw in Python and NumPy lies near it, be
-# that a float or a choice among three rates. High comes first, so that layer drop keeps every
-# layer; low switches on whatever happens only sometimes.
+# Pairs of a quantile for torch's draws, and a seed whose first draw in Python and NumPy lies near
+# that quantile. The high one comes first, because layer drop then keeps every layer. The low one
+# switches on augmentation that has a probability.
 DRAWS = ((0.97, 1470), (0.03, 470), (0.4, 784))
 # A draw with more numbers than this for each utterance is noise, not a choice of rate or place.
 _MOST_CHOICES = 16
-# Past this, someone is drawing until two values differ, and must be let out of the loop.
+# Draws are left random after this many, or a loop that draws until two differ would never end.
 _MOST_DRAWS = 10_000
 _FAINT = 1e-12
 

@@ -6,14 +6,19 @@ from itertools import chain
 from typing import Any
 
 from torch import nn
-from torch.nn.modules import module as torch_module
 
 from lengthwise.probing.nested import Flat
 from lengthwise.probing.threads import in_sandbox
+from lengthwise.torch_private import (
+    backward_hook_tables,
+    forward_hook_tables,
+    global_forward_hook_tables,
+    version_of,
+)
 
 # Weight norm and pruning compute weights in hooks, and transformers collects outputs with them.
 _NEEDED = ("torch.nn.utils", "transformers.utils")
-# These move shards, and a sandbox has whole weights.
+# FSDP's hooks gather shards, which a sandbox has done already.
 _NOT_NEEDED = ("torch.distributed",)
 # By hook and by whether its model was training: whether it is part of the model.
 _verdicts: dict[Hashable, bool] = {}
@@ -38,17 +43,17 @@ class Gate:
         if verdict is not None:
             return self.hook(module, *args) if verdict else None
         tensors = [each for each in Flat.of(args).tensors.values() if not each.is_inference()]
-        versions = [each._version for each in tensors]
+        versions = list(map(version_of, tensors))
         result = self.hook(module, *args)
         self.fired = True
         self.acted |= result is not None and not any(result is each for each in args)
-        self.acted |= versions != [each._version for each in tensors]
+        self.acted |= versions != list(map(version_of, tensors))
         return result
 
 
 def _all_tables(modules: Iterable[nn.Module]) -> list[dict[int, Any]]:
-    own = [table for each in modules for table in (each._forward_pre_hooks, each._forward_hooks)]
-    return [torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks, *own]
+    own = [table for each in modules for table in forward_hook_tables(each)]
+    return [*global_forward_hook_tables(), *own]
 
 
 def _tables(modules: Iterable[nn.Module]) -> list[dict[int, Any]]:
@@ -56,7 +61,7 @@ def _tables(modules: Iterable[nn.Module]) -> list[dict[int, Any]]:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+    return any(forward_hook_tables(module))
 
 
 def hook_numbers(modules: Iterable[nn.Module]) -> list[int]:
@@ -76,9 +81,7 @@ class HookNumbers:
 
 def others_hooks(modules: Sequence[nn.Module]) -> list[Any]:
     """The hooks that these modules run, but for those that are known only to compute."""
-    tables = _tables(modules) + [
-        t for m in modules for t in (m._backward_hooks, m._backward_pre_hooks)
-    ]
+    tables = _tables(modules) + [t for m in modules for t in backward_hook_tables(m)]
     return [hook for t in tables for hook in t.values() if not _source(hook).startswith(_NEEDED)]
 
 

@@ -18,7 +18,7 @@ _NOT_AUDIO = re.compile(
 
 
 @dataclass(frozen=True)
-class Lengths:
+class DetectedLengths:
     """What a tensor seems to say about each utterance's length.
 
     Attributes:
@@ -64,7 +64,7 @@ def is_of_audio(path: str) -> bool:
     return not _NOT_AUDIO.search(path)
 
 
-def find_lengths(flat: Flat, rows: int, given: Collection[str] = ()) -> dict[str, Lengths]:
+def find_lengths(flat: Flat, rows: int, given: Collection[str] = ()) -> dict[str, DetectedLengths]:
     """By path, all lengths of audio, relative or counts, that a batch of `rows` may hold.
 
     For the result of a call, `given` has the kinds of lengths that the call got. The second entry
@@ -78,7 +78,7 @@ def find_lengths(flat: Flat, rows: int, given: Collection[str] = ()) -> dict[str
     return {path: lengths for path, lengths in found.items() if lengths}
 
 
-def read_lengths(path: str, tensor: Tensor, rows: int) -> Lengths | None:
+def read_lengths(path: str, tensor: Tensor, rows: int) -> DetectedLengths | None:
     """The lengths of audio, relative or counts, that one tensor may hold."""
     name = path.rpartition(".")[2]
     if len(tensor) != rows or tensor.is_complex() or not tensor.numel() or not is_of_audio(path):
@@ -90,12 +90,12 @@ def read_lengths(path: str, tensor: Tensor, rows: int) -> Lengths | None:
     if tensor.dtype == torch.bool or not all(abs(value) < float("inf") for value in values):
         return None
     if not tensor.is_floating_point() or (named and max(values) > 1.5):
-        return Lengths("counts", values, named)
+        return DetectedLengths("counts", values, named)
     fits = min(values) >= 0 and max(values) <= 1 and (named or max(values) == 1)
-    return Lengths("relative", values, named) if fits else None
+    return DetectedLengths("relative", values, named) if fits else None
 
 
-def _read_mask(tensor: Tensor) -> Lengths | None:
+def _read_mask(tensor: Tensor) -> DetectedLengths | None:
     flat = tensor.reshape(len(tensor), -1)
     if flat.shape[1] != max(tensor.shape[1:]):
         return None
@@ -103,4 +103,4 @@ def _read_mask(tensor: Tensor) -> Lengths | None:
     kept = flat == flat[0, 0]
     if (kept[:, 1:] > kept[:, :-1]).any() or len(flat[~kept].unique()) > 1:
         return None
-    return Lengths("mask", tuple(kept.sum(1).tolist()), width=flat.shape[1])
+    return DetectedLengths("mask", tuple(kept.sum(1).tolist()), width=flat.shape[1])

@@ -20,9 +20,9 @@ MASK_REMEDY = "Wrap it in a function that takes a PaddedData and makes the mask 
 def resolved(
     stage: Stage, convention: Convention, padded: PaddedData, batch_dim: int = 0
 ) -> Convention:
-    """The convention, with the meaning of its mask settled by trying both. Nobody agrees on it.
+    """The convention, with the meaning of true in its mask found by trying both.
 
-    The wrong one hides a whole utterance when it is alone, and shows a batch only its padding.
+    Libraries differ on that. The wrong meaning hides the real steps, which changes the result.
     """
     if convention.kind != "mask":
         return convention
@@ -37,8 +37,8 @@ def resolved(
     is_spare = is_optional(callee(stage, padded), name)
     with Sandbox(stage, padded.data.device) as box:
 
-        def first_row(way: Convention, given: PaddedData) -> Tensor | None:
-            call = partial(way.call, stage, given.with_data(given.data.clone()), batch_dim)
+        def first_row(candidate: Convention, given: PaddedData) -> Tensor | None:
+            call = partial(candidate.call, stage, given.with_data(given.data.clone()), batch_dim)
             box.judge_hooks(call)
             try:
                 output = main_output(box.run(call, FixedDraws()))
@@ -47,11 +47,11 @@ def resolved(
             return None if output is None else torch.atleast_1d(output.data)[0].double()
 
         unmasked = first_row(bare, alone) if is_spare else None
-        for way in (replace(convention, kind=kind) for kind in kinds):  # type: ignore[arg-type]
-            expected, found = first_row(way, alone), first_row(way, batch)
+        for candidate in (replace(convention, kind=kind) for kind in kinds):  # type: ignore[arg-type]
+            expected, found = first_row(candidate, alone), first_row(candidate, batch)
             if expected is not None and found is not None and _gap(expected, unmasked) < 1e-2:
                 is_blank = expected.isnan().all() or (expected == expected.flatten()[0]).all()
-                errors[way] = (bool(is_blank), round(_gap(found, expected), 4))
+                errors[candidate] = (bool(is_blank), round(_gap(found, expected), 4))
     if not errors and not is_spare:
         raise LengthError(f"{describe(stage)} fails on a batch × time `{name}`. {MASK_REMEDY}")
     return min(errors, key=errors.__getitem__, default=bare)

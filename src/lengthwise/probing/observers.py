@@ -5,21 +5,26 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode, _get_current_function_mode
+from torch.overrides import TorchFunctionMode
+
+from lengthwise.torch_private import (
+    CALL_OVERRIDE,
+    COMPILED_CHILD,
+    MODULE_CALL,
+    child_table,
+    innermost_function_mode,
+    plain_call,
+)
 
 _TORCH_FOLDER = str(Path(torch.__file__).parent / "_")[:-1]
-_MODULE_CALL = nn.Module._call_impl.__code__
 _SHAPE = torch.Tensor.shape
-# torch calls this attribute in place of a module's hooks and `forward`, and leaves it out of
-# copies. Hooks of our own would switch off the fast path of torch's transformer layers.
-_ENTRY = "_compiled_call_impl"
 
 
 class Site(NamedTuple):
@@ -82,7 +87,7 @@ class Observer(TorchFunctionMode):
         while frame is not None and frame.f_code.co_name != "__torch_function__":
             frame = frame.f_back
         self.caller = None
-        while frame is not None and frame.f_code is not _MODULE_CALL:
+        while frame is not None and frame.f_code is not MODULE_CALL:
             code = frame.f_code
             # Another mode may sit between this one and the code that made the call.
             if code.co_name != "__torch_function__" and not code.co_filename.startswith(
@@ -98,7 +103,8 @@ class Observer(TorchFunctionMode):
     @contextmanager
     def watching(self) -> Iterator[None]:
         """The block in which it sees the calls of this thread."""
-        places = [(module, _ENTRY) for module in self.modules.values()]
+        # Hooks of our own would switch off the fast path of torch's transformer layers.
+        places = [(module, CALL_OVERRIDE) for module in self.modules.values()]
         if self.sees_forward_calls:  # but a compiled module would be compiled again
             places += [(each, "forward") for each, _ in places if not is_compiled(each)]
         _wrap(places)
@@ -117,7 +123,7 @@ class Observer(TorchFunctionMode):
         if wanted and not is_on:
             self.__enter__()
         elif is_on and not wanted:
-            if _get_current_function_mode() is not self:
+            if innermost_function_mode() is not self:
                 return True
             self.__exit__(None, None, None)
         return wanted
@@ -149,22 +155,6 @@ def unobserved() -> Any:
     return _observed_by(())
 
 
-def without_modes() -> Any:
-    """A block for an observer's own arithmetic, which no mode slows down or repairs."""
-    return torch._C.DisableTorchFunction()
-
-
-@contextmanager
-def with_autograd() -> Iterator[None]:
-    """A block inside a custom operator in which gradients can be taken, as they can outside."""
-    keys = torch._C.DispatchKey
-    with ExitStack() as stack:
-        for key in (keys.AutogradFunctionality, keys.AutogradOther, keys.ADInplaceOrView):
-            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
-        stack.enter_context(torch.enable_grad())
-        yield
-
-
 def observed_call(
     module: nn.Module,
     run: Callable[..., Any],
@@ -189,14 +179,13 @@ def observed_call(
 
 def is_compiled(module: nn.Module) -> bool:
     """Whether a module runs its submodules as part of one compiled or scripted program."""
-    entry = _wrapped.get((id(module), _ENTRY), [0, vars(module).get(_ENTRY)])[1]
-    return (
-        bool(entry) or "_orig_mod" in module._modules or isinstance(module, torch.jit.ScriptModule)
-    )
+    entry = _wrapped.get((id(module), CALL_OVERRIDE), [0, vars(module).get(CALL_OVERRIDE)])[1]
+    is_wrapper = COMPILED_CHILD in child_table(module)
+    return bool(entry) or is_wrapper or isinstance(module, torch.jit.ScriptModule)
 
 
 def _wrapper(module: nn.Module, entry: str) -> Callable[..., Any]:
-    run = module.forward if entry == "forward" else vars(module).get(entry) or module._call_impl
+    run = module.forward if entry == "forward" else vars(module).get(entry) or plain_call(module)
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():

@@ -4,16 +4,22 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from lengthwise.probing.nested import is_dense, leaves, map_leaves
 from lengthwise.probing.threads import in_sandbox
+from lengthwise.torch_private import (
+    DispatchMode,
+    finished_work,
+    fsdp_child,
+    gather_flat_weights,
+    parameter_table,
+    schema_of,
+)
 
 
-class Collectives(TorchDispatchMode):
+class Collectives(DispatchMode):
     """Hands every collective of this thread to `replace`, whatever code asked for it."""
 
     def __init__(self, replace: Callable[..., Any]) -> None:
@@ -27,7 +33,7 @@ class Collectives(TorchDispatchMode):
 
 
 def has_process_group() -> bool:
-    """The truth, even in a sandbox."""
+    """Whether there is one, even where `hidden_peers` says that there is none."""
     return dist.is_available() and dist.distributed_c10d.is_initialized()
 
 
@@ -65,7 +71,7 @@ def hidden_peers() -> Iterator[None]:
 def _locally(op: Any, *args: Any, **kwargs: Any) -> Any:
     """Act as if every rank held what this one holds, and a sum had a single term."""
     if op.namespace != "c10d":  # a functional collective returns its result
-        if "wait" in op.__name__ or "wrap" in op.__name__ or op._schema.is_mutable:
+        if "wait" in op.__name__ or "wrap" in op.__name__ or schema_of(op).is_mutable:
             return args[0]
         on_meta = map_leaves(lambda _, each: each.to("meta") if is_dense(each) else each, args)
         given = iter(_tensors(args[0]))
@@ -73,8 +79,8 @@ def _locally(op: Any, *args: Any, **kwargs: Any) -> Any:
     if sources := _tensors(args[1:2]):
         for target in _tensors(args[0]):
             target.copy_(_tiled(sources[0], target))
-    done = torch._C._distributed_c10d.FakeWork().boxed()
-    results = [done if "Work" in str(each.type) else args[0] for each in op._schema.returns]
+    done = finished_work()
+    results = [done if "Work" in str(each.type) else args[0] for each in schema_of(op).returns]
     return tuple(results) if len(results) > 1 else next(iter(results), None)
 
 
@@ -89,36 +95,22 @@ def _tiled(source: Tensor, like: Tensor) -> Tensor:
 
 def is_sharded(module: nn.Module) -> bool:
     """Whether FSDP or tensor parallelism spreads this module's own weights over ranks."""
-    weights = module._parameters.values()
+    weights = parameter_table(module).values()
     return is_shard_unit(module) or any(hasattr(each, "full_tensor") for each in weights)
 
 
 def is_shard_unit(module: nn.Module) -> bool:
     """Whether FSDP gathers weights each time that this module is called."""
-    return "_fsdp_wrapped_module" in module._modules or hasattr(type(module), "unshard")
+    return fsdp_child(module) is not None or hasattr(type(module), "unshard")
 
 
 def gather_weights(modules: list[nn.Module]) -> None:
     """Put whole, plain weights in place of sharded ones. Every rank has to call this."""
     for module in filter(is_sharded, modules if has_process_group() else ()):
-        for name, weight in module._parameters.items():
+        for name, weight in parameter_table(module).items():
             if weight is not None and hasattr(weight, "full_tensor"):
                 whole = weight.full_tensor().detach().clone()
-                module._parameters[name] = nn.Parameter(whole, weight.requires_grad)
-        if "_fsdp_wrapped_module" in module._modules:
-            vars(module)["forward"] = module._modules["_fsdp_wrapped_module"]
-            if handle := vars(module).get("_handle"):
-                _gather_flat(handle)
-
-
-def _gather_flat(handle: Any) -> None:
-    flat = handle.flat_param
-    whole = flat._local_shard if hasattr(flat, "_local_shard") else flat.data
-    if handle.uses_sharded_strategy:
-        shard, whole = whole, whole.new_empty(whole.numel() * handle.world_size)
-        dist.all_gather(list(whole.chunk(handle.world_size)), shard, handle.process_group)
-    views = handle._get_unflat_views(whole[: flat._unpadded_unsharded_size.numel()])
-    for (name, owner, _), view in zip(flat._param_infos, views, strict=True):
-        vars(owner)[name] = view
-    for name, owner, _, first_name, first_owner, _ in flat._shared_param_infos:
-        vars(owner)[name] = vars(first_owner)[first_name]
+                parameter_table(module)[name] = nn.Parameter(whole, weight.requires_grad)
+        if (child := fsdp_child(module)) is not None:
+            vars(module)["forward"] = child
+            gather_flat_weights(module)

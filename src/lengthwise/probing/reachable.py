@@ -1,13 +1,16 @@
 """Finding and naming the modules and generators that a module holds or a function refers to."""
 
+import difflib
 import functools
 import inspect
 from typing import Any
 
 from torch import nn
 
+from lengthwise.errors import ConfigError
 from lengthwise.probing.conventions import Function, is_sealed_in_place
 from lengthwise.probing.nested import join
+from lengthwise.torch_private import COMPILED_CHILD
 
 _CLOSURE_DEPTH = 3
 
@@ -52,6 +55,24 @@ def submodules(stage: object) -> dict[str, nn.Module]:
     return named
 
 
+def named_submodule(model: nn.Module, name: str, option: str) -> nn.Module:
+    """The submodule that a user named in an option, or the model for the empty name."""
+    if (found := submodules(model).get(name)) is not None:
+        return found
+    try:  # a second name for one of them, or a property
+        return model.get_submodule(name)
+    except AttributeError:
+        raise no_such_submodule(model, name, option) from None
+
+
+def no_such_submodule(model: nn.Module, name: str, option: str) -> ConfigError:
+    close = difflib.get_close_matches(name, submodules(model)) or dict(model.named_children())
+    return ConfigError(
+        f"{option} names {name!r}, which is no submodule of {type(model).__name__}. "
+        f"It has {', '.join(close) or 'none'}."
+    )
+
+
 def is_sealed(module: object) -> bool:
     """Whether this module is sealed, so that its submodules are sound only when it runs them."""
     is_wrapper = hasattr(type(module), "repairs") and "original" in vars(module)
@@ -60,7 +81,7 @@ def is_sealed(module: object) -> bool:
 
 def shown_name(name: str) -> str:
     """A dotted name without the level that `torch.compile` adds."""
-    return ".".join(part for part in name.split(".") if part not in ("", "_orig_mod"))
+    return ".".join(part for part in name.split(".") if part not in ("", COMPILED_CHILD))
 
 
 def _variables(function: object) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from lengthwise.probing.observers import Observer, unobserved
 from lengthwise.probing.reachable import reachable
 from lengthwise.probing.state import Snapshot, borrow_generator, own_generators
 from lengthwise.probing.threads import borrowing, in_sandbox, uncompiled
+from lengthwise.torch_private import buffer_table, parameter_table
 
 # Codebooks and running statistics are sometimes frozen parameters that `forward` updates.
 _LARGEST_FROZEN_STATE = 2**18
@@ -93,12 +94,12 @@ class Sandbox:
             if isinstance(module, nn.RNNBase):  # cuDNN's dropout has a state that cannot be saved
                 module.dropout = 0.0
             if hasattr(type(module), "log_dict"):  # a LightningModule
-                vars(module).update(dict.fromkeys(("log", "log_dict", "print"), _do_nothing))
+                vars(module).update(dict.fromkeys(("log", "log_dict", "print"), do_nothing))
 
     def _swap_weights(self, change: Callable[[Tensor], Tensor]) -> None:
         swapped: dict[int, Any] = {}
         for module in self.modules:
-            table = {} if isinstance(module, torch.jit.ScriptModule) else module._parameters
+            table = {} if isinstance(module, torch.jit.ScriptModule) else parameter_table(module)
             old = {name: w for name, w in table.items() if w is not None and not is_lazy(w)}
             new = {name: change(weight) for name, weight in old.items()}
             # cuDNN would move a recurrent layer's remaining weights to lie beside the new ones.
@@ -119,7 +120,7 @@ class Sandbox:
         """From now on, run with `change` made to the weights and the buffers."""
         self.swap_weights(change)
         for module in self.modules:
-            if isinstance(table := module._buffers, dict):
+            if isinstance(table := buffer_table(module), dict):
                 table.update({k: change(each) for k, each in table.items() if each is not None})
         self.keep_state()
 
@@ -186,5 +187,5 @@ def _copy_if_frozen(weight: Tensor) -> Tensor:
     return weight.clone() if is_state else weight
 
 
-def _do_nothing(*args: Any, **kwargs: Any) -> None:
+def do_nothing(*args: Any, **kwargs: Any) -> None:
     return None

@@ -12,8 +12,9 @@ from lengthwise.probing.hooks import hook_numbers
 from lengthwise.probing.nested import is_column, leaves
 from lengthwise.probing.reachable import modules_within
 from lengthwise.probing.state import own_generators
+from lengthwise.torch_private import BOOKKEEPING, child_table
 
-# A step counter looks like a setting. One that changed this often to no effect is left alone.
+# A step counter looks like a setting. One is ignored once it has changed this often to no effect.
 _IDLE_CHANGES = 2
 _PLAIN = (int, float, bool, str, type(None))
 _HOOKS = (0, "hooks")
@@ -37,9 +38,9 @@ class Settings:
         self._read()
 
     def _read(self) -> None:
-        self._modules = modules_within(self._stage)
+        self._within = modules_within(self._stage)
         idle = (nn.Linear,) if self._has_containers else _POINTWISE
-        modules = [each for each in self._modules if type(each) not in idle]
+        modules = [each for each in self._within if type(each) not in idle]
         attributes = [each for module in modules for each in [*vars(module).items()]]
         configs = {id(value): value for name, value in attributes if _is_config(name, value)}
         self._places = [
@@ -54,7 +55,7 @@ class Settings:
         self._lists = [each for each in self._values if type(each) is list]
         self._lists += [each for _, each in attributes if self._has_containers and _is_table(each)]
         self._texts = list(map(repr, self._values))
-        self._children = [m._modules for m in modules if isinstance(m._modules, dict)]
+        self._children = [each for each in map(child_table, modules) if isinstance(each, dict)]
         self._structure, self._contents = self._present_structure(), repr(self._lists)
         self._hooks = self._present_hooks()
         self.has_state = bool(self._idle.keys() - {_HOOKS} or own_generators(modules))
@@ -64,7 +65,7 @@ class Settings:
 
     def _present_hooks(self) -> list[int]:
         is_watched = self._has_hooks and self._idle[_HOOKS] < _IDLE_CHANGES
-        return hook_numbers(self._modules) if is_watched else []
+        return hook_numbers(self._within) if is_watched else []
 
     def changed(self) -> bool:
         """Whether any of them differs from what it was when this was last asked."""
@@ -93,7 +94,7 @@ class Settings:
 
 
 def _is_declared(owner: object, name: str) -> bool:
-    """torch declares its strides and pads as constants. Rates, which may be on a schedule, too."""
+    """Whether torch declares it a constant, as for strides. A dropout rate may change anyway."""
     is_rate = isinstance(vars(owner).get(name), float) and name != "scale_factor"
     return name in getattr(type(owner), "__constants__", ()) and not is_rate
 
@@ -111,7 +112,7 @@ def _is_table(value: Any) -> bool:
 
 
 def _is_setting(name: str, value: Any) -> bool:
-    if name in ("training", "_compiled_call_impl", "_is_full_backward_hook", "_is_hf_initialized"):
+    if name in ("training", "_is_hf_initialized", *BOOKKEEPING):
         return False
     if type(value) is list:  # of sizes, and not a log or a vocabulary
         return bool(value) and all(type(each) is int for each in value)

@@ -12,9 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-_TABLES = ("_buffers", "_parameters", "_modules", "_forward_hooks", "_forward_pre_hooks")
+from lengthwise.torch_private import MODULE_TABLES, buffer_table, parameter_table
+
 _MODULE_OWN = frozenset(vars(nn.Module()))
 _CONTAINERS = (dict, OrderedDict, list, set, deque)
+GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 
 class Snapshot:
@@ -22,12 +24,14 @@ class Snapshot:
 
     def __init__(self, owners: list[Any]) -> None:
         self._scripts = [each for each in owners if isinstance(each, torch.jit.ScriptModule)]
-        self._scripted = [(m, m.training, dict(m._buffers.items())) for m in self._scripts]
+        self._scripted = [(m, m.training, dict(buffer_table(m).items())) for m in self._scripts]
         plain = [each for each in owners if _has_state(each)]
+        modules = [each for each in plain if isinstance(each, nn.Module)]
         tables = [vars(each) for each in plain]
-        tables += [vars(m)[name] for m in plain if isinstance(m, nn.Module) for name in _TABLES]
+        tables += [vars(m)[name] for m in modules for name in MODULE_TABLES]
         self._tables = [(table, table.copy()) for table in tables]
-        weights = {id(m._parameters) for m in plain if isinstance(m, nn.Module)}
+        self._buffer_tables = {id(buffer_table(m)) for m in modules}
+        weights = {id(parameter_table(m)) for m in modules}
         self._mutable = [
             (table, name, value)
             for table, saved in self._tables
@@ -49,7 +53,7 @@ class Snapshot:
 
     def is_outdated(self) -> bool:
         """Whether, since `lend`, a number, a buffer or the size of a container has changed."""
-        buffers = {id(saved["_buffers"]) for _, saved in self._tables if "_buffers" in saved}
+        buffers = self._buffer_tables
         return any(
             table.get(name) is not old
             and (
@@ -89,8 +93,7 @@ def _is_mutable(value: object) -> bool:
 def own_generators(owners: list[Any]) -> list[Any]:
     """The random generators among these objects and their attributes."""
     held = [value for each in owners if _has_state(each) for value in vars(each).values()]
-    kinds = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
-    return [each for each in [*owners, *held] if type(each) in kinds]
+    return [each for each in [*owners, *held] if type(each) in GENERATORS]
 
 
 def borrow_generator(stack: ExitStack, source: Any) -> Callable[[int], object]:

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from lengthwise.probing.reachable import modules_within
+from lengthwise.torch_private import is_compiler_imported
 
 _PATIENCE_SECONDS, _POLL_SECONDS = 1800, 0.02
 _changed = threading.Condition()
@@ -33,7 +34,7 @@ def in_sandbox() -> bool:
 
 
 def in_seal() -> bool:
-    """Whether a seal is running its module in this thread, and so answers for the seals within."""
+    """Whether a seal is running its module in this thread, so that seals inside it do nothing."""
     return threading.get_ident() in _sealing
 
 
@@ -57,11 +58,11 @@ def _wait_for(condition: Callable[[], bool]) -> None:
 
 
 def _is_awaited(stage: object) -> bool:
-    """Whether the module in the sandbox has handed this part of itself to a thread, and waits."""
+    """Whether a sandboxed module started this thread to run `stage`, and is waiting for it."""
     for thread, whole in _borrowed.items():
         frame = sys._current_frames().get(thread)
         files = [each.f_code.co_filename for each, _ in traceback.walk_stack(frame)]
-        # Waiting here, for its turn, does not count.
+        # A thread that waits in this file is only waiting for its own turn.
         if frame and files[0] == threading.__file__ and __file__ not in files:
             return stage is not whole and any(stage is each for each in modules_within(whole))
     return False
@@ -145,7 +146,7 @@ def uncompiled() -> Iterator[None]:
     """Compiled code runs eagerly here. The switch is global, so the last thread out resets it."""
     with _changed:
         stack = _eager_users[0] if _eager_users else ExitStack()
-        if not _eager_users and "torch._dynamo" in sys.modules:
+        if not _eager_users and is_compiler_imported():
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         _eager_users.append(stack)
     try:

@@ -12,8 +12,9 @@ from torch import Tensor
 from lengthwise.data.corpus import Corpus
 from lengthwise.datamodule import SpeechDataModule
 from lengthwise.errors import ConfigError, CorpusError
+from lengthwise.lightning_private import datamodule_of, is_built_by_cli
 from lengthwise.padded import PaddedBatch, PaddedData
-from lengthwise.recipes.tallies import ColumnTallies, Counts
+from lengthwise.recipes.tallies import ColumnTallies, ErrorCounts
 
 _WARM_UP_SHARE = 0.1
 _NEEDS_COLUMN = "Give metrics_by a column that every set has, or null."
@@ -44,7 +45,7 @@ class Recipe(L.LightningModule):
         # Modules would be pickled into checkpoints, which then fail to load. From the command
         # line the hyperparameters are the YAML's plain values, and all are kept.
         self.save_hyperparameters(ignore="encoder", logger=False)
-        if "_instantiator" in self.hparams:
+        if is_built_by_cli(self):
             self.save_hyperparameters(logger=False)
         self.learning_rate = learning_rate
         self.weight_decay = weight_decay
@@ -55,7 +56,7 @@ class Recipe(L.LightningModule):
 
     def setup(self, stage: str) -> None:
         """Notice a wrong `metrics_by` before an epoch is spent."""
-        data = getattr(self._trainer, "datamodule", None)
+        data = datamodule_of(self)
         # Transforms and subclasses may add fields, which only a batch shows.
         is_known = type(data) is SpeechDataModule and not data._pipeline.options.transforms
         if data is None or not self._columns or not is_known or stage == "predict":
@@ -74,9 +75,12 @@ class Recipe(L.LightningModule):
         raise NotImplementedError
 
     def errors_of(self, batch: PaddedBatch) -> tuple[dict[str, Any], Sequence[tuple[int, int]]]:
-        """What to write for each utterance; and for each metric, counts of errors and of cases.
+        """Score a validation or test batch.
 
-        As `Counts`, those also give each utterance's `errors`, and the rates of `metrics_by`.
+        Returns:
+            The fields to write for each utterance, and for each metric a pair: the errors and the
+            cases. If the pairs are `ErrorCounts`, each utterance's `errors` are written too, and
+            `metrics_by` works.
         """
         raise NotImplementedError
 
@@ -93,7 +97,7 @@ class Recipe(L.LightningModule):
             self._tallies[dataloader_idx] = self._tally(dataloader_idx) + torch.tensor(counts)
             self._count_by_column(batch, counts, dataloader_idx)
         added: dict[str, Any] = {}
-        if isinstance(counts[0], Counts):
+        if isinstance(counts[0], ErrorCounts):
             added["errors"] = [errors for errors, _ in counts[0].each]
         if durations := self._durations_of(batch, dataloader_idx):
             added["duration"] = [round(seconds, 4) for seconds in durations]
@@ -103,16 +107,16 @@ class Recipe(L.LightningModule):
 
     def _corpus(self, index: int) -> Corpus | None:
         """The set that is being scored, if a `SpeechDataModule` has it."""
-        if not isinstance(data := getattr(self._trainer, "datamodule", None), SpeechDataModule):
+        if not isinstance(data := datamodule_of(self), SpeechDataModule):
             return None
         sets = list(data.corpora("test" if self.trainer.testing else "val").values())
         return sets[index] if index < len(sets) else None
 
     def _count_by_column(self, batch: PaddedBatch, counts: Sequence[Any], index: int) -> None:
-        if self._columns and not all(isinstance(each, Counts) for each in counts):
+        if self._columns and not all(isinstance(each, ErrorCounts) for each in counts):
             raise ConfigError(
                 f"metrics_by needs each utterance's errors, but {type(self).__name__}.errors_of "
-                "gives only sums. Return a Counts of lengthwise.recipes.tallies for each metric."
+                "gives only sums. Return a lengthwise.recipes.tallies.ErrorCounts for each metric."
             )
         for column in self._columns:
             self._by_value.add(column, self._values_of(batch, column, index), counts)
@@ -130,7 +134,7 @@ class Recipe(L.LightningModule):
 
     def _durations_of(self, batch: PaddedBatch, index: int) -> list[float] | None:
         """In seconds: of the audio, or as the corpus states them for features. None if unknown."""
-        data = getattr(self._trainer, "datamodule", None)
+        data = datamodule_of(self)
         rate = getattr(data, "sample_rate", None) or self.hparams.get("sample_rate")
         if rate and isinstance(wav := getattr(batch, "wav", None), PaddedData):
             return [count / rate for count in wav.host_counts.tolist()]

@@ -55,7 +55,7 @@ class RandomTempo(nn.Module):
         sources = steps * old[:, None] // new[:, None]
         rows = torch.arange(len(old))[:, None]
         data = frames.data[rows, sources.clamp(max=frames.width - 1)]
-        return frames.with_data(data, counts=new)._placed(frames, (0, old.double() / new))
+        return frames.with_data(data, counts=new)._with_grid(frames, (0, old.double() / new))
 
 
 def small_encoder(

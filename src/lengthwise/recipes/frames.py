@@ -10,7 +10,7 @@ from lengthwise.nn import GlobalNorm
 from lengthwise.padded import PaddedBatch, PaddedData
 from lengthwise.recipes.base import Recipe, field
 from lengthwise.recipes.encoder import ConvBlock
-from lengthwise.recipes.tallies import Counts
+from lengthwise.recipes.tallies import ErrorCounts
 from lengthwise.tracking import Chain
 
 _NEEDS_FEATS = "Give a Kaldi data directory with feats.scp."
@@ -59,7 +59,7 @@ class FrameModel(Recipe):
         labels, guesses = field(batch, "alignments", _NEEDS_ALIGNMENTS), self._guesses(batch)
         wrong = (guesses.data != labels.data) & labels.mask()
         outputs = {"hypothesis": _spelt(guesses), "reference": _spelt(labels)}
-        return outputs, [Counts(wrong.sum(1).tolist(), labels.host_counts.tolist())]
+        return outputs, [ErrorCounts(wrong.sum(1).tolist(), labels.host_counts.tolist())]
 
     def predict_step(
         self, batch: PaddedBatch, batch_idx: int, dataloader_idx: int = 0

@@ -8,9 +8,10 @@ from torchaudio.functional import edit_distance
 
 from lengthwise.data.tokenizers import Tokenizer, restore_tokenizer
 from lengthwise.errors import ConfigError
+from lengthwise.lightning_private import datamodule_of
 from lengthwise.padded import PaddedBatch, PaddedData
 from lengthwise.recipes.base import Recipe, field
-from lengthwise.recipes.tallies import Counts
+from lengthwise.recipes.tallies import ErrorCounts
 
 _NEEDS_TEXT = "Give the corpus a text column; for audio without transcripts, use predict."
 
@@ -37,7 +38,7 @@ class Recogniser(Recipe):
         return tokenizer
 
     def _known_tokenizer(self) -> Tokenizer | None:
-        data = getattr(self._trainer, "datamodule", None)
+        data = datamodule_of(self)
         return getattr(data, "tokenizer", None) or self._stored_tokenizer
 
     def decode(self, wav: PaddedData) -> list[list[int]]:
@@ -46,7 +47,17 @@ class Recogniser(Recipe):
 
     @torch.no_grad()
     def transcribe(self, wav: PaddedData) -> list[str]:
-        """The text of each utterance. Call `eval()` first."""
+        """Decode a batch greedily. Call `eval()` first.
+
+        Args:
+            wav: The waveforms, or the features if the model reads those, with their counts.
+
+        Returns:
+            The text of each utterance.
+
+        Raises:
+            ConfigError: If the model has no tokenizer.
+        """
         return [" ".join(self.tokenizer.decode(ids).split()) for ids in self.decode(wav)]
 
     def predict_step(
@@ -79,7 +90,7 @@ class Recogniser(Recipe):
             self._stored_tokenizer = restore_tokenizer(checkpoint["tokenizer"])
 
 
-def _edits(hypotheses: Sequence[Sequence], references: Sequence[Sequence]) -> Counts:
+def _edits(hypotheses: Sequence[Sequence], references: Sequence[Sequence]) -> ErrorCounts:
     pairs = zip(hypotheses, references, strict=True)
     errors = (0 if ours == theirs else edit_distance(ours, theirs) for ours, theirs in pairs)
-    return Counts(errors, map(len, references))
+    return ErrorCounts(errors, map(len, references))

@@ -10,7 +10,7 @@ from lengthwise.nn import StatisticsPooling
 from lengthwise.padded import PaddedBatch, PaddedData
 from lengthwise.recipes.base import Recipe, field
 from lengthwise.recipes.encoder import Encoder, chained, small_encoder
-from lengthwise.recipes.tallies import Counts
+from lengthwise.recipes.tallies import ErrorCounts
 
 _NEEDS_LABEL = "Name the column of classes in the data's `label` option."
 
@@ -64,7 +64,7 @@ class SpeakerModel(Recipe):
         labels = field(batch, "label", _NEEDS_LABEL)
         guesses = self.classifier(self(self.signal(batch))).argmax(-1)
         outputs = {"hypothesis": self._names(guesses), "reference": self._names(labels)}
-        return outputs, [Counts((guesses != labels).tolist(), [1] * len(batch))]
+        return outputs, [ErrorCounts((guesses != labels).tolist(), [1] * len(batch))]
 
     def predict_step(
         self, batch: PaddedBatch, batch_idx: int, dataloader_idx: int = 0

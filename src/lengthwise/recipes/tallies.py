@@ -8,12 +8,12 @@ import numpy as np
 import torch.distributed as dist
 
 
-class Counts(tuple[int, int]):
+class ErrorCounts(tuple[int, int]):
     """A batch's errors and cases for one metric, made from a pair for each utterance."""
 
     each: list[tuple[int, int]]
 
-    def __new__(cls, errors: Iterable[int], cases: Iterable[int]) -> "Counts":
+    def __new__(cls, errors: Iterable[int], cases: Iterable[int]) -> "ErrorCounts":
         each = list(zip(map(int, errors), map(int, cases), strict=True))
         counts = super().__new__(cls, (sum(n for n, _ in each), sum(n for _, n in each)))
         counts.each = each
@@ -29,7 +29,7 @@ class ColumnTallies:
     def __init__(self) -> None:
         self._sums: dict[tuple[str, str], Any] = defaultdict(int)
 
-    def add(self, column: str, values: Sequence[Any], counts: Sequence[Counts]) -> None:
+    def add(self, column: str, values: Sequence[Any], counts: Sequence[ErrorCounts]) -> None:
         by_utterance = np.array([each.each for each in counts]).swapaxes(0, 1)
         for value, own in zip(values, by_utterance, strict=True):
             self._sums[column, "none" if value in (None, "") else str(value)] += own

@@ -12,14 +12,15 @@ from lengthwise.errors import SealError
 from lengthwise.nn import GlobalNorm
 from lengthwise.padded import PaddedData
 from lengthwise.probing import ranks
-from lengthwise.probing.arguments import in_company, unaccompanied, values_of
+from lengthwise.probing.arguments import rebind, unbound, values_of
 from lengthwise.probing.call import some_of
-from lengthwise.probing.conventions import Convention, main_output
+from lengthwise.probing.conventions import Convention, batch_first_axis, main_output
 from lengthwise.probing.determinism import FixedDraws
 from lengthwise.probing.nested import is_dense, leaves, map_leaves
 from lengthwise.probing.observers import Observer
 from lengthwise.probing.sandbox import Sandbox
-from lengthwise.sealing.operation import Extent, Unrepairable, joined
+from lengthwise.sealing.operation import Extent, Unrepairable, pad_and_cat
+from lengthwise.torch_private import BatchNormBase
 
 _STATISTICS = "in training it takes statistics over the batch, which one utterance would change"
 
@@ -38,7 +39,7 @@ def takes_statistics(module: nn.Module) -> bool:
     """Whether, in training, this is a layer that takes statistics over the batch."""
     if isinstance(module, GlobalNorm):
         return module.max_frames != 0
-    return isinstance(module, nn.modules.batchnorm._BatchNorm) or is_scripted_norm(module)
+    return isinstance(module, BatchNormBase) or is_scripted_norm(module)
 
 
 def is_scripted_norm(module: nn.Module) -> bool:
@@ -89,7 +90,7 @@ def utterances(padded: PaddedData) -> list[PaddedData]:
         PaddedData(row, [1.0], padded.time_dim, name)._as_filler(padded.is_filler)  # type: ignore[arg-type]
         for row, name in zip(rows, ids, strict=True)
     ]
-    return [in_company(each, padded, [row], detach=False) for row, each in enumerate(alone)]
+    return [rebind(each, padded, [row], detach=False) for row, each in enumerate(alone)]
 
 
 def doubled(box: Sandbox, convention: Convention, padded: PaddedData) -> tuple[Any, Any]:
@@ -115,10 +116,10 @@ def main_of(
         rows.append(output if output.ndim == rank else output.unsqueeze(batch_dim))
     if time_dim is None:
         return torch.cat(rows, batch_dim)
-    return unaccompanied(padded).with_data(
-        joined(rows, batch_dim, {}).movedim(batch_dim, 0),
+    return unbound(padded).with_data(
+        pad_and_cat(rows, batch_dim, {}).movedim(batch_dim, 0),
         counts=[row.shape[time_dim] for row in rows],
-        time_dim=time_dim + (time_dim < batch_dim),
+        time_dim=batch_first_axis(time_dim, batch_dim),
     )
 
 
@@ -151,12 +152,12 @@ def part_alone(
         parts = [each[path] for each in flat]
         if isinstance(longest, PaddedData):
             extent, own = extent_of(path, None), [int(each.host_counts) for each in parts]
-            data = joined([each.data for each in parts], 0, extent.sizes if extent else {})
+            data = pad_and_cat([each.data for each in parts], 0, extent.sizes if extent else {})
             return PaddedData.from_counts(data, own, longest.time_dim)
         if not is_dense(longest):
             return longest
         if (extent := extent_of(path, None)) is not None and extent.batch_dim is not None:
-            return joined(parts, extent.batch_dim, extent.sizes)
+            return pad_and_cat(parts, extent.batch_dim, extent.sizes)
         is_loss = longest.ndim == 0 and longest.is_floating_point()
         return torch.stack(parts).mean() if is_loss else longest
 

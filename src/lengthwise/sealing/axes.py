@@ -8,12 +8,13 @@ import numpy as np
 
 from lengthwise.probing.observers import Site
 from lengthwise.tracking.fitting import Series
-from lengthwise.tracking.prober import ROWS, Prober, Refusal
-from lengthwise.tracking.recording import OUTPUT, Slot, Trace
-from lengthwise.tracking.steps import Formula
+from lengthwise.tracking.formula import Formula
+from lengthwise.tracking.geometry import JOINS
+from lengthwise.tracking.prober import ROWS, ProbeError, Prober
+from lengthwise.tracking.recorder import OUTPUT, Slot, Trace
 
 # These put the whole batch after itself; a reshape keeps an utterance's rows together.
-_TILING = ("cat", "concat", "concatenate", "repeat", "tile")
+_TILING = (*JOINS, "repeat", "tile")
 # How many different sizes a formula has to get right, if it is wrong for shorter probes.
 _FEWEST = 6
 _FOLDING = ("reshape", "view", "flatten")
@@ -93,7 +94,7 @@ class AxesReader:
         if length not in self._rows:
             try:
                 wide = self._prober.run(length, ROWS + 1)
-            except Refusal:
+            except ProbeError:
                 wide = Trace()
             self._rows[length] = _Rows(self._traces[length], wide)
         return self._rows[length]

@@ -1,4 +1,4 @@
-"""Choosing a program for one layout of input, and keeping it exact as batches come."""
+"""Choosing a program for one kind of input, and keeping it exact as batches come."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -23,20 +23,20 @@ from lengthwise.sealing import samples
 from lengthwise.sealing.alone import doubled
 from lengthwise.sealing.ladder import Faults, Ladder, failure
 from lengthwise.sealing.operation import Unrepairable
-from lengthwise.sealing.plan import Plan, output_map
+from lengthwise.sealing.plan import AxisPlan, output_map
 from lengthwise.sealing.program import EVAL, Mode, Program
 from lengthwise.sealing.repairing import ALONE, REPAIRS
 from lengthwise.sealing.results import Result
-from lengthwise.tracking.prober import Refusal
+from lengthwise.tracking.prober import ProbeError
 
 _MOST_WIDENED = 2**30
 _STEPWISE = "its `generate` decodes step by step"
 
 
 class CheckedProgram:
-    """A module's program for the layout of `padded`, with the checks that keep it exact.
+    """A module's program for inputs like `padded`, with the checks that keep it exact.
 
-    What `earlier` found out on later batches, which this one's sample may not show, carries over.
+    Faults that the `earlier` program met on later batches carry over: a sample may not show them.
     """
 
     def __init__(
@@ -73,7 +73,7 @@ class CheckedProgram:
     def _sandbox(
         self, padded: PaddedData, all_ranks: bool = False, rejudge: bool = False
     ) -> Iterator[Sandbox]:
-        """In float32 if the module allows it, since 16 bits round by more than many a leak."""
+        """A sandbox in float32 if the module allows it, since 16-bit rounding can hide a leak."""
         device = padded.data.device
         with Sandbox(self._module, device, all_ranks) as box:
             self._acting = box.judge_hooks(partial(self._call, padded), rejudge)
@@ -113,9 +113,11 @@ class CheckedProgram:
         if method_of(padded) == "generate":
             return None, Program(module, convention, [], rungs={"": ALONE}, reasons={"": _STEPWISE})
         others = [(convention_for(each, convention), each) for each in sequences(padded)[1:]]
-        for way, true_lengths in _ways(module, convention, padded):
+        for candidate, true_lengths in _candidates(module, convention, padded):
             try:
-                plans = [Plan(module, *each, REPAIRS) for each in [(way, padded), *others]]
+                plans = [
+                    AxisPlan(module, *each, REPAIRS) for each in [(candidate, padded), *others]
+                ]
             except LengthError as error:
                 reasons.append(str(error).rstrip("."))
                 continue
@@ -129,7 +131,7 @@ class CheckedProgram:
         try:
             outputs = [output_map(module, *each, None) for each in [(convention, padded), *others]]
         except LengthError as error:
-            if not method_of(padded) or isinstance(error.__cause__, Refusal):
+            if not method_of(padded) or isinstance(error.__cause__, ProbeError):
                 raise SealError(f"Cannot seal {describe(module)}. {error}") from error
             outputs = []  # its caller wants the result as it is, and no counts
         return None, Program(
@@ -148,7 +150,7 @@ class CheckedProgram:
             for output, each in zip(program.outputs, sequences(padded), strict=False):
                 if min(each._counts.tolist()) < output.min_length:
                     output.check_minimum(each.host_counts.numpy(), padded.ids)
-        program.require_meaning()
+        program.require_exact_rungs()
         rungs = program.rungs
         if (ladder := self.ladder) and (periodic is not None or mode not in self._modes):
             with self._sandbox(padded, all_ranks=True) as box:
@@ -160,7 +162,7 @@ class CheckedProgram:
         if ladder := self.ladder:
             self._check(padded, ladder.coverage[mode].samples(padded))
         if program.rungs is not rungs:
-            program.require_meaning()
+            program.require_exact_rungs()
         if not self.ladder and method_of(padded) and program.doubled is None:
             with self._sandbox(padded) as box:
                 program.doubled = doubled(box, self._convention, self._given(padded))
@@ -222,16 +224,16 @@ class CheckedProgram:
             )
 
 
-def _ways(
+def _candidates(
     module: nn.Module, convention: Convention, padded: PaddedData
 ) -> Iterator[tuple[Convention, bool]]:
-    """With the model's own use of lengths, or with the repairs doing that job without it."""
+    """The two ways to call a module: with its true lengths, or without and repaired instead."""
     if convention.kind in ("tensor", "padded"):
         return iter([(convention, True)])
     is_spare = is_optional(callee(module, padded), convention.argument)
     without = convention.without_lengths() if is_spare else convention
     both = [(convention, True), (without, False)]
-    # Relative lengths go stale at the first stride.
+    # Relative lengths are wrong after the first stride, so try without them first.
     return iter(both[::-1] if convention.kind == "relative" else both)
 
 

@@ -13,31 +13,29 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
-from torch.utils import _pytree as pytree
 
-from lengthwise.errors import SealError
+from lengthwise.errors import SealError, first_line
 from lengthwise.padded import PaddedData
 from lengthwise.probing.arguments import method_of, sequences
 from lengthwise.probing.conventions import describe
-from lengthwise.probing.guards import add_guard
 from lengthwise.probing.hooks import others_hooks
 from lengthwise.probing.settings import Settings
 from lengthwise.probing.threads import inside_seal, serving
-from lengthwise.sealing.attempts import Attempts
 from lengthwise.sealing.checked import CheckedProgram
+from lengthwise.sealing.state import SealState
 from lengthwise.sealing.traced import traced_pass
+from lengthwise.torch_private import add_guard, is_fake, pytree, traced_on_fake_tensors
 from lengthwise.tracking.follower import follow_compiled, new_handle
 from lengthwise.tracking.stage_map import StageMap
 
-_graphs: "weakref.WeakValueDictionary[int, _Graph]" = weakref.WeakValueDictionary()
+_graphs: "weakref.WeakValueDictionary[int, _CompiledGraph]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 # Marks what stands for a `PaddedData` or for None, neither of which the compiler passes on.
 _PLAIN = "lengthwise"
 
 
 def _plain(value: Any) -> Any:
-    """A `PaddedData` goes without its ids, which are no constant."""
+    """A `PaddedData` as plain values, without its ids: each new id would compile again."""
     if not isinstance(value, PaddedData):
         return {_PLAIN: ()} if value is None else value
     return {_PLAIN: (value.data, value._counts, value.time_dim, value.is_filler)}
@@ -62,26 +60,26 @@ def _restored(call: Any) -> tuple[list[Any], dict[str, Any]]:
     return [*map(_padded, call[0])], {name: _padded(value) for name, value in call[1].items()}
 
 
-def compiled_call(known: Attempts, token: str, args: Any, kwargs: Any) -> Any:
-    """The part that the compiler reads."""
-    weights = [table[name] for table, name in known.places]
+def compiled_call(state: SealState, token: str, args: Any, kwargs: Any) -> Any:
+    """The only code here that the compiler traces. It takes `_whole` as a single call."""
+    weights = [table[name] for table, name in state.places]
     call = [_plain(each) for each in args], {name: _plain(each) for name, each in kwargs.items()}
     given = [each for each in (*args, *kwargs.values()) if isinstance(each, PaddedData)]
     result = _whole(token, weights, call)
     if _is_plain(result):
         result = _padded(result, *given[:1])
-        return result._placed(given[0], known) if given and result is not None else result
+        return result._with_grid(given[0], state) if given and result is not None else result
     return pytree.tree_map(_padded, result, is_leaf=_is_plain)
 
 
-@torch._dynamo.nonstrict_trace
+@traced_on_fake_tensors
 def _whole(token: str, weights: list[Any], call: Any) -> Any:
     return _run(token, weights, call)
 
 
 @torch.compiler.disable
 def _run(token: str, weights: list[Any], call: Any) -> Any:
-    sealed, (args, kwargs) = Attempts.owners[token], _restored(call)
+    sealed, (args, kwargs) = SealState.owners[token], _restored(call)
     # Real tensors come after a graph break, or from a backend that runs the graph as it is.
     if not any(map(is_fake, pytree.tree_leaves(call))):
         return _result(sealed._eagerly(*args, **kwargs))
@@ -89,29 +87,28 @@ def _run(token: str, weights: list[Any], call: Any) -> Any:
         return _traced(sealed, weights, call)
     except Exception as error:
         # The compiler would hide the cause.
-        cause = vars(error).get("cause") or str(error).partition("\n")[0].rstrip(".")
-        name = describe(sealed.original) + f" at {vars(error).get('within')!r}" * bool(
-            vars(error).get("within")
-        )
+        cause = vars(error).get("cause") or first_line(error).rstrip(".")
+        within = vars(error).get("within")
+        name = describe(sealed.original) + (f" at {within!r}" if within else "")
         warnings.warn(f"Sealed {name} cannot be compiled, and runs eagerly: {cause}.", stacklevel=1)
         raise
 
 
 def _traced(sealed: Any, weights: list[Any], call: Any) -> Any:
     args, kwargs = _restored(call)
-    known, leaves = sealed._attempts, pytree.tree_leaves(call)
+    state, leaves = sealed._seal_state, pytree.tree_leaves(call)
     padded, checked = sealed._traced(args, kwargs, None)
     # The hooks of a module that was sealed in place run around all this.
     inner = [m for path, m in checked.program.modules.items() if path or not method_of(padded)]
-    if others_hooks(inner) or not known.is_steady():
+    if others_hooks(inner) or not state.is_steady():
         raise SealError("A graph would lose its submodules' hooks, step counters or generators.")
-    graph = _Graph(sealed, checked, known.layout(padded), *pytree.tree_flatten(call))
+    graph = _CompiledGraph(sealed, checked, state.signature(padded), *pytree.tree_flatten(call))
     add_guard(graph.is_current, "the sealed module's settings, modes, hooks and repairs")
     tensors = [each.detach() for each in leaves if isinstance(each, Tensor)]
     counts = torch.ops.lengthwise.check(
         graph.number, padded.host_counts, tensors, len(sequences(padded))
     )
-    places = [(table, name, table[name]) for table, name in known.places]
+    places = [(table, name, table[name]) for table, name in state.places]
     try:
         for (table, name, _), weight in zip(places, weights, strict=True):
             table[name] = weight
@@ -121,11 +118,8 @@ def _traced(sealed: Any, weights: list[Any], call: Any) -> Any:
         for table, name, weight in places:
             table[name] = weight
     answer = sealed._answer(result)
-    if any(
-        map(
-            pytree.is_namedtuple_instance, pytree.tree_leaves(answer, pytree.is_namedtuple_instance)
-        )
-    ):
+    is_named = pytree.is_namedtuple_instance
+    if any(map(is_named, pytree.tree_leaves(answer, is_named))):
         raise SealError("The compiler cannot take a named tuple from it.")
     return _result(answer)
 
@@ -135,12 +129,12 @@ def _result(answer: Any) -> Any:
 
 
 @dataclass(eq=False)
-class _Graph:
+class _CompiledGraph:
     """What one graph was traced for."""
 
     sealed: Any
     checked: CheckedProgram
-    layout: Any
+    signature: Any
     leaves: list[Any]
     spec: Any
 
@@ -148,12 +142,12 @@ class _Graph:
         if any(isinstance(each, torch.SymInt | torch.SymFloat) for each in self.leaves):
             raise SealError("A number among its arguments changes from call to call.")
         self.leaves = [Tensor if isinstance(each, Tensor) else each for each in self.leaves]
-        self.number, self.least, self._state = next(_numbers), [0], self._present()
+        self.number, self.least, self._traced_for = next(_numbers), [0], self._present()
         # Whatever Python value the graph has taken in, and not only those that change the counts.
         self._settings: Settings | None = Settings(self.sealed.original, containers=True)
-        self._followers: list[_Follower] = []
+        self._followers: list[_MapFollower] = []
         _graphs[self.number] = self
-        self.sealed._attempts.graphs.append(self)
+        self.sealed._seal_state.graphs.append(self)
         self.sealed = weakref.proxy(self.sealed)
 
     def _present(self) -> tuple[Any, ...]:
@@ -162,25 +156,28 @@ class _Graph:
 
     def is_current(self) -> bool:
         try:
-            known = self.sealed._attempts
+            state = self.sealed._seal_state
         except ReferenceError:
             return False
         if self._settings is None or self._settings.changed():
             self._settings = None
             return False
-        return known.by_layout.get(self.layout) is self.checked and self._present() == self._state
+        return (
+            state.by_signature.get(self.signature) is self.checked
+            and self._present() == self._traced_for
+        )
 
     def follow_in_graph(self, found: StageMap, given: PaddedData, size: int) -> Tensor:
         if found.is_sure:
             return found.exact_formula()(given.host_counts).clamp(min=0)
-        self._followers.append(follower := _Follower(found))
+        self._followers.append(follower := _MapFollower(found))
         return follow_compiled(given.host_counts, given.width, size, new_handle(follower))
 
     def check(self, tensors: list[Tensor]) -> Tensor:
         """Make the checks that are due before a pass. Returns the counts of each sequence."""
         given = iter(tensors)
         leaves = [next(given) if each is Tensor else each for each in self.leaves]
-        sealed, checked, (rungs, mode, _) = self.sealed, self.checked, self._state
+        sealed, checked, (rungs, mode, _) = self.sealed, self.checked, self._traced_for
         # The guard has just looked at the settings, the modes and the hooks.
         with serving(sealed.original), inside_seal():
             padded = sealed._input(*_restored(self.spec.unflatten(leaves)))
@@ -199,7 +196,7 @@ class _Graph:
 
 
 @dataclass(eq=False)
-class _Follower:
+class _MapFollower:
     found: StageMap
 
     def follow(self, counts: Tensor, width: int, size: int, ids: None) -> Tensor:

@@ -10,14 +10,14 @@ from lengthwise.padded import PaddedData
 from lengthwise.probing.observers import Site
 from lengthwise.sealing.axes import Axes
 from lengthwise.sealing.operation import Extent, Unrepairable
-from lengthwise.sealing.plan import Plan
-from lengthwise.tracking.steps import Formula
+from lengthwise.sealing.plan import AxisPlan
+from lengthwise.tracking.formula import Formula
 
 
 class Extents:
     """Applies one sequence's plan to its counts."""
 
-    def __init__(self, plan: Plan, padded: PaddedData, training: bool) -> None:
+    def __init__(self, plan: AxisPlan, padded: PaddedData, training: bool) -> None:
         self.plan, self._training = plan, training
         self.counts, self._width = padded.host_counts.numpy(), padded.width
         self._shortest = min(self.counts.tolist())

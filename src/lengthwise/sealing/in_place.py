@@ -15,15 +15,16 @@ from torch import nn
 from lengthwise.errors import SealError
 from lengthwise.padded import PaddedData
 from lengthwise.padded.data import require_padded
-from lengthwise.probing.arguments import Accompanied, sequences
+from lengthwise.probing.arguments import BoundSequence, sequences
 from lengthwise.probing.conventions import Convention, WithCounts, WithRelative
 from lengthwise.probing.observers import observed_call
 from lengthwise.probing.reachable import is_sealed
 from lengthwise.probing.threads import in_sandbox, in_seal, inside_seal
+from lengthwise.sealing.call_reader import CallReader
 from lengthwise.sealing.known_lengths import KnownLengths
-from lengthwise.sealing.reading import Reader
 from lengthwise.sealing.results import Result
 from lengthwise.sealing.sealed import CHECK_EVERY, Sealed, require_interval
+from lengthwise.torch_private import COMPILED_CHILD, child_table
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -38,7 +39,7 @@ class _StandIn(Sealed):
         super().__init__(module, Convention("tensor"))
         self._fallback, self._check_every = options["fallback"], options["check_every"]
         declared = options["declared"] if name == "forward" else None
-        self.reader = Reader(module, name, declared, options["time_dim"])
+        self.reader = CallReader(module, name, declared, options["time_dim"])
         self.known: KnownLengths | None = None
 
     def forward(self, padded: PaddedData) -> Any:  # type: ignore[override]
@@ -50,7 +51,7 @@ class _StandIn(Sealed):
         return result.whole
 
     def _input(self, args: Any, kwargs: Any) -> PaddedData:
-        if args and isinstance(args[0], Accompanied):
+        if args and isinstance(args[0], BoundSequence):
             return self._tied(args[0])
         if (padded := self.reader.read(self.reader.named(args, kwargs), self.known)) is None:
             raise SealError(
@@ -130,8 +131,12 @@ class Method:
 
     def unrepaired(self, padded: Any) -> Any:
         """Make the call with plain tensors. A mask of unknown meaning is left out."""
-        ways = padded.arguments.ways
-        bare = {name: way.without_lengths() for name, way in ways.items() if way.kind == "mask"}
+        conventions = padded.arguments.conventions
+        bare = {
+            name: convention.without_lengths()
+            for name, convention in conventions.items()
+            if convention.kind == "mask"
+        }
         args, kwargs = padded.arguments.handed(bare)
         with inside_seal():
             return self.unsealed(*args, **kwargs)
@@ -157,7 +162,7 @@ def _entries(module: nn.Module) -> list[str]:
     functions = {n: f for c in classes[::-1] for n, f in vars(c).items() if inspect.isfunction(f)}
     codes = {n: inspect.unwrap(f).__code__ for n, f in functions.items() if n not in given}
     uses = {name: _names_in(code, (*code.co_varnames, "")[0]) for name, code in codes.items()}
-    reaching = {"forward", *module._modules}
+    reaching = {"forward", *child_table(module)}
     while more := {name for name in uses.keys() - reaching if uses[name] & reaching}:
         reaching |= more
     return ["forward"] + [
@@ -174,10 +179,14 @@ def methods_of(module: nn.Module) -> list[Method]:
 def declared_lengths(module: Any) -> Any:
     """A module that was sealed in place, with what is known of its lengths: relative or counts."""
     for method in methods_of(module) if isinstance(module, nn.Module) else ():
-        way = method.options["declared"] or method.stand_in.reader.latest_way
-        if method.__name__ == "forward" and way and way.kind in ("relative", "counts"):
-            return (WithCounts if way.kind == "counts" else WithRelative)(
-                method.module, way.argument
+        convention = method.options["declared"] or method.stand_in.reader.latest_convention
+        if (
+            method.__name__ == "forward"
+            and convention
+            and convention.kind in ("relative", "counts")
+        ):
+            return (WithCounts if convention.kind == "counts" else WithRelative)(
+                method.module, convention.argument
             )
     return _target(module) if isinstance(module, nn.Module) and methods_of(module) else module
 
@@ -186,8 +195,8 @@ def _target(module: nn.Module) -> nn.Module:
     """Behind the wrappers that pass every argument on: those of torch.compile, DDP and PEFT."""
     if isinstance(module, nn.parallel.DistributedDataParallel | WithCounts | WithRelative):
         return _target(module.module)  # type: ignore[arg-type]
-    if "_orig_mod" in module._modules:
-        return _target(module.get_submodule("_orig_mod"))
+    if COMPILED_CHILD in child_table(module):
+        return _target(module.get_submodule(COMPILED_CHILD))
     is_adapted = hasattr(type(module), "get_base_model")
     return module.get_base_model() if is_adapted else module  # type: ignore[operator]
 
@@ -215,6 +224,14 @@ def seal_(
         fallback: If False, raise `SealError` where a submodule would run alone.
         check_every: Compare an utterance with running alone every so many batches; 0 for never.
         time_dim: The time axis of its first argument, where the lengths leave that open.
+
+    Returns:
+        `module` itself.
+
+    Raises:
+        SealError: Now if there is an `example`, or else on a batch: if a submodule can be neither
+            masked nor run alone.
+        TypeError: If `module` is scripted or is no module. Use `seal` for those.
     """
     if not isinstance(module, nn.Module) or hasattr(type(module), "original_name"):
         raise TypeError(
@@ -241,7 +258,14 @@ def seal_(
 
 
 def unseal_(module: Module) -> Module:
-    """Undo `seal_`, and return the module. One that is not sealed stays as it is."""
+    """Undo `seal_`.
+
+    Args:
+        module: The sealed module. One that is not sealed stays as it is.
+
+    Returns:
+        `module` itself.
+    """
     for method in methods_of(module):
         del vars(method.module)[method.__name__]
         if method.replaced is not None:

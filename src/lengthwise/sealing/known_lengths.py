@@ -9,7 +9,7 @@ from lengthwise.padded import PaddedData
 
 
 class KnownLengths:
-    """Those of the batch, and of what sealed modules have made of it so far."""
+    """The counts of the batch, and of the outputs of sealed modules so far."""
 
     def __init__(self) -> None:
         self._known: list[tuple[weakref.ref[Tensor], PaddedData]] = []
@@ -20,17 +20,16 @@ class KnownLengths:
     def add(self, padded: object) -> None:
         """Note a signal's counts, without keeping its values alive."""
         if isinstance(padded, PaddedData) and padded.data.is_floating_point():
-            outline = padded.data.new_empty(()).expand(padded.data.shape)
-            self._known.append((weakref.ref(padded.data), PaddedData.with_data(padded, outline)))
+            shape_only = padded.data.new_empty(()).expand(padded.data.shape)
+            self._known.append((weakref.ref(padded.data), PaddedData.with_data(padded, shape_only)))
 
     def find(
         self, tensor: Tensor, time_dim: int | None, relative: Tensor | None = None
     ) -> PaddedData | None:
         """`tensor` with its counts, on `time_dim` if that is known.
 
-        The step may have reordered the rows, or this may be another signal of the same width. So
-        it takes the same tensor, padding where the counts put it, or the step's word that the
-        batch's `relative` lengths still hold.
+        The same width is not enough, since the step may have reordered the rows. It must be a known
+        tensor, or look padded from those counts on, or come with the batch's `relative` lengths.
         """
         for source, padded in self._known:
             if source() is tensor and (relative is None or self._has(relative)):
@@ -40,7 +39,7 @@ class KnownLengths:
         found = {}
         for each in self.as_wide(tensor, time_dim):
             is_full = time_dim and bool((each.host_counts == each.width).all())
-            if (relative is not None and time_dim) or is_full or is_padded_so(each):
+            if (relative is not None and time_dim) or is_full or looks_padded(each):
                 found[each.time_dim, tuple(each.host_counts.tolist())] = each
         return next(iter(found.values())) if len(found) == 1 else None
 
@@ -63,8 +62,8 @@ class KnownLengths:
         return any(len(k) == len(given) and torch.allclose(k.double(), given) for k in known)
 
 
-def is_padded_so(padded: PaddedData) -> bool:
-    """Whether there is padding, and it repeats one step, as what came of zeros does."""
+def looks_padded(padded: PaddedData) -> bool:
+    """Whether there is padding, and it repeats one step, as features of zeros do."""
     steps = padded.data.detach().movedim(padded.time_dim, 1)[~padded.mask()]
     if len(steps) < 2:
         return len(steps) == 1 and not steps.any()

@@ -1,4 +1,8 @@
-"""Finding each submodule's rung: untouched, masked or alone, the first that is shown exact."""
+"""Finding how each submodule has to be run to be exact.
+
+The choices are the *rungs* of a ladder: untouched, masked, or on each utterance alone. A submodule
+starts out masked, and moves down a rung whenever a comparison with running alone blames it.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +15,7 @@ from torch import Tensor
 from lengthwise.auditing.examination import Examination
 from lengthwise.auditing.layout import EXACT, difference, stage_tolerance
 from lengthwise.auditing.runner import Boundary
-from lengthwise.errors import SealError
+from lengthwise.errors import SealError, first_line
 from lengthwise.padded import PaddedData
 from lengthwise.probing.call import Call, in_float32, some_of
 from lengthwise.probing.conventions import Convention
@@ -155,7 +159,7 @@ class Ladder:
         self.demote({"": next(iter(faults.values()))}, to_the_end=True)
 
     def demote(self, faults: Faults, to_the_end: bool = False) -> None:
-        """Give each of these submodules, or the one that answers for it, its next rung."""
+        """Give each of these submodules, or the one around it that runs alone, its next rung."""
         program, rungs = self.program, dict(self.program.rungs)
         holders = {p if (h := program.holder(p)) is None else h: why for p, why in faults.items()}
         for path, reason in holders.items():
@@ -322,8 +326,7 @@ class Ladder:
 
 def failure(error: BaseException) -> Faults:
     """The fault that an error of a repaired pass shows."""
-    first_line = str(error).partition("\n")[0].rstrip(".")
-    cause = f"it fails on a padded batch ({type(error).__name__}: {first_line})"
+    cause = f"it fails on a padded batch ({type(error).__name__}: {first_line(error).rstrip('.')})"
     return {
         vars(error).get("failed_in", ""): str(error) if isinstance(error, Unrepairable) else cause
     }

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from lengthwise.padded import pad_right_to
-from lengthwise.tracking.recording import OUTPUT
-from lengthwise.tracking.steps import Formula
+from lengthwise.tracking.formula import Formula
+from lengthwise.tracking.recorder import OUTPUT
 
 
 class Unrepairable(BaseException):
@@ -166,7 +166,7 @@ class Operation:
                 prepare(row)
             results.append(self.run(piece))
         output = self.output_extent() or Extent(extent.batch_dim, {}, {})
-        join = partial(joined, batch_dim=output.batch_dim, sizes=output.sizes)
+        join = partial(pad_and_cat, batch_dim=output.batch_dim, sizes=output.sizes)
         if isinstance(results[0], Tensor):
             return join(results)
         return type(results[0])([join(parts) for parts in zip(*results, strict=True)])
@@ -175,7 +175,7 @@ class Operation:
 Repair = Callable[[Operation], Any]
 
 
-def joined(
+def pad_and_cat(
     pieces: Sequence[Tensor], batch_dim: int, sizes: dict[int, int], fill: float = 0
 ) -> Tensor:
     """The pieces along the batch axis, padded to `sizes` or else to the largest of them."""

@@ -12,10 +12,10 @@ from lengthwise.probing.hooks import has_hooks
 from lengthwise.probing.reachable import submodules
 from lengthwise.sealing.axes import Axes, AxesReader
 from lengthwise.tracking.fitting import Series, derive
-from lengthwise.tracking.prober import Prober, Refusal
-from lengthwise.tracking.recording import Slot, Trace
+from lengthwise.tracking.formula import Stride
+from lengthwise.tracking.prober import ProbeError, Prober
+from lengthwise.tracking.recorder import Slot, Trace
 from lengthwise.tracking.stage_map import StageMap
-from lengthwise.tracking.steps import Stride
 
 _EDGES_THAT_PIN = 2
 _INERT = (nn.Linear, nn.Dropout, nn.Identity, nn.ReLU, nn.GELU, nn.SiLU, nn.ModuleList)
@@ -33,8 +33,8 @@ def output_map(
     return StageMap(prober, describe(module))
 
 
-class Plan:
-    """The axes at each site of a module, and the map of its output, for one layout of input.
+class AxisPlan:
+    """The axes at each site of a module, and the map of its output, for one kind of input.
 
     Attributes:
         sound: The paths of the layers that keep padding out by themselves.
@@ -95,15 +95,15 @@ class Plan:
 
     def axes(self, slot: Slot, width: int, training: bool) -> Axes | None:
         """The axes at a slot. Code that only runs in training or at such a width is probed now."""
-        occasion = training, width.bit_length()
-        if slot not in self._axes and occasion not in self._explored:
-            self._explored.add(occasion)
+        situation = training, width.bit_length()
+        if slot not in self._axes and situation not in self._explored:
+            self._explored.add(situation)
             prober, traces = self.output.search.prober.in_present_mode(), {}
             with prober.session():
                 for length in sorted({width * 5 // 7, width * 9 // 10, width - 1, width}):
                     try:
                         traces[length] = prober.run(length)
-                    except Refusal:
+                    except ProbeError:
                         continue
                 self._index(traces, prober)
         if slot not in self._axes:

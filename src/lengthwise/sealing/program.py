@@ -1,4 +1,4 @@
-"""One way to run a module for one layout of input: its plan, its lengths and its rungs."""
+"""One way to run a module for one kind of input: its plan, its lengths and its rungs."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -17,20 +17,20 @@ from lengthwise.probing.arguments import (
     map_sequences,
     method_of,
     sequences,
-    unaccompanied,
+    unbound,
     values_of,
 )
 from lengthwise.probing.call import autocast_type
-from lengthwise.probing.conventions import Convention, describe, main_output
+from lengthwise.probing.conventions import Convention, batch_first_axis, describe, main_output
 from lengthwise.probing.nested import lineage
 from lengthwise.probing.reachable import submodules
 from lengthwise.probing.threads import in_sandbox, inside_seal, uncompiled
 from lengthwise.sealing import alone
 from lengthwise.sealing.extents import Extents
-from lengthwise.sealing.plan import Plan
+from lengthwise.sealing.plan import AxisPlan
 from lengthwise.sealing.repairing import ALONE, MASKED, UNTOUCHED, Calls, Repairing
 from lengthwise.sealing.results import Result, joined_results, with_main
-from lengthwise.sealing.watchlist import Learning, Light, Watchlist
+from lengthwise.sealing.watchlist import FullPass, LightPass, Watchlist
 from lengthwise.tracking.stage_map import StageMap
 
 # The modules that are in training mode.
@@ -59,7 +59,7 @@ class Program:
     module: nn.Module
     convention: Convention
     outputs: list[StageMap]
-    plans: Sequence[Plan] = ()
+    plans: Sequence[AxisPlan] = ()
     true_lengths: bool = True
     rungs: dict[str, str] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)
@@ -96,9 +96,9 @@ class Program:
         return self._watchlist[1]
 
     def may_be_light(self, padded: PaddedData, mode: Mode) -> bool:
-        """Whether a full pass has been made on such an occasion, and not too long ago."""
+        """Whether a full pass has been made in such a situation, and not too long ago."""
         is_real = bool(self.plans) and not in_sandbox()
-        return is_real and self.watchlist.suffices(_occasion(padded, mode))
+        return is_real and self.watchlist.suffices(_situation(padded, mode))
 
     def holder(self, path: str) -> str | None:
         """The outermost submodule, this or one around it, that runs alone."""
@@ -125,7 +125,7 @@ class Program:
             "Have it take a PaddedData, or build it from the layers of lengthwise.nn."
         )
 
-    def require_meaning(self) -> None:
+    def require_exact_rungs(self) -> None:
         """Raise if, in the module's present mode, some submodule has no exact rung."""
         for path in self.alone_paths():
             if cause := alone.obstacle(self.modules[path]):
@@ -151,7 +151,7 @@ class Program:
             ones = [axis for axis, size in enumerate(shape) if size == 1 and axis != found.time_dim]
             later = None if found.time_dim is None else found.time_dim + 1
             axes = (found.time_dim, ones[0], found.rank) if ones else (later, 0, found.rank + 1)
-        main = self._placed(alone.main_of(results, padded, axes), padded, own=False)
+        main = self._with_grid(alone.main_of(results, padded, axes), padded, own=False)
         if not method_of(padded):
             return Result(main)
         whole = joined_results(results, self.doubled)
@@ -184,7 +184,7 @@ class Program:
         pairs = zip(self.plans, sequences(padded), strict=True)
         extents = [Extents(plan, each, training) for plan, each in pairs]
         given = self.watchlist, extents, rungs, training, self.refusal
-        repairing = Light(*given) if is_light else Learning(*given, self.plans[0].watched())
+        repairing = LightPass(*given) if is_light else FullPass(*given, self.plans[0].watched())
         try:
             with uncompiled(), repairing.checkpoints_replayed():
                 returned = self.repaired(padded, repairing)
@@ -192,9 +192,9 @@ class Program:
             self.spanning |= repairing.spanning
         self.masked |= repairing.masked
         calls = repairing.calls()
-        if isinstance(repairing, Learning):
+        if isinstance(repairing, FullPass):
             repairing.note_draws("")
-            self.watchlist.add(calls, None if in_sandbox() else _occasion(padded, mode))
+            self.watchlist.add(calls, None if in_sandbox() else _situation(padded, mode))
         return self.result(returned, padded, partial(self._counts, training)), calls
 
     def repaired(self, padded: PaddedData, repairing: Repairing) -> Any:
@@ -209,7 +209,7 @@ class Program:
     def result(self, returned: Any, padded: PaddedData, counts_of: Any) -> Result:
         """Give the main output its counts, which `counts_of` finds, and clear its padding."""
         main, given, inner = main_output(returned), sequences(padded), {}
-        found, source = self.output, unaccompanied(given[self.source])
+        found, source = self.output, unbound(given[self.source])
         if isinstance(main, Tensor) and found.time_dim is not None and main.ndim != found.rank:
             main = found.unsqueezed(main, source.host_counts.numpy(), padded.ids)
         if isinstance(main, Tensor) and (counts := counts_of(found, source, main)) is not None:
@@ -219,17 +219,17 @@ class Program:
                     inner[axis := _axis_after_batch(other)] = counts_of(other, each, main)
                     data = source.with_data(data, counts=inner[axis], time_dim=axis).cleared().data
             main = source.with_data(data, counts=counts, time_dim=_axis_after_batch(found))
-        main = unaccompanied(main).cleared() if isinstance(main, PaddedData) else main
-        main = self._placed(main, padded, own=self.convention.kind == "padded")
+        main = unbound(main).cleared() if isinstance(main, PaddedData) else main
+        main = self._with_grid(main, padded, own=self.convention.kind == "padded")
         if not method_of(padded):
             return Result(main, None, inner)
         return Result(main, with_main(returned, main, found.batch_dim, self.is_relative), inner)
 
-    def _placed(self, main: Any, padded: PaddedData, own: bool) -> Any:
+    def _with_grid(self, main: Any, padded: PaddedData, own: bool) -> Any:
         if not isinstance(main, PaddedData):
             return main
         source = sequences(padded)[self.source]
-        return main.with_data(main.data)._placed(source, self.output.placement, own)
+        return main.with_data(main.data)._with_grid(source, self.output.placement, own)
 
     @staticmethod
     def _counts(training: bool, found: StageMap, given: PaddedData, output: Tensor) -> Any:
@@ -242,7 +242,7 @@ class Program:
         return torch.from_numpy(found.follow(counts, given.width, size, given.ids))
 
 
-def _occasion(padded: PaddedData, mode: Mode) -> Hashable:
+def _situation(padded: PaddedData, mode: Mode) -> Hashable:
     given = [(each._counts.tolist(), each.width) for each in sequences(padded)]
     sizes = [(len(counts), width.bit_length(), min(counts) < width) for counts, width in given]
     return mode, torch.is_grad_enabled(), autocast_type(padded.data.device), *sizes
@@ -256,4 +256,4 @@ def _cleared_copy(padded: PaddedData) -> PaddedData:
 
 def _axis_after_batch(found: StageMap) -> int:
     assert found.time_dim is not None
-    return found.time_dim + (found.time_dim < found.batch_dim)
+    return batch_first_axis(found.time_dim, found.batch_dim)

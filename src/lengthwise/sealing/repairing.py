@@ -30,9 +30,9 @@ UNTOUCHED, MASKED, APART, ALONE = "untouched", "masked", "apart", "alone"
 # Made even in an untouched submodule: they are for batch statistics and gradients, which a check of
 # values in eval mode does not see.
 _FOR_TRAINING = frozenset({"batch_norm", *singular.REPAIRS})
-# A floor below the peak may not bite on any sample, so these are always taken apart.
-_PEAKS = ("max", "min", "amax", "amin")
-_READS = ("__bool__", "item", "__float__", "__int__")
+# Always taken for each utterance: a floor below the peak may have no effect on any sample.
+_EXTREMES = ("max", "min", "amax", "amin")
+SCALAR_READS = ("__bool__", "item", "__float__", "__int__")
 _HUGGING_FACE_CHECKPOINT = "_gradient_checkpointing_func"
 
 
@@ -109,14 +109,14 @@ class Repairing(Observer):
         if not self._is_repairing:
             return function(*args, **kwargs)
         self._functions[self.path, name] += 1
-        if name in _READS and self.path in self.spanning and self._can_run_alone():
+        if name in SCALAR_READS and self.path in self.spanning and self._can_run_alone():
             raise Unrepairable("its Python decides on a value taken from the whole batch")
         if name not in REPAIRS:
             return function(*args, **kwargs)
         site, rung = self.site(name), self._rungs.get(self.path)
         if rung == UNTOUCHED and name not in _FOR_TRAINING:
             return function(*args, **kwargs)
-        apart = name in _PEAKS or rung == APART
+        apart = name in _EXTREMES or rung == APART
         told = self._plan.convention.kind != "tensor"
         locate = partial(self._extent, site)
         operation = Operation(name, function, args, kwargs, locate, self.caller, apart, told)
@@ -132,7 +132,7 @@ class Repairing(Observer):
         return result
 
     def _can_run_alone(self) -> bool:
-        """Not with batch norm, which could then not train, perhaps for a value that is logged."""
+        """False if it has a batch norm, which cannot train alone. The value may only be logged."""
         module = self.modules.get(self.path, self._plan.module)
         return len(self._counts) > 1 and not any(map(alone.takes_statistics, module.modules()))
 

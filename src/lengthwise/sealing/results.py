@@ -13,7 +13,7 @@ from lengthwise.errors import SealError
 from lengthwise.padded import PaddedData
 from lengthwise.probing.conventions import main_output, returned_lengths
 from lengthwise.probing.nested import is_column, is_dense, leaves, map_leaves
-from lengthwise.sealing.operation import joined
+from lengthwise.sealing.operation import pad_and_cat
 
 _PLAIN = (bool, str, type(None))
 
@@ -118,7 +118,7 @@ def joined_results(results: Sequence[Any], doubled: Any = None, fill: float = 0)
         parts = [each[path] for each in flat]
         if isinstance(first, PaddedData):
             counts = torch.cat([each.host_counts for each in parts])
-            data = joined([each.data for each in parts], 0, {})
+            data = pad_and_cat([each.data for each in parts], 0, {})
             return PaddedData.from_counts(data, counts, first.time_dim)
         if is_dense(first):
             return _joined_tensor(path, parts, one.get(path), two.get(path), fill)
@@ -144,13 +144,15 @@ def joined_results(results: Sequence[Any], doubled: Any = None, fill: float = 0)
 def _joined_tensor(path: str, parts: list[Any], one: Any, two: Any, fill: float) -> Tensor:
     first, is_known = parts[0], is_dense(one) and is_dense(two)
     if is_known and one.ndim < two.ndim:  # `squeeze()` took the batch axis
-        return joined([each.unsqueeze(0) for each in parts], 0, {}, fill)
+        return pad_and_cat([each.unsqueeze(0) for each in parts], 0, {}, fill)
     if is_known:
         axes = [axis for axis in range(one.ndim) if one.shape[axis] != two.shape[axis]]
     else:
         axes = [axis for axis, size in enumerate(first.shape) if size == 1]
     if axes:  # Alone, everything in a mask is real.
-        return joined(parts, axes[0], {}, not first.all() if first.dtype == torch.bool else fill)
+        return pad_and_cat(
+            parts, axes[0], {}, not first.all() if first.dtype == torch.bool else fill
+        )
     longest = max(parts, key=torch.numel)
     is_alike = all(each.shape == first.shape for each in parts)
     if is_known and is_alike and (two - 2 * one).abs().sum() < (two - one).abs().sum():

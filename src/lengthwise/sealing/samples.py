@@ -6,30 +6,32 @@ import numpy as np
 import torch
 
 from lengthwise.padded import PaddedData
-from lengthwise.probing.arguments import in_company, leading, sequences
+from lengthwise.probing.arguments import leading, rebind, sequences
 from lengthwise.probing.call import some_of
-from lengthwise.sealing.plan import Plan
+from lengthwise.sealing.plan import AxisPlan
 from lengthwise.sealing.repairing import Calls
 
 # The first sample's longest utterance is cut to about this many values. The others fall short of
 # it by these shares and by their row, so that they meet a stride in every phase.
 _SAMPLE_ELEMENTS = 2**15
 _SHORTFALLS = (0, 0, 0, 0.013, 0.04, 0.13, 0.29, 0.48)
-# Shuffled batches seldom set a record for width or shortness. Sorted ones do all the time, so after
-# this many, a record has to be beaten by this factor.
+# A batch that is wider or has a shorter utterance than any before is checked. In sorted batches
+# that happens all the time, so after this many it has to differ by this factor.
 _FREE_RECORDS, _RECORD_FACTOR = 16, 1.1
-# An utterance that varies this much less than the liveliest is silent.
+# An utterance that varies this much less than the loudest counts as silent.
 _SILENCE = 1e-3
 
 
-def first_sample(padded: PaddedData, plans: Sequence[Plan], may_grow: bool = True) -> PaddedData:
+def first_sample(
+    padded: PaddedData, plans: Sequence[AxisPlan], may_grow: bool = True
+) -> PaddedData:
     """Utterances from one step to half short of a width that `may_grow` beyond the batch's."""
     for at, plan in reversed(list(enumerate(plans))):
         padded = _staggered(sequences(padded)[at], plan, may_grow)
     return padded
 
 
-def _staggered(padded: PaddedData, plan: Plan, may_grow: bool) -> PaddedData:
+def _staggered(padded: PaddedData, plan: AxisPlan, may_grow: bool) -> PaddedData:
     least, rows = plan.output.min_length, len(_SHORTFALLS)
     most = max(_SAMPLE_ELEMENTS // plan.output.search.prober.step_size, 16 * least, 64)
     longest = max(min(int(padded.host_counts.max()), most), 3 * (least + rows) * may_grow, least)
@@ -41,7 +43,7 @@ def sample(padded: PaddedData, counts: Sequence[int]) -> PaddedData:
     """Utterances of these counts, the longest first, made by cutting or repeating real ones."""
     rows, axis = [each.detach() for each in padded.unpad()], padded.time_dim - 1
     blank = rows[0].new_zeros([1 if at == axis else size for at, size in enumerate(rows[0].shape)])
-    real = _lively(padded) or [row for row, each in enumerate(rows) if each.numel()] or [0]
+    real = _audible(padded) or [row for row, each in enumerate(rows) if each.numel()] or [0]
     real = sorted(real, key=lambda row: -rows[row].numel())
     steps = torch.arange(counts[0], device=padded.data.device)
     chosen = [real[row % len(real)] for row in range(len(counts))]
@@ -54,7 +56,7 @@ def sample(padded: PaddedData, counts: Sequence[int]) -> PaddedData:
         data = data.nan_to_num(0, 0, 0)
         data = gains * (data + 0.1 * noise.to(data) * (data if data.any() else 1))
     made = PaddedData.from_counts(data, counts, padded.time_dim).cleared()
-    return leading(in_company(made, padded, chosen))
+    return leading(rebind(made, padded, chosen))
 
 
 def pair(padded: PaddedData, turn: int) -> PaddedData:
@@ -64,12 +66,12 @@ def pair(padded: PaddedData, turn: int) -> PaddedData:
     others = [row for row, count in enumerate(counts) if 0 < count < longest] or range(len(counts))
     rows = [counts.index(longest), others[turn % len(others)]]
     count = counts[rows[1]] if 0 < counts[rows[1]] < longest else max(longest * 5 // 7, 1)
-    if not set(rows) <= set(_lively(padded)):
+    if not set(rows) <= set(_audible(padded)):
         return sample(padded, [longest, count])
     return some_of(padded, rows, [longest, count], longest).cleared()
 
 
-def _lively(padded: PaddedData) -> list[int]:
+def _audible(padded: PaddedData) -> list[int]:
     """The rows that are not silent. A norm turns silence into rounding noise, even alone."""
     rows, axis = [each.detach() for each in padded.unpad()], padded.time_dim - 1
     if not padded.data.is_floating_point():
@@ -82,8 +84,8 @@ def _lively(padded: PaddedData) -> list[int]:
 class Coverage:
     """What a seal has been checked on: which calls, and which counts of each sequence."""
 
-    def __init__(self, plans: Sequence[Plan]) -> None:
-        self.counts = [_Counts(plan) for plan in plans]
+    def __init__(self, plans: Sequence[AxisPlan]) -> None:
+        self.counts = [_CoveredCounts(plan) for plan in plans]
         self.calls: Calls = set()
 
     def add(self, checked: PaddedData, calls: Calls) -> None:
@@ -98,10 +100,10 @@ class Coverage:
         return [batch for covered, each in pairs for batch in covered.samples(each, is_new)]
 
 
-class _Counts:
+class _CoveredCounts:
     """The widths, counts and sides of branches that one sequence has been checked on."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: AxisPlan) -> None:
         self._plan = plan
         self._widest, self.shortest, self._records = 0, np.inf, 0
         self._seen: set[Hashable] = set()
@@ -127,7 +129,7 @@ class _Counts:
         for formula in self._plan.formulas if self._plan.convention.kind == "relative" else ():
             true, relative = formula(counts), (counts / width).astype(np.float32)
             scaled = relative * np.float32(true[-1])
-            errors = np.sign([way(scaled) - true for way in (np.floor, np.rint, np.ceil)]).T
+            errors = np.sign([rounded(scaled) - true for rounded in (np.floor, np.rint, np.ceil)]).T
             kinds.update({(formula, *e): n for e, n in zip(errors.tolist(), listed, strict=True)})
         return kinds
 

@@ -11,16 +11,17 @@ from lengthwise.errors import ConfigError, LengthError, SealError
 from lengthwise.nn.functional import is_recomputing
 from lengthwise.padded import PaddedData
 from lengthwise.padded.data import require_padded
-from lengthwise.probing.arguments import Accompanied, leading, sequences
+from lengthwise.probing.arguments import BoundSequence, leading, sequences
 from lengthwise.probing.binding import bind, with_ties
 from lengthwise.probing.conventions import Convention, Function, Stage, describe, unwrap
 from lengthwise.probing.observers import observed_call
 from lengthwise.probing.threads import in_sandbox, inside_seal, serving
-from lengthwise.sealing.attempts import Attempts
 from lengthwise.sealing.checked import CheckedProgram
 from lengthwise.sealing.program import Mode, Program
 from lengthwise.sealing.results import Result
+from lengthwise.sealing.state import SealState
 from lengthwise.sealing.traced import traced_pass
+from lengthwise.torch_private import SharedState
 from lengthwise.tracking.exported import (
     assert_counts,
     exported_counts,
@@ -30,10 +31,10 @@ from lengthwise.tracking.exported import (
 
 CHECK_EVERY = 100
 # Pickles of the first release name it so.
-_Attempts = Attempts
+_Attempts = SealState
 
 
-class Sealed(nn.Module):
+class Sealed(SharedState):
     """Runs a module with repairs. It has the module's children, parameters and `state_dict`."""
 
     ignores_padding = True
@@ -42,14 +43,14 @@ class Sealed(nn.Module):
     _check_every: int | None = CHECK_EVERY
 
     def __init__(self, module: nn.Module, convention: Convention) -> None:
-        super().__init__()
-        # The original stays out of these tables, so that no key gains a prefix.
-        for table in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
-            vars(self)[table] = vars(module)[table]
-        vars(self)["original"] = module
+        super().__init__(module)
         self.training = module.training
         self._convention = convention
-        self._attempts = Attempts()
+        self._seal_state = SealState()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state.pop("_attempts", None)  # the first release's name for it
+        super().__setstate__({**state, "_seal_state": SealState()})
 
     @property
     def repairs(self) -> dict[str, str]:
@@ -57,11 +58,24 @@ class Sealed(nn.Module):
 
         The module's own code has the empty name. Before the first batch there is no entry.
         """
-        program = self._attempts.latest and self._attempts.latest.program
+        program = self._seal_state.latest and self._seal_state.latest.program
         return {path: program.rung(path) for path in sorted(program.modules)} if program else {}
 
     def forward(self, padded: PaddedData, *args: Any, **kwargs: Any) -> Any:
-        """The module's main output with exact counts; a plain tensor if it pools time away."""
+        """Run the module with its repairs.
+
+        Args:
+            padded: The first sequence, with its counts.
+            *args: The module's further arguments, lengths left out.
+            **kwargs: Its keyword arguments, likewise.
+
+        Returns:
+            The main output with exact counts, or a plain tensor if the module pools time away.
+
+        Raises:
+            SealError: If no exact way to run it is found.
+            LengthError: If an utterance is too short for the module.
+        """
         return self._dispatch((padded, *args), kwargs)
 
     def _dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -74,33 +88,33 @@ class Sealed(nn.Module):
             for each, count in zip(sequences(padded), least, strict=True):
                 assert_counts(each.host_counts, count, describe(self.original))
             return self._answer(result)
-        if token := self._attempts.tokens[self.original.training]:
+        if token := self._seal_state.tokens[self.original.training]:
             from lengthwise.sealing.compiled import compiled_call
 
-            return compiled_call(self._attempts, token, args, kwargs)
+            return compiled_call(self._seal_state, token, args, kwargs)
         return torch.compiler.disable(self._eagerly)(*args, **kwargs)
 
     def _eagerly(self, /, *args: Any, **kwargs: Any) -> Any:
         return observed_call(self, self._run, args, kwargs)
 
     def _input(self, args: Any, kwargs: Any) -> PaddedData:
-        """The call's first sequence, in the company of its other arguments."""
+        """The call's first sequence, bound to its other arguments."""
         padded = require_padded(args[0], "A sealed module")
         return self._tied(bind(self.original, self._convention, padded, args[1:], kwargs))
 
     def _tied(self, padded: PaddedData) -> PaddedData:
-        if not isinstance(padded, Accompanied):
+        if not isinstance(padded, BoundSequence):
             return padded
-        return with_ties(padded, self._attempts.ties_for(self.original, padded))
+        return with_ties(padded, self._seal_state.ties_for(self.original, padded))
 
     def _traced(
         self, args: Any, kwargs: Any, counts: Tensor | None
     ) -> tuple[PaddedData, CheckedProgram]:
         """The input of a traced call, with each sequence's `counts` if given, and its program."""
-        known, padded = self._attempts, self._input(args, kwargs)
+        state, padded = self._seal_state, self._input(args, kwargs)
         if counts is None:
-            known.refresh(self.original)
-        checked = known.by_layout.get(known.layout(padded))
+            state.refresh(self.original)
+        checked = state.by_signature.get(state.signature(padded))
         if checked is None or checked.program.mode not in checked.modes_run:
             raise SealError(
                 f"Sealed {describe(self.original)} has not run on such an input in its present "
@@ -120,46 +134,48 @@ class Sealed(nn.Module):
             self._prepared(self._input(args, {}))
 
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:
-        known = self._attempts
+        state = self._seal_state
         with serving(self), inside_seal():
             padded = self._input(args, kwargs)
-            if is_recomputing() and (checked := known.by_layout.get(known.layout(padded))):
+            if is_recomputing() and (checked := state.by_signature.get(state.signature(padded))):
                 return checked.program(padded)
             periodic, result = self._periodic(), None
             while result is None:
                 checked, mode = self._prepared(padded, periodic)
                 modes = len(checked.modes_run)
-                result = checked.attempt(padded, mode, periodic is None and known.is_steady())
+                result = checked.attempt(padded, mode, periodic is None and state.is_steady())
                 if len(checked.modes_run) > modes:
-                    known.offer(self)
+                    state.offer(self)
             return self._answer(result)
 
     def _periodic(self) -> int | None:
-        """Count this batch. If a periodic check is due, its turn."""
-        known = self._attempts
+        """Count this batch. If a periodic check is due, return its number."""
+        state = self._seal_state
         if not self._check_every or in_sandbox():
             return None
-        known.batches += 1
-        turn, phase = divmod(known.batches, self._check_every)
-        is_due, known.has_new_weights = not phase or known.has_new_weights, False
+        state.batches += 1
+        turn, phase = divmod(state.batches, self._check_every)
+        is_due, state.has_new_weights = not phase or state.has_new_weights, False
         return turn if is_due else None
 
     def _prepared(
         self, padded: PaddedData, periodic: int | None = None
     ) -> tuple[CheckedProgram, Mode]:
-        known, layout = self._attempts, self._attempts.layout(padded)
+        state, signature = self._seal_state, self._seal_state.signature(padded)
         if not len(padded.data):
             raise LengthError("A sealed module got a batch with no utterance.")
-        if not known.latest and any(map(is_lazy, self.parameters())):
+        if not state.latest and any(map(is_lazy, self.parameters())):
             raise SealError(f"{describe(self.original)} has lazy parameters. Run it once first.")
-        known.refresh(self.original)
-        if (checked := known.by_layout.get(layout)) is None or not checked.has_same_hooks(padded):
-            checked = CheckedProgram(self.original, self._convention, padded, known.latest)
-            outdated, known.outdated = known.outdated.get(layout), {}
-            known.by_layout[layout] = checked
-            if known.settings and outdated and _outline(outdated) == _outline(checked):
-                known.settings.had_no_effect()
-        known.latest = checked
+        state.refresh(self.original)
+        if (checked := state.by_signature.get(signature)) is None or not checked.has_same_hooks(
+            padded
+        ):
+            checked = CheckedProgram(self.original, self._convention, padded, state.latest)
+            outdated, state.outdated = state.outdated.get(signature), {}
+            state.by_signature[signature] = checked
+            if state.settings and outdated and _summary(outdated) == _summary(checked):
+                state.settings.had_no_effect()
+        state.latest = checked
         checked.prepare(padded, mode := checked.program.mode, periodic)
         self._announce(checked.program)
         return checked, mode
@@ -174,7 +190,7 @@ class Sealed(nn.Module):
                     f"In {describe(self.original)}, {problem} Allow fallback=True to run it on "
                     "each utterance alone, or have it take a PaddedData."
                 )
-            if path not in self._attempts.announced:
+            if path not in self._seal_state.announced:
                 sizes = [
                     sum(map(torch.numel, m.parameters())) for m in (program.modules[path], self)
                 ]
@@ -190,8 +206,8 @@ class Sealed(nn.Module):
                 "Its own use of lengths is not exact, so it is told that every step is real."
             )
         for key, text in news.items():
-            if key not in self._attempts.announced and not in_sandbox():
-                self._attempts.announced.add(key)
+            if key not in self._seal_state.announced and not in_sandbox():
+                self._seal_state.announced.add(key)
                 warnings.warn(f"Sealed {describe(self.original)}: {text}", stacklevel=2)
 
     def train(self, mode: bool = True) -> "Sealed":
@@ -199,22 +215,17 @@ class Sealed(nn.Module):
         self.training = mode
         return self
 
-    def _apply(self, *args: Any, **kwargs: Any) -> "Sealed":
-        self.original._apply(*args, **kwargs)
-        return self
-
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.original.state_dict(*args, **kwargs)
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._attempts.has_new_weights = self._attempts.latest is not None
-        self.original._load_from_state_dict(*args, **kwargs)
+    def _on_new_weights(self) -> None:
+        self._seal_state.has_new_weights = self._seal_state.latest is not None
 
     def extra_repr(self) -> str:
         return describe(self.original)
 
 
-def _outline(checked: CheckedProgram) -> object:
+def _summary(checked: CheckedProgram) -> object:
     program = checked.program
     return repr(program.outputs), [plan.formulas for plan in program.plans], program.rungs
 
@@ -251,6 +262,14 @@ def seal(
         example: A batch on which to verify it now.
         fallback: If False, raise `SealError` where a submodule would run alone.
         check_every: Compare an utterance with running alone every so many batches; 0 for never.
+
+    Returns:
+        The sealed module.
+
+    Raises:
+        SealError: Now if there is an `example`, or else on a batch: if a submodule can be neither
+            masked nor run alone.
+        LengthError: If the module takes lengths of an unknown kind.
     """
     require_interval(check_every)
     stage, convention = unwrap(module)

@@ -8,7 +8,8 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from lengthwise.nn.recurrence_op import traced_recurrence
 from lengthwise.sealing.operation import Extent, Operation, Repair, Unrepairable
-from lengthwise.tracking.recording import RECURRENT, is_packed
+from lengthwise.tracking.geometry import JOINS
+from lengthwise.tracking.recorder import RECURRENT, is_packed
 
 # In a traced pass, a size is a symbol.
 Whole = int | torch.SymInt
@@ -98,7 +99,7 @@ def einsum(operation: Operation) -> Any:
 
 
 def _is_its_own_mask(operation: Operation) -> bool:
-    """A mask is read from its end for its padding's sake: by flip, cumsum and flip, say."""
+    """A module may flip or index its own mask to find the padding. That must not be repaired."""
     tensor = operation.input
     return operation.module_has_lengths and not (tensor.is_floating_point() or tensor.is_complex())
 
@@ -169,7 +170,7 @@ def index(operation: Operation) -> Any:
 REPAIRS: dict[str, Repair] = {
     **dict.fromkeys(RECURRENT, recurrent),
     **dict.fromkeys(("matmul", "__matmul__", "bmm"), matrix_product),
-    **dict.fromkeys(("cat", "concat", "concatenate"), concatenate),
+    **dict.fromkeys(JOINS, concatenate),
     "multi_head_attention_forward": multi_head_attention,
     "scaled_dot_product_attention": dot_product_attention,
     "einsum": einsum,

@@ -118,7 +118,7 @@ def mean(operation: Operation) -> Any:
     return (diluted / (real if diluted.ndim == real.ndim else real.squeeze(dims))).to(diluted.dtype)
 
 
-def spread(operation: Operation) -> Any:
+def variance(operation: Operation) -> Any:
     found = _reduced_axes(operation)
     if found is None or not found[0].padded(found[1]):
         return operation.run()
@@ -168,7 +168,7 @@ REPAIRS: dict[str, Repair] = {
     **dict.fromkeys(_SUMS, partial(neutral, sign=0)),
     **dict.fromkeys(_PEAKS, partial(neutral, sign=-1)),
     **dict.fromkeys(("min", "amin", "argmin"), partial(neutral, sign=1)),
-    **dict.fromkeys(("var", "std", "var_mean", "std_mean"), spread),
+    **dict.fromkeys(("var", "std", "var_mean", "std_mean"), variance),
     **dict.fromkeys(_BY_RANK, by_rank),
     "max": maximum,
     "mean": mean,

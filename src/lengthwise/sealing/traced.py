@@ -18,13 +18,13 @@ from lengthwise.probing.reachable import reachable
 from lengthwise.probing.state import Snapshot, own_generators
 from lengthwise.sealing.extents import Extents
 from lengthwise.sealing.operation import Extent, Unrepairable
-from lengthwise.sealing.plan import Plan
+from lengthwise.sealing.plan import AxisPlan
 from lengthwise.sealing.program import Program
 from lengthwise.sealing.repairing import Repairing
 from lengthwise.sealing.results import Result
-from lengthwise.tracking.recording import is_packed
+from lengthwise.tracking.formula import Formula
+from lengthwise.tracking.recorder import is_packed
 from lengthwise.tracking.stage_map import StageMap
-from lengthwise.tracking.steps import Formula
 
 # From an output's map, the input that it follows and the output's size, the output's counts.
 Follow = Callable[[StageMap, PaddedData, int], Tensor]
@@ -34,7 +34,7 @@ _COPIES = ("to", "clone", "long", "int", "cpu", "expand")
 class _TracedExtents(Extents):
     """Takes every time axis for padded. `least` is the count from which its formulas hold."""
 
-    def __init__(self, plan: Plan, padded: PaddedData) -> None:
+    def __init__(self, plan: AxisPlan, padded: PaddedData) -> None:
         self.plan, self.counts, self._width = plan, padded.host_counts, padded.width  # type: ignore[assignment]
         self.least = plan.output.min_length
         self._by_formula: dict[Formula, Tensor] = {}

@@ -18,12 +18,12 @@ from lengthwise.probing.nested import leaves, lineage
 from lengthwise.probing.observers import Site
 from lengthwise.probing.threads import in_sandbox
 from lengthwise.sealing.operation import Operation
-from lengthwise.sealing.plan import Plan
-from lengthwise.sealing.repairing import ALONE, Calls, Repairing
+from lengthwise.sealing.plan import AxisPlan
+from lengthwise.sealing.repairing import ALONE, SCALAR_READS, Calls, Repairing
 from lengthwise.sealing.sequences import narrowed
 
 # After one of these, a submodule's Python may take a path that no pass has shown.
-_READS = {"__bool__", "item", "__float__", "__int__", "__index__", "tolist", "numpy", "numel"}
+_READS = {*SCALAR_READS, "__index__", "tolist", "numpy", "numel"}
 _READS |= {"equal", "allclose", "is_nonzero", "nonzero", "__contains__"}
 _DRAWS = re.compile("rand|normal|uniform|bernoulli|multinomial|poisson|exponential")
 # Unwatched, these run one kernel in place of their submodules.
@@ -44,27 +44,27 @@ class Watchlist:
             the name or position of that argument, and the axes of the keys.
     """
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: AxisPlan) -> None:
         self._plan = plan
         self.busy: set[str] = set()
         self.attending: set[str] = set()
         self.masks: dict[str, tuple[Site, int | str, str]] = {}
         self.callees: dict[str, set[str]] = defaultdict(set)
         self._seen: set[str] = set()
-        self._occasions: set[Hashable] = set()
+        self._situations: set[Hashable] = set()
         self._passes = 0
         self._chosen: tuple[dict[str, nn.Module], set[str]] | None = None
 
-    def add(self, calls: Calls, occasion: Hashable | None) -> None:
-        """Note the calls of a full pass and, if it was a real one, on what occasion it was."""
+    def add(self, calls: Calls, situation: Hashable | None) -> None:
+        """Note the calls of a full pass and, if it was a real one, in what situation it was."""
         self._seen |= {path for path, _ in calls}
-        self._occasions.add(occasion)
+        self._situations.add(situation)
         self._chosen = None
 
-    def suffices(self, occasion: Hashable) -> bool:
+    def suffices(self, situation: Hashable) -> bool:
         """Whether the next pass may be a light one."""
         self._passes += 1
-        return occasion in self._occasions and self._passes % _MOST_LIGHT > 0
+        return situation in self._situations and self._passes % _MOST_LIGHT > 0
 
     def chosen(self, rungs: dict[str, str]) -> tuple[dict[str, nn.Module], set[str]]:
         """The submodules to tell apart, and those among them whose functions have to be seen."""
@@ -83,7 +83,7 @@ class Watchlist:
         return self._chosen
 
 
-class Learning(Repairing):
+class FullPass(Repairing):
     """A full pass, which adds to the watchlist."""
 
     def __init__(self, watchlist: Watchlist, *args: Any) -> None:
@@ -153,7 +153,7 @@ def _tensors(value: object) -> list[Tensor]:
     return [each for _, each in leaves(value) if isinstance(each, Tensor)]
 
 
-class Light(Repairing):
+class LightPass(Repairing):
     """A pass that sees functions in busy submodules only, and repairs masks as they go in."""
 
     def __init__(

@@ -10,7 +10,7 @@ from torch.nn import functional
 from lengthwise.nn.functional import moments
 from lengthwise.padded.padding import edge_sources
 from lengthwise.sealing.operation import Extent, Operation, Repair
-from lengthwise.tracking.recording import CONVOLUTIONS
+from lengthwise.tracking.recorder import CONVOLUTIONS
 
 _RANKS = (1, 2, 3)
 _COUNTS_TRIED = 20_000

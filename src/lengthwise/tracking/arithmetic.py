@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lengthwise.tracking.steps import Counts, Formula
+from lengthwise.tracking.formula import Counts, Formula
 
 # Each entry is an operator's name, its other operand, and whether that stands on the left.
 Tape = tuple[tuple[str, float, bool], ...]
@@ -24,7 +24,7 @@ _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _LONGEST_TAPE = 12
 # A tape seen less often has operands that change with the input, so it cannot be replayed.
-_FEWEST_SIGHTINGS = 3
+_FEWEST_PROBES = 3
 
 
 class _Watched:
@@ -118,24 +118,24 @@ class Calculation:
 
 def calculations(notes: dict[int, Notes], formulas: list[Formula]) -> list[Calculation]:
     """The calculations on time axes, from each probe's notes (by count) and the inner formulas."""
-    sightings: dict[Tape, dict[int, set[int]]] = {}
+    seen_at: dict[Tape, dict[int, set[int]]] = {}
     for length, tapes in notes.items():
         for tape, sizes in tapes.items():
-            sightings.setdefault(tape, {})[length] = sizes
+            seen_at.setdefault(tape, {})[length] = sizes
     lengths = np.array(list(notes))
     sizes_of = {each: dict(zip(notes, each(lengths).tolist(), strict=True)) for each in formulas}
     return [
         Calculation(formula, tape)
-        for tape, seen in sightings.items()
-        if len(seen) >= _FEWEST_SIGHTINGS
+        for tape, seen in seen_at.items()
+        if len(seen) >= _FEWEST_PROBES
         for formula, size_at in sizes_of.items()
         if all(size_at[length] in sizes for length, sizes in seen.items())
-        and len({size_at[length] for length in seen}) >= _FEWEST_SIGHTINGS
+        and len({size_at[length] for length in seen}) >= _FEWEST_PROBES
     ]
 
 
-class Exceptions:
-    """The counts for which probes vouch for no formula, so that the module has to be asked."""
+class DoubtfulCounts:
+    """The counts at which the formula may be wrong, so that the module has to be run on them."""
 
     def __init__(self, found: list[Calculation], notes: dict[int, Notes]) -> None:
         self._floats = [each for each in found if not each.is_branch]
@@ -149,7 +149,7 @@ class Exceptions:
         return bool(self._floats or self._one_sided)
 
     def among(self, counts: Counts) -> NDArray[np.bool_]:
-        """Which counts take a branch that no probe took, or land a hair beside a rounding edge."""
+        """Which counts take a branch that no probe took, or land just beside a rounding edge."""
         found = np.zeros(len(counts), dtype=bool)
         for branch, taken in self._one_sided:
             found |= branch(counts) != taken

@@ -11,8 +11,9 @@ from torch import nn
 from lengthwise.errors import LengthError
 from lengthwise.padded import PaddedData
 from lengthwise.padded.data import require_padded
-from lengthwise.probing.conventions import Function, Stage, layout_of, unwrap
+from lengthwise.probing.conventions import Function, Stage, signature_of, unwrap
 from lengthwise.probing.threads import serving
+from lengthwise.torch_private import child_table, unwrap_compiled
 from lengthwise.tracking.exported import is_exporting, refuse_tracing
 from lengthwise.tracking.link import Link
 
@@ -48,7 +49,7 @@ class Chain(nn.Sequential):
             raise TypeError(f"Stage {name} must be a module or a function, but is {module!r}.")
         old = self._links.get(name)
         # torch's converters put each child back; what WithCounts said has to outlast that.
-        if old is not None and getattr(module, "_orig_mod", module) is old.module:
+        if old is not None and unwrap_compiled(module) is old.module:
             stage, convention = module, old.convention
         else:
             stage, convention = unwrap(module)
@@ -59,27 +60,27 @@ class Chain(nn.Sequential):
     def __getitem__(self, index: slice | int) -> Any:
         if not isinstance(index, slice):
             return super().__getitem__(index)
-        return self._of({name: self._link(name) for name in list(self._modules)[index]})
+        return self._of({name: self._link(name) for name in list(child_table(self))[index]})
 
     def __add__(self, other: nn.Sequential) -> Chain:
         both = self, other if isinstance(other, Chain) else Chain(*other)
-        links = [chain._link(name) for chain in both for name in chain._modules]
+        links = [chain._link(name) for chain in both for name in child_table(chain)]
         return self._of({str(position): link for position, link in enumerate(links)})
 
     @staticmethod
     def _of(links: dict[str, Link]) -> Chain:
         chain = Chain()
-        chain._modules.update({name: link.module for name, link in links.items()})
+        child_table(chain).update({name: link.module for name, link in links.items()})
         chain._links = links
         return chain
 
     def _link(self, name: str) -> Link:
-        module = self._modules[name]
+        module = child_table(self)[name]
         if name in self._links and self._links[name].module is module:
             return self._links[name]
         # Stages were replaced or renumbered by one of nn.Sequential's methods.
         known = {id(link.module): link for link in self._links.values()}
-        for other, stage in list(self._modules.items()):
+        for other, stage in list(child_table(self).items()):
             if id(stage) in known:
                 self._links[other] = known[id(stage)]
             else:
@@ -87,22 +88,39 @@ class Chain(nn.Sequential):
         return self._links[name]
 
     def forward(self, padded: PaddedData) -> Any:
-        """Run the stages. The result has exact counts, and relative lengths derived from them."""
-        links = {name: self._link(name) for name in list(self._modules)}
+        """Run the stages.
+
+        Args:
+            padded: The input, with its counts.
+
+        Returns:
+            A `PaddedData` with exact counts, or a plain tensor if a stage pools time away.
+
+        Raises:
+            LengthError: If an utterance is too short for a stage, or a stage's counts cannot be
+                found. The message names the stage.
+        """
+        links = {name: self._link(name) for name in list(child_table(self))}
         padded = require_padded(padded, "Chain")
-        occasion = *layout_of(padded), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled()
+        input_kind = (
+            *signature_of(padded),
+            torch.is_autocast_enabled("cpu"),
+            torch.is_autocast_enabled(),
+        )
         if not torch.compiler.is_compiling():
             refuse_tracing(self)
             with serving(self):
-                return self._run(padded, links, occasion)
-        is_new = any(link.is_probed and occasion not in link.occasions for link in links.values())
+                return self._run(padded, links, input_kind)
+        is_new = any(
+            link.is_probed and input_kind not in link.input_kinds for link in links.values()
+        )
         if not is_exporting(self) and is_new:
             # Probing in mid-loop would make the compiler give up on this method for good.
-            return torch.compiler.disable(self._run)(padded, links, occasion)
-        return self._run(padded, links, occasion)
+            return torch.compiler.disable(self._run)(padded, links, input_kind)
+        return self._run(padded, links, input_kind)
 
     @staticmethod
-    def _run(value: Any, links: dict[str, Link], occasion: Hashable) -> Any:
+    def _run(value: Any, links: dict[str, Link], input_kind: Hashable) -> Any:
         batch_dim = 0
         for name, link in links.items():
             if isinstance(value, PaddedData):
@@ -110,7 +128,7 @@ class Chain(nn.Sequential):
             else:
                 value = link.module(value)
             if link.is_probed and not torch.compiler.is_compiling():
-                link.occasions[occasion] = None
+                link.input_kinds[input_kind] = None
         if batch_dim:
             raise LengthError(
                 f"The chain ends with the batch on axis {batch_dim}, and a PaddedData has it "

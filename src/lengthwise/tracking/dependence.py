@@ -12,16 +12,22 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch._decomp import decomposition_table
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from lengthwise.probing.determinism import FixedDraws
 from lengthwise.probing.nested import is_dense
-from lengthwise.probing.observers import is_observing, without_modes
+from lengthwise.probing.observers import is_observing
+from lengthwise.torch_private import (
+    DispatchMode,
+    EagerDispatchMode,
+    decomposition_of,
+    is_composite,
+    pytree,
+    schema_of,
+    without_modes,
+)
 from lengthwise.tracking import influence
-from lengthwise.tracking.recording import RECURRENT, is_packed
+from lengthwise.tracking.recorder import RECURRENT, is_packed
 
 _LEAVING_TORCH = ("tolist", "numpy", "__array__")
 
@@ -97,7 +103,9 @@ class Dependence(FixedDraws):
         self._view(value, self._marks[storage]).copy_(marks[..., None].clone())
 
     def _highest(self, values: Any) -> float:
-        marked = [each for each in tree_leaves(values) if self._is_marked(each) and each.numel()]
+        marked = [
+            each for each in pytree.tree_leaves(values) if self._is_marked(each) and each.numel()
+        ]
         return max((float(self._read(each).max()) for each in marked), default=0)
 
     def _note_joining(self, name: str, given: Any, marks: Tensor) -> None:
@@ -105,7 +113,9 @@ class Dependence(FixedDraws):
             return float(each.masked_fill(each == 0, self.length).min()) if each.numel() else 0
 
         if self.joiner is None and marks.any() and lowest(marks) > self.length * 3 / 4:
-            before = [lowest(self._read(v)) for v in tree_leaves(given) if self._is_marked(v)]
+            before = [
+                lowest(self._read(v)) for v in pytree.tree_leaves(given) if self._is_marked(v)
+            ]
             if min(before, default=self.length) < self.length / 4:
                 self.joiner = self.path, name
 
@@ -136,17 +146,17 @@ class Dependence(FixedDraws):
                 self._write(each, marks.max())
         return result
 
-    def on_operator(self, mode: TorchDispatchMode, function: Any, args: Any, kwargs: Any) -> Any:
+    def on_operator(self, mode: DispatchMode, function: Any, args: Any, kwargs: Any) -> Any:
         if self._is_paused or torch.Tag.inplace_view in function.tags or not is_observing(self):
             return function(*args, **kwargs)
         with without_modes():
-            if not any(map(self._is_marked, tree_leaves((args, kwargs)))):
+            if not any(map(self._is_marked, pytree.tree_leaves((args, kwargs)))):
                 return function(*args, **kwargs)
             self.operators += 1
             name = function.overloadpacket.__name__.rstrip("_")
             rule = influence.RULES.get(name)
             # `reshape` and `to` may or may not copy, so they are spelt out first.
-            if function.is_view and not _is_composite(function):
+            if function.is_view and not is_composite(function):
                 return function(*args, **kwargs)
             if rule is None and torch.Tag.pointwise in function.tags:
                 rule = influence.pointwise
@@ -161,18 +171,18 @@ class Dependence(FixedDraws):
     def _follow(
         self, name: str, rule: Any, function: Any, args: Any, kwargs: Any, result: Any
     ) -> None:
-        names = [each.name for each in function._schema.arguments]
+        names = [each.name for each in schema_of(function).arguments]
         given = dict(zip(names, args, strict=False)) | kwargs
-        results = [each for each in tree_leaves(result) if is_dense(each)]
+        results = [each for each in pytree.tree_leaves(result) if is_dense(each)]
         if not results:
             self._leave_torch(name, given)
             return
-        is_fresh = not (self._is_marked(results[0]) and not function._schema.is_mutable)
+        is_fresh = not (self._is_marked(results[0]) and not schema_of(function).is_mutable)
         if not results[0].numel() or not is_fresh:  # a view that its schema does not declare
             return
         if rule is not influence.moved:
             given.pop("out", None)
-        marks = rule and rule(influence.Operation(name, function, given, results[0], self._read))
+        marks = rule and rule(influence.OperatorCall(name, function, given, results[0], self._read))
         highest = self._highest(given) if marks is None or len(results) > 1 else 0
         everything = results[0].new_full((), highest, dtype=torch.float32)
         if marks is None or rule in influence.JOINING:
@@ -182,22 +192,13 @@ class Dependence(FixedDraws):
             self._write(each, marks if is_alike else everything)
 
 
-class _Operators(TorchDispatchMode):
+class _Operators(EagerDispatchMode):
     def __init__(self, dependence: Dependence) -> None:
         super().__init__()
         self._dependence = dependence
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """A sandbox compiles nothing, and torch's guard would import the compiler: 200 MB."""
-        return False
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._dependence.on_operator(self, func, args, kwargs or {})
-
-
-def _is_composite(function: Any) -> bool:
-    return function.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
 
 
 def _in_parts(function: Any) -> Callable[..., Any] | None:
@@ -205,9 +206,9 @@ def _in_parts(function: Any) -> Callable[..., Any] | None:
     if function.namespace == "prims":
         return getattr(function, "prim_impl", None)
     # In inference mode, even `linear` arrives whole.
-    if _is_composite(function):
+    if is_composite(function):
         return function.decompose
-    return decomposition_table.get(function)
+    return decomposition_of(function)
 
 
 def with_trained_weights(weight: Tensor) -> Tensor:

@@ -9,11 +9,12 @@ from torch import Tensor
 from lengthwise.errors import LengthError
 from lengthwise.padded import PaddedData
 from lengthwise.probing.conventions import describe
+from lengthwise.torch_private import assert_in_graph
+from lengthwise.tracking.formula import Counts
 from lengthwise.tracking.stage_map import StageMap
-from lengthwise.tracking.steps import Counts
 
 _DENSE, LONGEST = 20_000, 2**28
-# Set by one who will afterwards ask each stage about the counts that its formula leaves in doubt.
+# `export` sets this, to collect the counts at which it has to check each stage's formula.
 doubted: ContextVar[list[tuple[StageMap, Counts]] | None] = ContextVar("doubted", default=None)
 
 
@@ -36,7 +37,7 @@ def is_exporting(module: object) -> bool:
 def assert_counts(counts: Tensor, least: int, name: str) -> None:
     """Have the exported program refuse utterances whose counts are under `least`."""
     if least > 1:
-        torch._assert_async((counts >= least).all(), f"{name} needs at least {least} steps.")
+        assert_in_graph((counts >= least).all(), f"{name} needs at least {least} steps.")
 
 
 def counts_to_try(least: int) -> Counts:
@@ -59,6 +60,6 @@ def exported_counts(found: StageMap, given: PaddedData, size: int) -> Tensor:
                 f"{found.name} works out its sizes by hand, and may round some in another way "
                 "than its formula does. Use lengthwise.export, which tries those."
             )
-        torch._assert_async((counts <= most).all(), f"{found.name} takes at most {most} steps.")
+        assert_in_graph((counts <= most).all(), f"{found.name} takes at most {most} steps.")
     assert_counts(counts, least, found.name)
     return formula(counts).clamp(min=0)

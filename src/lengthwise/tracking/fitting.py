@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lengthwise.tracking.recording import CONVOLUTIONS, OUTPUT, Trace
-from lengthwise.tracking.steps import Clamp, Counts, Formula, SincResample, Step, Stride
+from lengthwise.tracking.formula import Clamp, Counts, Formula, SincResample, Step, Stride
+from lengthwise.tracking.recorder import CONVOLUTIONS, OUTPUT, Trace
 
 # The sizes that one axis of one tensor had, a value for each probe.
 Series = tuple[int, ...]

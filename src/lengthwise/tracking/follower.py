@@ -23,7 +23,7 @@ _handles = itertools.count()
 
 @dataclass(eq=False)
 class Follower:
-    """The length maps of one stage for one layout of input: one in training, one in eval mode."""
+    """The length maps of one stage for one kind of input: one in training, one in eval mode."""
 
     stage: nn.Module
     target: Stage
@@ -56,7 +56,7 @@ class Follower:
         return found
 
     def latest_placement(self) -> Placement:
-        """That of the map which has just given counts. Later changes to the stage leave it."""
+        """The placement of the map that has just given counts. It survives changes to the stage."""
         return (self._maps.get(self.stage.training) or self.current_map()).placement
 
     def grid(self, given: Tensor, counts: Tensor) -> tuple[float, float]:

@@ -9,7 +9,7 @@ from lengthwise.tracking.fitting import derive
 from lengthwise.tracking.hops import period_of
 from lengthwise.tracking.placement import Placement
 from lengthwise.tracking.probe_search import ProbeSearch
-from lengthwise.tracking.prober import Refusal
+from lengthwise.tracking.prober import ProbeError
 from lengthwise.tracking.receptive_field import FEWEST_FRAMES, Edge, ProbeLengths, ReceptiveField
 
 
@@ -46,7 +46,7 @@ class Frames:
         )
         with prober.session():
             for length in lengths:
-                with lengths.trying(Refusal):
+                with lengths.trying(ProbeError):
                     numbers, observer = prober.follow(length, self._axis, backwards)
                     lengths.passes.append(observer)
                     edge = Edge.of(numbers, length, backwards)

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor
 
 from lengthwise.probing.nested import is_dense
+from lengthwise.torch_private import is_view
 
 JOINS = ("cat", "concat", "concatenate")
 _CUTS = ("__getitem__", "narrow", "split", "split_with_sizes", "chunk", "tensor_split")
@@ -39,7 +40,7 @@ def geometries(name: str, args: Any, kwargs: Any, result: Any) -> Iterator[Geome
         slices = index if isinstance(index, tuple) else [index]
         steps = tuple(int(each.step or 1) for each in slices if isinstance(each, slice))
         for each in results:
-            if each._base is not None:
+            if is_view(each):
                 yield Geometry("cut", tuple(data.shape), tuple(each.shape), _cut(data, each), steps)
     elif name in ("pad", "constant_pad_nd"):
         lefts = [-int(each) for each in (args[1] if len(args) > 1 else kwargs["pad"])[::2]]

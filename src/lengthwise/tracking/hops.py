@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from fractions import Fraction
 
-from lengthwise.tracking.steps import Formula, Interpolate, SincResample, Step, Stride
+from lengthwise.tracking.formula import Formula, Interpolate, SincResample, Step, Stride
 
 _FINEST_SCALE = 10_000
 

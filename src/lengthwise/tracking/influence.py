@@ -21,7 +21,7 @@ _POSITIONS = ("indices", "index", "mask", "condition", "lengths")
 
 
 @dataclass
-class Operation:
+class OperatorCall:
     """One call of an operator, after it ran: its arguments by name, and its first result."""
 
     name: str
@@ -48,7 +48,7 @@ class Operation:
         return [each for value in values for each in value if isinstance(each, Tensor)]
 
 
-def pointwise(op: Operation) -> Tensor:
+def pointwise(op: OperatorCall) -> Tensor:
     marks = reduce(torch.maximum, [op.marks(each).to(op.result.device) for each in op.tensors()])
     for name in ("self", "other"):
         if isinstance(op.given.get(name), Tensor) and op.name in ("mul", "add", "sub"):
@@ -57,7 +57,7 @@ def pointwise(op: Operation) -> Tensor:
     return marks
 
 
-def moved(op: Operation) -> Tensor | None:
+def moved(op: OperatorCall) -> Tensor | None:
     """An operator that only moves elements moves their marks too."""
     positions = [op.given[name] for name in _POSITIONS if name in op.given]
     positions = [p for each in positions for p in (each if isinstance(each, list) else [each])]
@@ -79,7 +79,7 @@ def moved(op: Operation) -> Tensor | None:
     return marks[0] if isinstance(marks, tuple) else marks
 
 
-def _looked_up(op: Operation, positions: list[Any]) -> Tensor | None:
+def _looked_up(op: OperatorCall, positions: list[Any]) -> Tensor | None:
     """Rows of a constant table, such as a codebook, chosen by the input."""
     table = op.tensors()[0]
     is_lookup = op.name in ("embedding", "index", "index_select") and not op.given.get("dim")
@@ -89,7 +89,7 @@ def _looked_up(op: Operation, positions: list[Any]) -> Tensor | None:
     return None if positions[0].dtype == torch.bool else chosen[(..., *[None] * (table.ndim - 1))]
 
 
-def _added_up(op: Operation) -> Tensor:
+def _added_up(op: OperatorCall) -> Tensor:
     places = torch.arange(op.result.numel(), device=op.result.device).view(op.result.shape)
     places = torch.ops.aten.index(places, op.given["indices"])
     added = op.mark("values").expand(places.shape).flatten()
@@ -97,28 +97,28 @@ def _added_up(op: Operation) -> Tensor:
     return total.view(op.result.shape)
 
 
-def _across(op: Operation, axes: Sequence[int]) -> Tensor:
+def _across(op: OperatorCall, axes: Sequence[int]) -> Tensor:
     marks = op.mark("self", "input")
     axes = [axis % max(marks.ndim, 1) for axis in axes] or list(range(marks.ndim))
     return marks.amax(axes, keepdim=op.result.ndim == marks.ndim)
 
 
-def reduced(op: Operation) -> Tensor:
+def reduced(op: OperatorCall) -> Tensor:
     if "other" in op.given:  # the minimum or maximum of two
         return pointwise(op)
     axes = op.given.get("dim")
     return _across(op, [axes] if isinstance(axes, int) else axes or [])
 
 
-def softmax(op: Operation) -> Tensor:
+def softmax(op: OperatorCall) -> Tensor:
     return reduced(op) * ((op.mark("self") > 0) | (op.result != 0))
 
 
-def cumulative(op: Operation) -> Tensor:
+def cumulative(op: OperatorCall) -> Tensor:
     return op.mark("self").cummax(op.given["dim"]).values
 
 
-def normalised(op: Operation) -> Tensor | None:
+def normalised(op: OperatorCall) -> Tensor | None:
     marks = op.mark("input")
     if any(op.marks(each).any() for each in op.tensors()[1:]):
         return None
@@ -130,7 +130,7 @@ def normalised(op: Operation) -> Tensor | None:
     return _across(op, [0, *range(2, marks.ndim)]) if op.given.get("training") else marks
 
 
-def product(op: Operation) -> Tensor:
+def product(op: OperatorCall) -> Tensor:
     *added, first, second = [name for name, v in op.given.items() if isinstance(v, Tensor)]
     left = _masked_max(op.mark(first), op.live(second))
     right = _masked_max(op.mark(second).mT, op.live(first).mT).mT
@@ -175,7 +175,7 @@ def _windows(
     return marks.flatten(-rank).flatten(first, -2)
 
 
-def convolved(op: Operation) -> Tensor | None:
+def convolved(op: OperatorCall) -> Tensor | None:
     given, marks, groups = op.given, op.mark("input"), op.given["groups"]
     if any(op.marks(each).any() for each in op.tensors()[1:]):
         return None
@@ -195,7 +195,7 @@ def convolved(op: Operation) -> Tensor | None:
     return reached.expand(-1, -1, live.shape[1], sizes.numel()).reshape(op.result.shape)
 
 
-def pooled(op: Operation) -> Tensor:
+def pooled(op: OperatorCall) -> Tensor:
     given, rank = op.given, 3 if "3d" in op.name else 2
     kernel = _each(given["kernel_size"], rank)
     spacing = given.get("stride") or kernel, given.get("padding") or [0], given.get("dilation", [1])
@@ -209,7 +209,7 @@ def recurrent(marks: Tensor, axis: int, is_two_way: bool) -> Tensor:
     return marks.amax(axis, keepdim=True) if is_two_way else marks.cummax(axis).values
 
 
-Rule = Callable[[Operation], Tensor | None]
+Rule = Callable[[OperatorCall], Tensor | None]
 _NAMES: dict[Rule, str] = {
     lambda op: op.mark("self"): "clone _to_copy lift_fresh_copy",
     lambda op: op.mark("src"): "copy",

@@ -10,21 +10,22 @@ from torch import Tensor, nn
 
 from lengthwise.errors import LengthError
 from lengthwise.padded import PaddedData, to_counts
-from lengthwise.padded.clock import Stage
+from lengthwise.padded.clock import StageGrid
 from lengthwise.probing.conventions import (
     Convention,
     Function,
+    batch_first_axis,
     describe,
-    layout_of,
     main_output,
     returned_lengths,
+    signature_of,
 )
 from lengthwise.probing.masks import resolved
 from lengthwise.tracking.exported import exported_counts
 from lengthwise.tracking.follower import Follower, follow_compiled, not_run_yet
 from lengthwise.tracking.stage_map import StageMap
 
-_MOST_LAYOUTS = 16
+_MOST_SIGNATURES = 16
 # By axis of a batch of frames, the layers of torch that look for features there.
 _FEATURES_ON: dict[int, tuple[type[nn.Module], ...]] = {
     1: (nn.Conv1d, nn.ConvTranspose1d, nn.BatchNorm1d, nn.GroupNorm),
@@ -40,10 +41,10 @@ class Link:
         self.convention = convention
         self.followers: dict[Hashable, Follower] = {}
         self._batch_first = _batch_first(module)
-        # A stage that answers for its own counts is not probed, but a chain within may be.
+        # A stage that returns its own counts is not probed, but a chain within may be.
         self.is_probed = convention.kind != "padded" or isinstance(module, nn.Sequential)
         # The kinds of input on which its chain has run it.
-        self.occasions: dict[Hashable, None] = {}
+        self.input_kinds: dict[Hashable, None] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         # What probing found refers to the original module; a copy finds its own.
@@ -80,17 +81,17 @@ class Link:
             given = padded.host_counts.numpy()
             output = follower.current_map().unsqueezed(output, given, padded.ids)
         counts = self._stated_counts(returned, output, follower, padded.data.shape[0])
-        stage: Stage = follower
+        stage: StageGrid = follower
         if counts is None:
             counts = self._counts(follower, padded, output.shape[follower.time_dim])
             stage = follower if torch.compiler.is_compiling() else follower.latest_placement()
-        time_dim = follower.time_dim + (follower.time_dim < follower.batch_dim)
+        time_dim = batch_first_axis(follower.time_dim, follower.batch_dim)
         data = output.movedim(follower.batch_dim, 0) if follower.batch_dim else output
         try:
             result = padded.with_data(data, counts=counts, time_dim=time_dim)
         except LengthError as error:
             raise LengthError(f"{self._title(name)} gave counts that do not fit. {error}") from None
-        return result._placed(padded, stage), follower.batch_dim
+        return result._with_grid(padded, stage), follower.batch_dim
 
     def length_map(self, padded: PaddedData) -> StageMap:
         """The stage's map for inputs like this one, without running it on that."""
@@ -105,8 +106,8 @@ class Link:
             raise type(error)(f"{self._title(name)}: {error}") from error.__cause__
         if not isinstance(result, PaddedData) or getattr(self.module, "ignores_padding", False):
             return result
-        stage = _Unprobed(self, name, layout_of(padded))
-        return result.with_data(result.data)._placed(padded, stage, own=True)
+        stage = _Unprobed(self, name, signature_of(padded))
+        return result.with_data(result.data)._with_grid(padded, stage, own=True)
 
     def _title(self, name: str) -> str:
         return f"Stage {name} ({describe(self.module)})" if name else describe(self.module)
@@ -135,7 +136,7 @@ class Link:
         return None
 
     def _follower(self, padded: PaddedData, batch_dim: int, name: str) -> Follower:
-        key = (*layout_of(padded), batch_dim, torch.get_default_dtype())
+        key = (*signature_of(padded), batch_dim, torch.get_default_dtype())
         if key not in self.followers:
             if torch.compiler.is_exporting():
                 raise not_run_yet(self._title(name))
@@ -144,7 +145,7 @@ class Link:
         return self.followers[key]
 
     def _add(self, key: Hashable, padded: PaddedData, batch_dim: int, name: str) -> None:
-        if len(self.followers) >= _MOST_LAYOUTS:
+        if len(self.followers) >= _MOST_SIGNATURES:
             del self.followers[next(iter(self.followers))]
         longest = int(padded.host_counts.argmax())
         example = padded.data[longest : longest + 1].detach().clone().movedim(0, batch_dim)
@@ -175,13 +176,13 @@ class Link:
 
 
 class _Unprobed:
-    """A stage that answers for its own counts. It is probed only if it left the clock behind."""
+    """A stage that returns its own counts. It is probed only for times that it did not give."""
 
-    def __init__(self, link: Link, name: str, layout: tuple[Any, ...]) -> None:
-        self.link, self.name, self.layout = link, name, layout
+    def __init__(self, link: Link, name: str, signature: tuple[Any, ...]) -> None:
+        self.link, self.name, self.signature = link, name, signature
 
     def grid(self, given: Tensor, counts: Tensor) -> tuple[float, float]:
-        others, time_dim, dtype, device = self.layout
+        others, time_dim, dtype, device = self.signature
         shape = [1, *others[: time_dim - 1], 1, *others[time_dim - 1 :]]
         example = PaddedData(torch.ones(shape, dtype=dtype, device=device), [1.0], time_dim)
         return self.link._follower(example, 0, self.name).grid(given, counts)

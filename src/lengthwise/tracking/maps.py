@@ -14,7 +14,7 @@ from lengthwise.padded import PaddedData
 from lengthwise.padded.conversions import checked_counts
 from lengthwise.probing.conventions import Stage, describe, unwrap
 from lengthwise.probing.masks import resolved
-from lengthwise.tracking.prober import Prober, Refusal
+from lengthwise.tracking.prober import ProbeError, Prober
 from lengthwise.tracking.stage_map import StageMap
 
 
@@ -50,6 +50,15 @@ class LengthMap:
 
         >>> length_map(torch.nn.Conv1d(1, 4, 400, stride=160), torch.ones(1, 1, 800), 2).span(10)
         (1600, 1999)
+
+        Args:
+            frame: The frame's number, from 0.
+
+        Returns:
+            The two steps, both included.
+
+        Raises:
+            LengthError: If the module has no fixed hop.
         """
         if operator.index(frame) < 0:
             raise LengthError(f"span takes a frame's number from 0, but got {frame}.")
@@ -66,7 +75,17 @@ class LengthMap:
         return max(last.ahead, 0) if last else math.inf
 
     def __call__(self, counts: Tensor | Sequence[int] | int) -> Tensor:
-        """The output counts for these input counts, in the same shape and on the same device."""
+        """Map counts.
+
+        Args:
+            counts: Counts of input steps: a tensor, a list or one integer.
+
+        Returns:
+            Counts of output steps, in the same shape and on the same device.
+
+        Raises:
+            LengthError: If a count is below `min_length`, or the module pools time away.
+        """
         given = torch.as_tensor(counts)
         mapped = self._found.predict(checked_counts(given.reshape(-1)).numpy().copy())
         return torch.from_numpy(mapped).to(given.device).view(given.shape)
@@ -91,6 +110,13 @@ def length_map(module: Stage, example: Tensor, time_dim: int = 1) -> LengthMap:
         module: What to measure. If it takes lengths, see `WithRelative` and `WithCounts`.
         example: An input that the module accepts.
         time_dim: The time axis of `example`.
+
+    Returns:
+        The map. Call it on counts, or print it to see its formula.
+
+    Raises:
+        LengthError: If the module runs at no length, or its output's length depends on chance or on
+            the values.
     """
     if not isinstance(example, Tensor) or not -example.ndim <= time_dim < example.ndim:
         given = tuple(example.shape) if isinstance(example, Tensor) else type(example).__name__
@@ -109,7 +135,7 @@ def length_map(module: Stage, example: Tensor, time_dim: int = 1) -> LengthMap:
     try:
         found = StageMap(Prober(stage, convention, example, time_dim, batch_dim), name)
     except LengthError as error:
-        if not isinstance(error.__cause__, Refusal):
+        if not isinstance(error.__cause__, ProbeError):
             raise
         # The first axis may be channels, of an example with no batch axis.
         found = StageMap(Prober(stage, convention, example, time_dim, None), name)

@@ -17,19 +17,19 @@ from lengthwise.errors import LengthError
 from lengthwise.padded.clock import SET_A_CLOCK
 from lengthwise.probing.observers import Site
 from lengthwise.tracking.fitting import Derivation, Series, derive
+from lengthwise.tracking.formula import Clamp, Formula, Interpolate, SincResample
 from lengthwise.tracking.hops import hop_of
 from lengthwise.tracking.prober import ROWS
-from lengthwise.tracking.recording import OUTPUT, Trace
-from lengthwise.tracking.steps import Clamp, Formula, Interpolate, SincResample
+from lengthwise.tracking.recorder import OUTPUT, Trace
 
-# Their output has the middle that their input has.
+# These keep the middle of their input in the middle of their output.
 _CENTRED = ("unfold", "as_strided", "fold", "istft")
 _REPEATING = ("repeat", "tile")
 _MOVING_CUT = "it cuts or pads at two places, or at one that depends on the length or on chance"
 
 
 class Placement:
-    """The hop and the start of a stage's frames. It holds no module, since results hold it."""
+    """The hop and the start of a stage's frames. Results keep it, so it holds no module."""
 
     def __init__(
         self, traces: dict[int, Trace], axis: int, rule: Derivation | None, name: str
@@ -90,7 +90,7 @@ class _Padding(NamedTuple):
     """Padding that no window has used up yet, in input steps.
 
     Attributes:
-        lean: Half of what it has more on the left than on the right.
+        lean: How lopsided it is: half of (left padding - right padding).
         doubt: How far off the place may be while the padding lasts, if its sides are not known.
     """
 
@@ -108,7 +108,7 @@ class _Place(NamedTuple):
     paddings: tuple[_Padding, ...] = ()
 
     def padded(self, added: _Padding, is_window: bool, hop: float) -> "_Place":
-        """After an operation that adds so much, or takes it away, and leaves steps of `hop`."""
+        """The place after an operation that adds or removes padding, and has steps of `hop`."""
         start, doubt, paddings = self.start, self.doubt, list(self.paddings)
         if added.left_over > 0:
             paddings.append(added)
@@ -129,7 +129,7 @@ class _Place(NamedTuple):
         return self._replace(start=start, doubt=doubt, paddings=tuple(paddings))
 
 
-class _Known(NamedTuple):
+class _Stated(NamedTuple):
     """What operations' arguments said: the kind or name, the input's axis, and the starts."""
 
     kind: str
@@ -147,25 +147,27 @@ def _start_of(traces: dict[int, Trace], output: Series) -> float:
         derivation = derivations[series]
         if derivation.parent is None:
             return _Place()
-        said, step = known.get(series), derivation.steps[0]
+        stated, step = known.get(series), derivation.steps[0]
         is_resampled = isinstance(step, SincResample)
-        if said is None or is_resampled or said.parent not in order[: order.index(series)]:
-            said = _Known("an operation", derivation.parent, set())
-        above, scale = place(said.parent), hop_of(derivations[said.parent].formula)
+        if stated is None or is_resampled or stated.parent not in order[: order.index(series)]:
+            stated = _Stated("an operation", derivation.parent, set())
+        above, scale = place(stated.parent), hop_of(derivations[stated.parent].formula)
         hop = float(hop_of(derivation.formula) / scale)
-        before, after = _unclamped(said.parent, series, derivation)
+        before, after = _unclamped(stated.parent, series, derivation)
         growth = hop * after - before
         # What rounding up to a multiple adds, or rounding down takes, only fills the last block.
         added = growth.min() if hop != 1 else growth[abs(growth).argmin()]
         if is_resampled or isinstance(step, Interpolate):
             start, doubt, added = (0 if is_resampled else (hop - 1) / 2), 0.0, 0
         else:
-            start, doubt = _offset(said, hop, added if hop == 1 else growth.max())
-        is_pad = said.kind in ("pad", "cut")
+            start, doubt = _offset(stated, hop, added if hop == 1 else growth.max())
+        is_pad = stated.kind in ("pad", "cut")
         padding = _Padding(added, -start - added / 2 if is_pad else 0)
-        if not said.starts and hop == 1 and added > 0:
+        if not stated.starts and hop == 1 and added > 0:
             padding, doubt = padding._replace(doubt=doubt), 0
-        cause = _MOVING_CUT if said.starts else f"{said.kind} changes its length in an unknown way"
+        cause = (
+            _MOVING_CUT if stated.starts else f"{stated.kind} changes its length in an unknown way"
+        )
         moved = above._replace(
             start=above.start + start * scale,
             doubt=above.doubt + doubt * scale,
@@ -183,16 +185,16 @@ def _start_of(traces: dict[int, Trace], output: Series) -> float:
     return float(found.start)
 
 
-def _offset(said: _Known, hop: float, added: float) -> tuple[float, float]:
+def _offset(stated: _Stated, hop: float, added: float) -> tuple[float, float]:
     """Where an operation puts its first step among its input's, and how far off that may be."""
-    is_stretched = said.kind in ("pad", "cut", *_REPEATING) and hop not in (1, *said.strides)
+    is_stretched = stated.kind in ("pad", "cut", *_REPEATING) and hop not in (1, *stated.strides)
     if is_stretched:
         raise LengthError("it cuts, pads or repeats its input by a share of its length")
-    if said.starts:
-        least, most = min(said.starts), max(said.starts)
+    if stated.starts:
+        least, most = min(stated.starts), max(stated.starts)
         return (least + most) / 2, (most - least) / 2
     # What is added or taken may be at either end, or half at each.
-    return (hop - 1 - added) / 2, 0 if said.kind in _CENTRED else abs(added) / 2
+    return (hop - 1 - added) / 2, 0 if stated.kind in _CENTRED else abs(added) / 2
 
 
 def _unclamped(parent: Series, series: Series, derivation: Derivation) -> tuple[np.ndarray, ...]:
@@ -204,8 +206,8 @@ def _unclamped(parent: Series, series: Series, derivation: Derivation) -> tuple[
     return before[free], after[free]
 
 
-def _from_arguments(traces: list[Trace], derived: Container[Series]) -> dict[Series, _Known]:
-    known: dict[Series, _Known] = {}
+def _from_arguments(traces: list[Trace], derived: Container[Series]) -> dict[Series, _Stated]:
+    known: dict[Series, _Stated] = {}
     flips = 0
     for slot, first in traces[0].geometry.items():
         if not all(slot in trace.geometry for trace in traces):
@@ -221,11 +223,11 @@ def _from_arguments(traces: list[Trace], derived: Container[Series]) -> dict[Ser
                     and ROWS in first.before[:axis] + first.before[axis + 1 :]
                 )
             elif series != parent and parent in derived:
-                new = _Known(first.kind, parent, set(), first.strides)
-                said = known.setdefault(series, new)
+                new = _Stated(first.kind, parent, set(), first.strides)
+                stated = known.setdefault(series, new)
                 # Of two cuts that are equally long, either may be the one that leads on.
-                if said is new or said[:2] == new[:2] == ("cut", parent):
-                    said.starts.update(each.starts[axis] for each in seen if all(each.after))
+                if stated is new or stated[:2] == new[:2] == ("cut", parent):
+                    stated.starts.update(each.starts[axis] for each in seen if all(each.after))
     if flips % 2:
         raise LengthError("it reverses time")
     # Any earlier axis may fit the sizes, so the operation's own input is preferred.
@@ -236,7 +238,7 @@ def _from_arguments(traces: list[Trace], derived: Container[Series]) -> dict[Ser
             if position != OUTPUT:
                 inputs.setdefault(site, axes[0])
             elif inputs.get(site, axes[0]) != axes[0]:
-                known.setdefault(axes[0], _Known(site.function.strip("_"), inputs[site], set()))
+                known.setdefault(axes[0], _Stated(site.function.strip("_"), inputs[site], set()))
     return known
 
 

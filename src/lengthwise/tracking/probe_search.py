@@ -6,17 +6,17 @@ from collections.abc import Callable
 import torch
 
 from lengthwise.errors import LengthError
-from lengthwise.tracking.arithmetic import Calculation, Exceptions, calculations
+from lengthwise.tracking.arithmetic import Calculation, DoubtfulCounts, calculations
 from lengthwise.tracking.fitting import Derivation, Series, derive
-from lengthwise.tracking.prober import ROWS, Prober, Refusal
-from lengthwise.tracking.recording import OUTPUT, Shape, Trace
+from lengthwise.tracking.prober import ROWS, ProbeError, Prober
+from lengthwise.tracking.recorder import OUTPUT, Shape, Trace
 
 MOST_PROBES = 200
-# Input elements up to which lengths beyond the example's are tried: for one that runs at all,
-# and for enough to see the output grow.
+# The largest probes, in input elements: to find a length that runs at all, and to see the output
+# grow.
 _SEARCH_ELEMENTS = 2**17
 _SPREAD_ELEMENTS = 2**14
-# And for an output that seems fixed: beyond 30 s, in samples at 16 kHz or in frames of 80 values.
+# An output that seems fixed is probed beyond 30 s, in samples at 16 kHz or frames of 80 values.
 _FAR_ELEMENTS = 2**19
 _LEVELS_WANTED = 8
 _PROBES_A_ROUND = 5
@@ -59,11 +59,11 @@ class ProbeSearch:
             try:
                 trace = self.prober.run(length)
                 if 0 in trace.output:
-                    raise Refusal("it returns no frames")
+                    raise ProbeError("it returns no frames")
                 if len(trace.output) < self._rank:
-                    raise Refusal("it squeezes its only frame away")
+                    raise ProbeError("it squeezes its only frame away")
                 self.traces[length] = trace
-            except Refusal as refusal:
+            except ProbeError as refusal:
                 self.refusals[length] = str(refusal)
         return self.traces.get(length)
 
@@ -73,12 +73,12 @@ class ProbeSearch:
         ladder = [4**power for power in range(9) if 4**power <= limit]
         high = next((n for n in sorted({*ladder, example} - {0}) if self.probe(n)), None)
         if high is None and self.prober.shapes_only:
-            # Perhaps the stage checks its own values, and dislikes those zeros.
+            # Perhaps the stage checks its own values, and refuses those zeros.
             self.prober.shapes_only = False
             self.refusals.clear()
             return self._find_minimum()
         if high is None:
-            raise Refusal(self.refusals[example or 1])
+            raise ProbeError(self.refusals[example or 1])
         return self._shortest_accepted(high)
 
     def _shortest_accepted(self, high: int) -> int:
@@ -179,10 +179,10 @@ class ProbeSearch:
             return []
         return calculations(notes, [each.formula for each in derive(self.traces, None).values()])
 
-    def exceptions(self) -> Exceptions:
+    def doubtful_counts(self) -> DoubtfulCounts:
         """The counts to which a formula from these probes may not apply."""
         notes = {length: trace.notes for length, trace in self.traces.items()}
-        return Exceptions(self.calculations(), notes)
+        return DoubtfulCounts(self.calculations(), notes)
 
     def series(self, axis: int) -> Series:
         """The sizes that the output had on this axis, in the order of `traces`."""
@@ -246,7 +246,7 @@ class ProbeSearch:
         for count, content in trials:
             try:
                 output = self.prober.run(count, content=content).output
-            except Refusal:
+            except ProbeError:
                 continue
             if output != self.traces[count].output:
                 raise not_determined(count, self.traces[count].output, output)

@@ -14,23 +14,24 @@ from torch import Tensor, nn
 from lengthwise.errors import LengthError
 from lengthwise.padded import PaddedData
 from lengthwise.probing.call import in_float32
-from lengthwise.probing.conventions import Convention, Stage, main_output
+from lengthwise.probing.conventions import Convention, Stage, batch_first_axis, main_output
 from lengthwise.probing.observers import Observer
 from lengthwise.probing.reachable import is_sealed, modules_within, submodules
 from lengthwise.probing.sandbox import Sandbox
+from lengthwise.torch_private import BatchNormBase, fake_tensor_mode
 from lengthwise.tracking.dependence import Dependence, with_trained_weights
-from lengthwise.tracking.recording import Recorder, Trace
+from lengthwise.tracking.recorder import Recorder, Trace
 
 # Two rows, so that `squeeze()` and batch statistics behave as they do in a real batch.
 ROWS = 2
-# Elements of the largest tensor in a probe: up to the first, real tensors are cheap; up to the
-# second they are the last resort, for a module that cannot run on fake ones.
+# Limits on a probe's largest tensor, in elements. Above `_CHEAP` it runs on fake tensors. A module
+# that cannot run on those gets real ones, up to `_BEARABLE`.
 _CHEAP = 2**23
 _BEARABLE = 2**27
 _SEED_STEPS = 2**14
 
 
-class Refusal(Exception):
+class ProbeError(Exception):
     """The module raised on a probe. The message is the module's own."""
 
 
@@ -93,9 +94,9 @@ class Prober:
             return trace
         try:
             return self._trace_fake(length, rows)
-        except Refusal as refusal:
+        except ProbeError as refusal:
             if self._peak(length) > _BEARABLE and length > self.example_length:
-                raise Refusal(f"too long to probe but on fake tensors: {refusal}") from refusal
+                raise ProbeError(f"too long to probe but on fake tensors: {refusal}") from refusal
         return self._trace(self._utterances(length, rows, content), True)
 
     def noise(self, length: int) -> Any:
@@ -123,7 +124,7 @@ class Prober:
                 self.call(partial(self._call, self.noise(length)))
             return self.call(marked, observer), observer
         except Exception as error:
-            raise Refusal(f"{type(error).__name__}: {error}") from error
+            raise ProbeError(f"{type(error).__name__}: {error}") from error
 
     def is_cheap(self, length: int) -> bool:
         """Whether a probe of this count is small enough for real tensors."""
@@ -178,16 +179,14 @@ class Prober:
         return self._as_input(data.expand(self.shape(length, rows)).contiguous())
 
     def _trace_fake(self, length: int, rows: int) -> Trace:
-        from torch._subclasses.fake_tensor import FakeTensorMode
-
         zero = self._seed.new_zeros(())
-        outline = (in_float32(zero) if self._box.has_wide_weights() else zero).expand(
+        shape_only = (in_float32(zero) if self._box.has_wide_weights() else zero).expand(
             self.shape(length, rows)
         )
-        given = self._as_input(outline)
-        with (mode := FakeTensorMode(allow_non_fake_inputs=True)):
-            fake = torch.zeros(given.data.shape, dtype=outline.dtype, device=outline.device)
-        return self._trace(fake if given is outline else given.with_data(fake), True, mode)
+        given = self._as_input(shape_only)
+        with (mode := fake_tensor_mode()):
+            fake = torch.zeros(given.data.shape, dtype=shape_only.dtype, device=shape_only.device)
+        return self._trace(fake if given is shape_only else given.with_data(fake), True, mode)
 
     def _trace(self, given: Any, shapes_only: bool, mode: Any = None) -> Trace:
         recorder = Recorder(self.modules, shapes_only and self.shapes_only)
@@ -200,7 +199,7 @@ class Prober:
                 shape[output.time_dim] = int(output.host_counts[0])
                 recorder.trace.clock = output._clock, output._counts
         except Exception as error:
-            raise Refusal(f"{type(error).__name__}: {error}") from error
+            raise ProbeError(f"{type(error).__name__}: {error}") from error
         if output is None:
             raise LengthError(f"it returns {type(returned).__name__}, with no tensor to measure")
         recorder.trace.output = tuple(shape)
@@ -212,9 +211,9 @@ class Prober:
             return data
         batch_dim = self.batch_dim or 0
         counts = [data.shape[self.time_dim]] * data.shape[batch_dim]
-        time_dim = self.time_dim + (self.time_dim < batch_dim)
+        time_dim = batch_first_axis(self.time_dim, batch_dim)
         padded = PaddedData.from_counts(data.movedim(batch_dim, 0), counts, time_dim)
-        padded = self.convention.accompanied(padded.with_clock(1))
+        padded = self.convention.with_other_arguments(padded.with_clock(1))
         return in_float32(padded) if self._box.has_wide_weights() else padded
 
     def _call(self, given: Any, mode: Any = None) -> Any:
@@ -226,5 +225,4 @@ class Prober:
 
 def _in_training(stage: Stage) -> set[nn.Module]:
     """Batch norm is left out, since in training it refuses one frame."""
-    norm = nn.modules.batchnorm._BatchNorm
-    return {each for each in modules_within(stage) if each.training and not isinstance(each, norm)}
+    return {m for m in modules_within(stage) if m.training and not isinstance(m, BatchNormBase)}

@@ -12,7 +12,7 @@ from torch import Tensor
 from lengthwise.tracking.dependence import Dependence
 
 FEWEST_FRAMES = 48
-# A probe of audio has to outlast a Fourier transform's window, and any other a small attention's.
+# The shortest probes: longer than an STFT's window in samples, or a local attention's in frames.
 _FEWEST_SAMPLES, _FEWEST_STEPS = 4096, 128
 _MOST_ELEMENTS = 2**21
 _MOST_OPERATORS = 5000
@@ -41,7 +41,7 @@ class Edge:
         found = np.where(numbers.numpy() > 0, numbers.numpy(), np.nan)
         steps = length - found if backwards else found - 1
         middle = steps[len(steps) // 4 : len(steps) * 3 // 4]
-        # A pattern brings the first step round again, so only those periods are worth a look.
+        # A period has to lead from the first frame that has a step to another such frame.
         if not len(known := np.flatnonzero(np.isfinite(middle))):
             return None
         for frames in (known[1:_MOST_PERIODS] - known[0]).tolist():

@@ -10,11 +10,11 @@ from torch import Tensor
 from lengthwise.errors import LengthError
 from lengthwise.padded.data import name_utterances
 from lengthwise.tracking.fitting import Derivation
+from lengthwise.tracking.formula import Counts, Formula
 from lengthwise.tracking.frames import Frames
 from lengthwise.tracking.placement import Placement
 from lengthwise.tracking.probe_search import NotDetermined, ProbeSearch, not_determined
-from lengthwise.tracking.prober import Prober, Refusal
-from lengthwise.tracking.steps import Counts, Formula
+from lengthwise.tracking.prober import ProbeError, Prober
 
 # A formula that a batch confirms at its full width is tested again once the width has grown so.
 _RETEST_GROWTH = 2
@@ -62,7 +62,7 @@ class StageMap:
         try:
             with self._prober.session():
                 yield
-        except Refusal as refusal:
+        except ProbeError as refusal:
             raise LengthError(
                 f"{self.name} does not run on its input, with time on axis "
                 f"{self._prober.time_dim}, at any length: {refusal}"
@@ -77,7 +77,7 @@ class StageMap:
         if self.time_dim is None:
             return
         self._adopt(self.search.establish(self.time_dim, reach))
-        self._exceptions = self.search.exceptions()
+        self._doubtful = self.search.doubtful_counts()
         try:
             self.search.check_determined(thorough=self._formula is None)
         except NotDetermined as error:
@@ -96,35 +96,34 @@ class StageMap:
         longest = int(counts.max(initial=0))
         if self._formula is not None and longest > self._confirmed:
             self._learn(longest, self._ask([longest], counts, None)[0])
-        return self._apply(counts, None)
+        return self._map_counts(counts, None)
 
     def follow(self, counts: Counts, width: int, size: int, ids: Sequence[str] | None) -> Counts:
         """The output counts of a batch that the module has just turned from `width` to `size`."""
         self.require_map()
         # A stage that knows the lengths may cut its output to the longest utterance.
         may_cut = self._prober.convention.kind != "tensor" and max(counts.tolist()) < width
-        if may_cut and self._apply(counts, ids).max() == size:
+        if may_cut and self._map_counts(counts, ids).max() == size:
             width = int(counts.max())
         if width:
             self._learn(width, size)
-        return self._apply(counts, ids)
+        return self._map_counts(counts, ids)
 
     def keeps_counts(self, width: int, size: int) -> bool:
         """Whether `follow` would return the counts as they are, as it does for most stages."""
-        rule = self._rule
         return (
-            rule is not None
-            and size == width <= self._confirmed
+            size == width <= self._confirmed
             and self.min_length == 1
-            and not (rule.formula.steps or rule.hand_computed or self._exceptions)
+            and self.is_sure
+            and self._keeps_length()
             and self.undetermined is None
         )
 
     def off_formula(self, counts: Counts) -> list[int]:
         """Those of these counts for which the module, when asked, departs from the formula."""
-        if self._rule is None or not (self._rule.hand_computed or self._exceptions):
+        if self._rule is None or self.is_sure:
             return []
-        return counts[self._apply(counts, None) != self._rule.formula(counts)].tolist()
+        return counts[self._map_counts(counts, None) != self._rule.formula(counts)].tolist()
 
     def exact_formula(self) -> Formula:
         """The formula, for a program that cannot ask the module. See `doubts`."""
@@ -136,12 +135,12 @@ class StageMap:
     @property
     def is_sure(self) -> bool:
         """Whether the formula holds for every count, with no need to ask the module."""
-        return bool(self._rule and not (self._rule.hand_computed or self._exceptions))
+        return bool(self._rule and not (self._rule.hand_computed or self._doubtful))
 
     def doubts(self, counts: Counts) -> Counts:
         """Those of these counts for which only the module can say that the formula holds."""
         assert self._rule is not None
-        return counts[self._rule.unsure(counts) | self._exceptions.among(counts)]
+        return counts[self._rule.unsure(counts) | self._doubtful.among(counts)]
 
     @cached_property
     def frames(self) -> Frames:
@@ -175,17 +174,17 @@ class StageMap:
             if answer != size:
                 raise self._no_map(not_determined(length, answer, size))
 
-    def _apply(self, counts: Counts, ids: Sequence[str] | None) -> Counts:
+    def _map_counts(self, counts: Counts, ids: Sequence[str] | None) -> Counts:
         if min(counts.tolist(), default=self.min_length) < self.min_length:
             self.check_minimum(counts, ids)
             mapped = np.zeros_like(counts)
-            mapped[counts > 0] = self._apply(counts[counts > 0], None)
+            mapped[counts > 0] = self._map_counts(counts[counts > 0], None)
             return mapped
         if self._rule is None:
             return np.array(self._ask(counts.tolist(), counts, ids), dtype=np.int64)
         mapped = self._rule.formula(counts)
-        if self._rule.hand_computed or self._exceptions:
-            unsure = self._rule.unsure(counts) | self._exceptions.among(counts)
+        if not self.is_sure:
+            unsure = self._rule.unsure(counts) | self._doubtful.among(counts)
             mapped = mapped.copy()  # an empty formula returns the caller's own array
             mapped[unsure] = self._ask(counts[unsure].tolist(), counts, ids)
         return mapped
@@ -199,7 +198,8 @@ class StageMap:
                 f"{self._prober.time_dim}, so it does not take that axis for time. Transpose the "
                 "data before it, give the PaddedData the right time_dim, or pad to that size."
             )
-        if short.any() and not (self.min_length == 1 and self._keeps_empty()):
+        # An empty transcript may pass a stage that keeps every length.
+        if short.any() and not (self.min_length == 1 and self._keeps_length()):
             raise LengthError(
                 f"{self.name} needs at least {self.min_length} steps, but got "
                 f"{', '.join(map(str, counts[short][:5]))} for "
@@ -236,8 +236,7 @@ class StageMap:
         shape, first = output.shape, self._first_shape
         return shape[before] == first[before] and shape[after] == first[after]
 
-    def _keeps_empty(self) -> bool:
-        """An empty transcript may pass a stage that keeps every length."""
+    def _keeps_length(self) -> bool:
         return self._formula is not None and not self._formula.steps
 
     def _ask(self, lengths: list[int], counts: Counts, ids: Sequence[str] | None) -> list[int]:
@@ -249,7 +248,7 @@ class StageMap:
                 for length in unknown:
                     try:
                         self._answers[length] = self._prober.run(length).output[self.time_dim]
-                    except Refusal as refusal:
+                    except ProbeError as refusal:
                         refused = length, refusal
                         break
         if refused is not None:

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import traceback
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -14,29 +13,30 @@ from torch.nn.parameter import is_lazy
 
 from lengthwise.data.loading.agreement import from_each_rank
 from lengthwise.errors import ConfigError
+from lengthwise.lightning_private import (
+    SHARDING_STRATEGIES,
+    is_a,
+    is_trainer_asking_for_loader,
+    running_hook,
+)
 from lengthwise.tuning.memory import HOST_CEILING_SECONDS, HostCeiling
 from lengthwise.tuning.search import MARGIN, BudgetSearch
 from lengthwise.tuning.step import trial_step
 from lengthwise.tuning.trials import Trials
-
-_SHARDING = {"FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy", "XLAStrategy"}
 
 
 def require_searchable(trainer: Any) -> None:
     """Refuse what a search could not measure, before any rank waits for another."""
     model, strategy = trainer.lightning_module, type(trainer.strategy)
     by_hand = "Write a number of seconds in its place."
-    is_asked_by_trainer = any(
-        frame.f_code.co_name == "_request_dataloader" for frame, _ in traceback.walk_stack(None)
-    )
-    is_ready = trainer.optimizers and (is_asked_by_trainer or trainer.world_size == 1)
-    if not is_ready and model._current_fx_name != "configure_optimizers":
+    is_ready = trainer.optimizers and (is_trainer_asking_for_loader() or trainer.world_size == 1)
+    if not is_ready and running_hook(model) != "configure_optimizers":
         cause = (
             "is found once the model is on its device, and on all ranks at once, but a loader was "
             "asked for earlier. Ask in configure_optimizers or from on_train_start on, or read "
             "trainer.estimated_stepping_batches there."
         )
-    elif _SHARDING & {base.__name__ for base in strategy.__mro__}:
+    elif is_a(trainer.strategy, *SHARDING_STRATEGIES, "XLAStrategy"):
         cause = f"tries steps on each rank alone, which {strategy.__name__} cannot run. {by_hand}"
     elif is_param_in_hook_signature(model.training_step, "dataloader_iter", explicit=True):
         cause = f"needs a training_step that takes a batch, not dataloader_iter. {by_hand}"
@@ -54,7 +54,7 @@ def find_budget(trainer: Any, trials: Trials) -> float:
 
     def searching(action: Callable[[BudgetSearch], Any]) -> Any:
         try:
-            with trial_step(trainer, trials.schedule) as step:
+            with trial_step(trainer, trials.sampler) as step:
                 result = action(search := BudgetSearch(trials, step.survives))
         except Exception as error:
             _explain(error)
@@ -82,7 +82,7 @@ def find_budget(trainer: Any, trials: Trials) -> float:
         while min(budgets) < max(budgets):
             budgets = gather(partial(confirm, budgets[trainer.global_rank], min(budgets)))
     finally:
-        trials.schedule.requests = None
+        trials.sampler.requests = None
     if trainer.is_global_zero:
         _report(budgets[0], results, is_gpu)
     return budgets[0]

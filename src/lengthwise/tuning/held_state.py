@@ -4,7 +4,6 @@ Hand-written schedules, averages of the weights and `hparams` are plain objects 
 """
 
 import copy
-import random
 import warnings
 from collections import deque
 from collections.abc import Container, Iterable, Iterator
@@ -17,14 +16,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lengthwise.probing.state import borrow_generator
+from lengthwise.probing.state import GENERATORS, borrow_generator
 
 _CONTAINERS = (dict, list, set, deque)
-_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 _ALWAYS_ENTERED = (*_CONTAINERS, nn.Module, torch.optim.lr_scheduler.LRScheduler)
-# Their objects lead to the trainer, the data or the rest of the process.
+# Objects of these packages are not searched: they lead to the trainer, the data or the process.
 _NOT_ENTERED = {"lightning", "pytorch_lightning", "lengthwise", "torch", "logging"}
-# What holds one of their objects deals with the outside, and setting it back could break it.
+# An object that holds a file, lock or socket is left alone, since restoring it could break it.
 _OUTSIDE = {"_io", "_thread", "_socket", "multiprocessing", "sqlite3"}
 _ATOMS = {str, int, float, bool, type(None)}
 
@@ -64,7 +62,7 @@ def keep_held_state(stack: ExitStack, model: nn.Module, others: Iterable[object]
 
 
 def _is_iterator(value: object) -> bool:
-    """Whether it is one whose place is in no attribute that is restored."""
+    """Whether it is an iterator whose position cannot be restored through its attributes."""
     package = str(type(value).__module__).partition(".")[0]
     return issubclass(type(value), Iterator) and package in ("builtins", "itertools", "torch")
 
@@ -121,7 +119,7 @@ def _members(container: Iterable[Any]) -> list[Any]:
 
 def _keep(stack: ExitStack, value: Any) -> None:
     kind = type(value)
-    if kind in _GENERATORS:
+    if kind in GENERATORS:
         borrow_generator(stack, value)
     elif issubclass(kind, _CONTAINERS):
         stack.callback(_refill, value, _members(value))
@@ -135,7 +133,7 @@ def _keep(stack: ExitStack, value: Any) -> None:
 
 
 def _refill(container: Any, members: list[Any]) -> None:
-    # Untouched if it is as it was, since some refuse changes.
+    # Some containers are read-only, so an unchanged one is not touched.
     if list(map(id, _members(container))) == list(map(id, members)):
         return
     container.clear()

@@ -77,7 +77,7 @@ def _peak_bytes() -> int:
         return 0
     import resource
 
-    # The second may be the peak of the process that started this one.
+    # VmHWM first, since `ru_maxrss` may be inherited from the parent process.
     peak = _stated_bytes("self/status", "VmHWM")
     unit = 1 if sys.platform == "darwin" else 1024
     return peak or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

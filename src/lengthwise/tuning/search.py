@@ -7,11 +7,11 @@ from functools import cache
 
 import numpy as np
 
-from lengthwise.data.loading.schedule import Request
+from lengthwise.data.loading.sampler import BatchRequest
 from lengthwise.errors import ConfigError
 from lengthwise.tuning.trials import Trials
 
-# The share of the largest budget that is given up, for what no trial shows.
+# The share of the largest budget that is given up, for memory that only a long run needs.
 MARGIN = 0.05
 _PRECISION = 1.01
 _STEP_DOWN = 0.98
@@ -33,10 +33,10 @@ class BudgetSearch:
             the step gave no loss.
     """
 
-    def __init__(self, trials: Trials, survives: Callable[[Request], bool | None]) -> None:
+    def __init__(self, trials: Trials, survives: Callable[[BatchRequest], bool | None]) -> None:
         self._trials, self._survives, self._worst = trials, survives, cache(trials.worst)
         self._known: dict[tuple[object, ...], bool | None] = {}
-        self._tried = Request()
+        self._tried = BatchRequest()
         # With less, training would leave out its longest utterance.
         self._least = float(trials.costs.max())
 
@@ -45,13 +45,13 @@ class BudgetSearch:
         """Whether a step without a loss was taken for one that ran out of memory."""
         return None in self._known.values()
 
-    def _verdict(self, request: Request) -> bool | None:
+    def _verdict(self, request: BatchRequest) -> bool | None:
         if (key := (request.shape, *request)) not in self._known:
             self._tried = request
             self._known[key] = self._survives(request)
         return self._known[key]
 
-    def _failure(self, seconds: float) -> Request | None:
+    def _failure(self, seconds: float) -> BatchRequest | None:
         """The first of a budget's worst batches that runs out of memory."""
         return next((each for each in self._worst(seconds) if not self._verdict(each)), None)
 
@@ -84,7 +84,7 @@ class BudgetSearch:
         """The budget, and whether memory ran out above it. `ceiling` is asked before each rise."""
         self._start()
         low = self._least
-        # Far above the largest batch, it is another limit or the corpus that keeps batches small.
+        # Stop once the budget is far above its largest batch: something else limits the batches.
         while low < 4 * self._filled(low) and (high := _rounded(min(2 * low, ceiling()))) > low:
             if self._failure(high):
                 break
@@ -101,7 +101,7 @@ class BudgetSearch:
         return max((len(r) * float(costs[r].max()) for r in self._worst(seconds)), default=0)
 
     def _near_its_batches(self, seconds: float) -> float:
-        """Other splits get this budget too, maybe without the limit that kept the trials small."""
+        """Lower a budget to what was really tried, since other splits may fill all of it."""
         seconds = max(seconds, self._least)
         if (filled := self._filled(seconds)) < seconds * _FILLED:
             seconds = _rounded(filled * _PRECISION)
@@ -113,7 +113,7 @@ class BudgetSearch:
             seconds = _rounded(seconds * _STEP_DOWN)
         return max(seconds, self._least)
 
-    def _nothing_fits(self, failure: Request, needs_several: bool = False) -> ConfigError:
+    def _nothing_fits(self, failure: BatchRequest, needs_several: bool = False) -> ConfigError:
         corpus, options = self._trials.corpus, self._trials.options
         rows = corpus.take([failure[int(corpus.durations[failure].argmax())]])
         named = f"{rows.where(0)} ({rows.durations[0]:.2f} s)"

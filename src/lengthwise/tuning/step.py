@@ -5,7 +5,7 @@ import gc
 import random
 import re
 import tempfile
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from numbers import Real
@@ -14,20 +14,29 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.pytorch.callbacks import Callback
-from lightning.pytorch.core.optimizer import _init_optimizers_and_lr_schedulers
 from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.profilers import PassThroughProfiler
-from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
 from torch.optim import Optimizer
 
-from lengthwise.data.loading.schedule import Request
+from lengthwise.data.loading.sampler import BatchRequest
+from lengthwise.lightning_private import (
+    call_hook,
+    configure_optimizers,
+    is_a,
+    prepare_batch,
+    request_train_loaders,
+    run_optimization,
+    running_hook,
+    set_train_loaders,
+    use_scratch_records,
+)
 from lengthwise.probing.determinism import DRAWS, FixedDraws, host_random_state
-from lengthwise.probing.sandbox import Sandbox
+from lengthwise.probing.sandbox import Sandbox, do_nothing
 from lengthwise.tuning.held_state import keep_attributes, keep_held_state
 from lengthwise.tuning.memory import is_out_of_memory, reserve
-from lengthwise.tuning.trials import TrialSchedule
+from lengthwise.tuning.trials import TrialSampler
 
 # The only callback that changes what a step computes. By name, as callbacks import this package.
 _SEAL = ("lengthwise.callbacks.seal", "Seal")
@@ -67,11 +76,11 @@ def _swap(stack: ExitStack, owner: Any, **values: Any) -> None:
 
 
 @contextmanager
-def trial_step(trainer: Any, schedule: TrialSchedule) -> Iterator["TrialStep"]:
+def trial_step(trainer: Any, sampler: TrialSampler) -> Iterator["TrialStep"]:
     """Here no collective leaves the process, so a rank that runs out of memory hangs no other."""
     with ExitStack() as stack:
         stack.callback(_release, trainer.strategy.root_device)
-        yield TrialStep(stack, trainer, schedule)
+        yield TrialStep(stack, trainer, sampler)
 
 
 class TrialStep:
@@ -81,14 +90,14 @@ class TrialStep:
     see nothing. Their values are put back from a copy on the host. `stack` undoes everything.
     """
 
-    def __init__(self, stack: ExitStack, trainer: Any, schedule: TrialSchedule) -> None:
-        self._trainer, self._schedule, self._stack = trainer, schedule, stack
+    def __init__(self, stack: ExitStack, trainer: Any, sampler: TrialSampler) -> None:
+        self._trainer, self._sampler, self._stack = trainer, sampler, stack
         self._model, self._has_state = trainer.lightning_module, False
         self._device, self._has_passed = trainer.strategy.root_device, False
         hooks = ["on_train_start", "on_train_epoch_start"]
-        if self._model._current_fx_name in ("configure_optimizers", "on_fit_start"):
+        if running_hook(self._model) in ("configure_optimizers", "on_fit_start"):
             hooks.insert(0, "on_fit_start")
-        # The caller may hold on to this object, and the memory is needed back.
+        # Frees the copies even if the caller keeps this object.
         stack.callback(vars(self).clear)
         real = dict(self._model.named_parameters())
         for weight in real.values():
@@ -96,9 +105,9 @@ class TrialStep:
         silent = [callback for callback in trainer.callbacks if not _is_seal(callback)]
         data = [] if trainer.datamodule is None else [trainer.datamodule]
         keep_held_state(stack, self._model, [*data, *silent])
-        # They stay with the trainer, where the model may look for them.
+        # Silenced and not removed, since the model may look for them in the trainer.
         for callback in silent:
-            vars(callback).update(dict.fromkeys(_CALLBACK_HOOKS, _do_nothing))
+            vars(callback).update(dict.fromkeys(_CALLBACK_HOOKS, do_nothing))
         box = stack.enter_context(Sandbox(self._model, self._device, sees_peers=True))
         box.swap_weights(lambda w: w.detach() if type(w) is nn.Parameter else w)
         box.run(lambda: None, training=True)
@@ -114,7 +123,7 @@ class TrialStep:
 
         stack.enter_context(torch.enable_grad())
         for hook in hooks:
-            self._call(hook)
+            call_hook(self._trainer, hook)
         self._trained = {weight: weight.requires_grad for weight in self._values}
         self._with_state = {optimizer: set(optimizer.state) for optimizer in trainer.optimizers}
         self._reserved = reserve(self._device)
@@ -135,8 +144,8 @@ class TrialStep:
         logger = _ScratchLogger(stack.enter_context(tempfile.TemporaryDirectory()))
         trainer.loggers = [logger] if trainer.loggers else []
         trainer.profiler, trainer.should_stop = PassThroughProfiler(), False
-        trainer.save_checkpoint = _do_nothing
-        _swap(stack, trainer._logger_connector, _callback_metrics=dict(trainer.callback_metrics))
+        trainer.save_checkpoint = do_nothing
+        use_scratch_records(stack, trainer)
         vars(self._model)["log"] = self._log
         vars(self._model).pop("log_dict", None)  # Lightning's own calls `log`.
         _swap(stack, trainer.state, stage=type(trainer.state.stage).TRAINING)
@@ -145,12 +154,11 @@ class TrialStep:
             # A real one skips the optimiser while gradients overflow, and so would hide its state.
             _swap(stack, trainer.precision_plugin, scaler=torch.GradScaler(enabled=False))
         # By the user's own hook, which may wrap our loader or put others beside it.
-        loaders = trainer.fit_loop._data_source.dataloader()
-        is_combined = type(loaders).__name__ == CombinedLoader.__name__
+        loaders = request_train_loaders(trainer)
+        is_combined = is_a(loaders, "CombinedLoader")
         self._loaders = loaders if is_combined else CombinedLoader(loaders, "max_size_cycle")
         stack.callback(self._loaders.reset)
-        trainer.fit_loop._combined_loader = self._loaders
-        trainer.fit_loop.max_batches = len(self._schedule)
+        set_train_loaders(trainer, self._loaders, len(self._sampler))
 
     def _log(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         """Keep a value where the model may read it back, and no logger gets it."""
@@ -163,12 +171,10 @@ class TrialStep:
         for each in [*self._trainer.optimizers, *held]:
             if isinstance(each, Optimizer):
                 self._borrow(each)
-        optimizers, schedules = _init_optimizers_and_lr_schedulers(self._model)
+        optimizers, schedules = configure_optimizers(self._model)
         for each in [*optimizers, *(schedule.scheduler for schedule in schedules)]:
             self._borrow(each)
         strategy = self._trainer.strategy
-        # Setting `optimizers` replaces these wrappers, which the model may have kept.
-        _swap(self._stack, strategy, _lightning_optimizers=[])
         _swap(self._stack, strategy, optimizers=optimizers, lr_scheduler_configs=schedules)
 
     def _borrow(self, owner: Any) -> None:
@@ -185,18 +191,14 @@ class TrialStep:
             states = {self._stand_ins.get(w, w): copy.deepcopy(s) for w, s in owner.state.items()}
             owner.state = defaultdict(dict, states)
 
-    def _call(self, hook: str, *args: Any) -> None:
-        call._call_callback_hooks(self._trainer, hook, *args)
-        call._call_lightning_module_hook(self._trainer, hook, *args)
-
     @torch.no_grad()
     def _restore_values(self) -> None:
         for weight, values in self._values.items():
             weight.copy_(values)
 
-    def survives(self, request: Request) -> bool | None:
+    def survives(self, request: BatchRequest) -> bool | None:
         """Whether the memory is enough for a step on these rows. None if it gave no loss."""
-        self._schedule.requests = [request]
+        self._sampler.requests = [request]
         try:
             if self._run():
                 self._run_at_extremes(len(request))
@@ -222,8 +224,8 @@ class TrialStep:
             self._step(0)
             self._complete_state()
             self._has_state = True
-        # Manual optimisation often takes turns by the batch's index. Otherwise, under
-        # accumulation, batch 1 keeps the gradients that it finds.
+        # Manual optimisation often alternates between optimisers, so it gets two batches. Under
+        # accumulation, batch 1 needs more than batch 0: the earlier gradients are still there.
         is_accumulating = self._trainer.accumulate_grad_batches > 1
         indices = [int(is_accumulating)] if self._model.automatic_optimization else [0, 1]
         return all(map(self._step, indices))
@@ -246,32 +248,23 @@ class TrialStep:
 
     def _step(self, index: int) -> bool:
         """False if there was no loss, which is how a step that catches the error skips a batch."""
-        trainer, loop = self._trainer, self._trainer.fit_loop.epoch_loop
-        batch = trainer.precision_plugin.convert_input(next(iter(self._loaders))[0])
-        batch = self._model._on_before_batch_transfer(batch, dataloader_idx=0)
-        batch = trainer.strategy.batch_to_device(batch, dataloader_idx=0)
-        self._call("on_train_batch_start", batch, index)
-        arguments = loop._build_kwargs(OrderedDict(), batch, index)
+        batch = prepare_batch(self._trainer, next(iter(self._loaders))[0])
+        call_hook(self._trainer, "on_train_batch_start", batch, index)
         try:
-            # New loops, since the trainer's own count the steps.
-            if self._model.automatic_optimization:
-                automatic = type(loop.automatic_optimization)(trainer)
-                outputs = automatic.run(trainer.optimizers[0], index, arguments)
-            else:
-                outputs = type(loop.manual_optimization)(trainer).run(arguments)
+            outputs = run_optimization(self._trainer, batch, index)
         except Exception:
             self._abandon(batch, index)
             raise
         if not outputs and self._model.automatic_optimization:
             self._abandon(batch, index)
             return False
-        self._call("on_train_batch_end", outputs, batch, index)
+        call_hook(self._trainer, "on_train_batch_end", outputs, batch, index)
         return True
 
     def _abandon(self, batch: Any, index: int) -> None:
         """Let the model free what a failed step left, which would count against the next."""
         with suppress(Exception):
-            self._call("on_train_batch_end", {"loss": torch.zeros(())}, batch, index)
+            call_hook(self._trainer, "on_train_batch_end", {"loss": torch.zeros(())}, batch, index)
 
     def _complete_state(self) -> None:
         """Give optimiser state to the weights that the first step passed over."""
@@ -286,10 +279,6 @@ class TrialStep:
 
 def _is_seal(callback: object) -> bool:
     return _SEAL in [(base.__module__, base.__name__) for base in type(callback).__mro__]
-
-
-def _do_nothing(*args: Any, **kwargs: Any) -> None:
-    return None
 
 
 def _release(device: torch.device) -> None:

@@ -11,24 +11,24 @@ import numpy as np
 from lengthwise.data.augment.transform import SPEED
 from lengthwise.data.loading import sizing
 from lengthwise.data.loading.examples import name_of, stretch_of
-from lengthwise.data.loading.loader import BatchLoader, Feed, as_it_is
+from lengthwise.data.loading.loader import BatchDataset, BatchLoader, no_collation
 from lengthwise.data.loading.pipeline import Pipeline
-from lengthwise.data.loading.schedule import Driver, Request, Schedule
+from lengthwise.data.loading.sampler import BatchRequest, Driver, PlanSampler
 from lengthwise.data.loading.skipping import SkipRecord
 from lengthwise.data.planning import Planner
 from lengthwise.errors import ConfigError
 
-# Stands for a budget that binds nothing.
+# A budget so large that it limits nothing.
 _VAST_SECONDS = 1e12
 _MOST_RETRIES = 20
 
 
-class TrialSchedule(Schedule):
+class TrialSampler(PlanSampler):
     """Yields the batches that it is handed, and has the length of a real epoch."""
 
-    requests: list[Request] | None = None
+    requests: list[BatchRequest] | None = None
 
-    def __iter__(self) -> Iterator[Request]:
+    def __iter__(self) -> Iterator[BatchRequest]:
         if self.requests is None:
             raise ConfigError(
                 "This loader was made to find batch_seconds, and train_dataloader has kept it. "
@@ -72,7 +72,7 @@ class Trials:
 
     Attributes:
         costs: For each row, the `batch_seconds` that it needs alone; 0 if `batch_tokens` bars it.
-        loader: Yields the batches of `schedule.requests`.
+        loader: Yields the batches of `sampler.requests`.
     """
 
     def __init__(self, pipeline: Pipeline, driver: Driver) -> None:
@@ -94,15 +94,17 @@ class Trials:
             self.corpus, "train", vocabulary.tokenizer, vocabulary.classes, stretched
         )
         least = self.costs.max() or _VAST_SECONDS
-        self.schedule = TrialSchedule(self._planner(least), driver)
-        self.schedule.requests = self.worst(least)  # for a hook that looks at the data
-        # What is skipped here is recorded when training meets it.
-        feed = Feed(self._maker, SkipRecord("train", len(self.corpus), 1.0), Counter(), False)
+        self.sampler = TrialSampler(self._planner(least), driver)
+        self.sampler.requests = self.worst(least)  # for a hook that looks at the data
+        # A record of its own: training reports a bad file when it meets it.
+        dataset = BatchDataset(
+            self._maker, SkipRecord("train", len(self.corpus), 1.0), Counter(), False
+        )
         self.loader = BatchLoader(
-            feed,  # type: ignore[arg-type]
+            dataset,  # type: ignore[arg-type]
             batch_size=None,
-            sampler=self.schedule,
-            collate_fn=as_it_is,
+            sampler=self.sampler,
+            collate_fn=no_collation,
         )
 
     def _planner(self, seconds: float) -> Planner:
@@ -111,13 +113,13 @@ class Trials:
             self._selection, True, options, lambda: self._pipeline.token_widths("train", "train")
         )
 
-    def worst(self, seconds: float) -> list[Request]:
+    def worst(self, seconds: float) -> list[BatchRequest]:
         """The batches that need the most memory at this `batch_seconds`, in any epoch."""
-        planner, requests = self._planner(seconds), list[Request]()
+        planner, requests = self._planner(seconds), list[BatchRequest]()
         for _ in range(_MOST_RETRIES):
             requests = []
             for rows, shape in planner.worst_batches(self._sizes, self._tokens):
-                requests.append(Request(rows.tolist()))
+                requests.append(BatchRequest(rows.tolist()))
                 requests[-1].shape = shape
             # A batch that loses an utterance is no longer the worst.
             if self.options.on_error == "raise" or not (bad := self._unreadable(requests)):
@@ -125,6 +127,6 @@ class Trials:
             self._sizes[bad] = self._tokens[bad] = 0
         return requests
 
-    def _unreadable(self, requests: list[Request]) -> list[int]:
-        parcels = [(set(request), self._maker.make(request)) for request in requests]
-        return [row for rows, made in parcels if made.skipped for row in rows - set(made.rows)]
+    def _unreadable(self, requests: list[BatchRequest]) -> list[int]:
+        batches = [(set(request), self._maker.make(request)) for request in requests]
+        return [row for rows, made in batches if made.skipped for row in rows - set(made.rows)]

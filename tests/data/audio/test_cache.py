@@ -76,7 +76,7 @@ def test_opus_that_the_first_release_cached_is_decoded_again(tmp_path, store, so
     soundfile.write(tmp_path / "a.opus", voice(9000), 8000, "OPUS", format="OGG")
     sources.append(Source(str(tmp_path / "a.opus")))
     with monkeypatch.context() as before:
-        before.setattr("lengthwise.data.audio.states._OGG", ())
+        before.setattr("lengthwise.data.audio.file_states._OGG", ())
         assert store.build(sources) == 11
     assert [store.build(sources) for _ in range(2)] == [1, 0]
 

@@ -202,16 +202,35 @@ def test_a_truncated_file_is_never_read_short(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_mutated_file_gives_finite_samples_or_our_error(kind):
-    rng = np.random.default_rng(2)
+    rng, spans = np.random.default_rng(2), [{}, {"start": 9000, "stop": 12000}]
+    whole, segment = (read(of(KINDS[kind], **span)) for span in spans)
+    assert len(whole) >= len(SAMPLES) and len(segment) == 3000
+    outcomes = set()
     for turn in range(40):
         content = bytearray(KINDS[kind])
         for place in rng.integers(rng.choice([16, 64, 200, len(content)]), size=rng.integers(1, 5)):
             content[place] = rng.choice([0, 0x7F, 0xFF, rng.integers(256)])
         try:
-            samples = read(of(bytes(content), **[{}, {"start": 9000, "stop": 12000}][turn % 2]))
-        except AudioError:
+            samples = read(of(bytes(content), **spans[turn % 2]))
+        except AudioError as error:
+            assert str(error).startswith("sample ")
+            outcomes.add("refused")
             continue
         assert samples.dtype == np.float32 and len(samples) and np.isfinite(samples).all()
+        assert turn % 2 == 0 or len(samples) == 3000
+        if content != KINDS[kind]:
+            outcomes.add("read")
+    # Every byte of an Ogg file is under a checksum. Elsewhere some changes are only other sound.
+    assert outcomes >= ({"refused"} if kind.startswith("OGG") else {"refused", "read"})
+
+
+@pytest.mark.parametrize("kind", ["OGG VORBIS", "OGG OPUS"])
+def test_an_ogg_file_with_a_damaged_page_is_not_read_short(kind):
+    for place in range(100, len(KINDS[kind]), 200):
+        content = bytearray(KINDS[kind])
+        content[place] ^= 1
+        with pytest.raises(AudioError):
+            read(of(bytes(content)))
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import soundfile
 from lengthwise import Corpus, SpeechDataModule
 from lengthwise.cli import main
 from lengthwise.data import pack
-from lengthwise.data.audio import AudioError, AudioReader, Source, once, probe, storage
+from lengthwise.data.audio import AudioError, AudioReader, Source, blobs, probe, spooling
 from lengthwise.data.shards import packing
 from tests.data.audio.server import serving
 from tests.data.audio.synthetic import by_ffmpeg, copied, encoded, piped_flac, through_ffmpeg, voice
@@ -23,21 +23,21 @@ NO_NOISE = {"aac_pns": "0", "aac_coder": "fast"}
 
 @pytest.fixture(autouse=True)
 def fresh(monkeypatch, tmp_path):
-    monkeypatch.setattr(storage, "LONG_BYTES", 1 << 14)
-    monkeypatch.setattr(once, "_process", once._Process())
+    monkeypatch.setattr(blobs, "LONG_BYTES", 1 << 14)
+    monkeypatch.setattr(spooling, "_process", spooling._Process())
     monkeypatch.setenv("LENGTHWISE_CACHE", str(tmp_path / "cache"))
 
 
 @pytest.fixture
 def bytes_read(monkeypatch):
     """The sizes of the reads from local files that do not go through libsndfile."""
-    sizes, original = [], storage.FileBlob._fetch
+    sizes, original = [], blobs.FileBlob._fetch
 
     def fetch(self, offset, size):
         sizes.append(size)
         return original(self, offset, size)
 
-    monkeypatch.setattr(storage.FileBlob, "_fetch", fetch)
+    monkeypatch.setattr(blobs.FileBlob, "_fetch", fetch)
     return sizes
 
 
@@ -63,7 +63,7 @@ def test_a_segment_is_exact_and_reads_only_its_part(tmp_path, m4a, kind, bytes_r
     assert probe(Source(str(path))).frames == len(whole) > len(truth) - 1024
     read(Source(str(path), start=250_000, stop=250_001))
     for start in (0, 1, 1023, 100_000, 200_001, len(whole) - 3000):
-        monkeypatch.setattr(once, "_process", once._Process())  # As in any other process.
+        monkeypatch.setattr(spooling, "_process", spooling._Process())  # As in any other process.
         bytes_read.clear()
         part = read(Source(str(path), start=start, stop=start + 3000, channel=0))
         np.testing.assert_allclose(part, truth[start : start + 3000], atol=1e-5)
@@ -104,7 +104,7 @@ def test_without_a_cache_folder_a_process_scans_once(tmp_path, m4a, bytes_read, 
 
 
 def test_a_remote_recording_is_fetched_whole_only_once(tmp_path, m4a, monkeypatch):
-    monkeypatch.setattr(storage, "_REMOTE_BLOCK", 4096)
+    monkeypatch.setattr(blobs, "_REMOTE_BLOCK", 4096)
     (tmp_path / "long.m4a").write_bytes(m4a)
     with serving(tmp_path) as server:
         read(Source(f"{server.url}/long.m4a", stop=100))
@@ -179,7 +179,7 @@ def test_an_epoch_runs_each_pipe_once_until_its_file_changes(pipes, tmp_path):
 
 
 def test_more_pipes_than_can_be_kept_are_pointed_to_the_cache(pipes, monkeypatch):
-    monkeypatch.setattr(once, "_SPOOLED_BYTES", 0)
+    monkeypatch.setattr(spooling, "_SPOOLED_BYTES", 0)
     with pytest.warns(UserWarning, match="Set cache_audio"):
         assert_right(pipes[0])
 
@@ -187,7 +187,7 @@ def test_more_pipes_than_can_be_kept_are_pointed_to_the_cache(pipes, monkeypatch
 @pytest.mark.parametrize("job", ["cache_audio", "pack", "inspect"])
 def test_a_whole_pass_runs_each_pipe_once_though_few_can_be_kept(pipes, tmp_path, job, monkeypatch):
     corpus, runs = pipes
-    monkeypatch.setattr(once, "_SPOOLED_FILES", 4)
+    monkeypatch.setattr(spooling, "_SPOOLED_FILES", 4)
     for module in ("audio.cache", "shards.packing", "inspection.checking"):
         monkeypatch.setattr(f"lengthwise.data.{module}.THREADS", 2)
     if job == "cache_audio":

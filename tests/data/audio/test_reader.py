@@ -18,11 +18,11 @@ from lengthwise.data.audio import (
     ChangedAudioError,
     Crop,
     Source,
+    blobs,
     checks,
     probe,
     reader,
     segment_frames,
-    storage,
 )
 from lengthwise.data.io.stamps import file_stamp
 from lengthwise.errors import ConfigError
@@ -91,9 +91,9 @@ def test_a_crop_is_that_part_of_the_resampled_whole(rate):
 
 
 def test_a_crop_reads_only_its_part(wav, monkeypatch):
-    sizes, fetch = [], storage.FileBlob._fetch
+    sizes, fetch = [], blobs.FileBlob._fetch
     monkeypatch.setattr(
-        storage.FileBlob, "_fetch", lambda *call: sizes.append(call[2]) or fetch(*call)
+        blobs.FileBlob, "_fetch", lambda *call: sizes.append(call[2]) or fetch(*call)
     )
     read(Source(wav), Crop(1000, 0.9))
     assert 2000 <= sum(sizes) < 3000
@@ -255,7 +255,7 @@ def test_a_command_is_trusted_by_its_exit_status(wav, tmp_path):
 
 
 def test_sizes_past_the_limits_are_refused(wav, monkeypatch):
-    monkeypatch.setattr(storage, "MAX_BYTES", 1 << 21)
+    monkeypatch.setattr(blobs, "MAX_BYTES", 1 << 21)
     with pytest.raises(AudioError, match="allowed for one utterance"):
         read(Source("yes", is_command=True))
     monkeypatch.setattr(checks, "MAX_SECONDS", 2)

@@ -3,7 +3,7 @@
 import pytest
 
 from lengthwise.data import Corpus, register_reader
-from lengthwise.data.augment.pool import Pool
+from lengthwise.data.augment.pool import RecordingPool
 from lengthwise.data.readers import registry
 from lengthwise.errors import ConfigError, CorpusError
 from tests.data.readers import layouts
@@ -148,8 +148,8 @@ def test_a_tree_that_is_not_named_for_text_is_a_guess_that_can_be_refused(tmp_pa
 
 def test_a_folder_of_noise_is_not_asked_for_transcripts(tmp_path):
     tree(tmp_path, ["a/1.wav", ("a/ANNOTATIONS", "1 pop N someone\n")])
-    assert len(Pool(tmp_path, "AddNoise").load()) == 1
-    assert len(Pool(tree(tmp_path, ["b/2.wav"]), "AddNoise").load()) == 2
+    assert len(RecordingPool(tmp_path, "AddNoise").load()) == 1
+    assert len(RecordingPool(tree(tmp_path, ["b/2.wav"]), "AddNoise").load()) == 2
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from lengthwise import Corpus, SpeechDataModule
 from lengthwise.callbacks import PredictionWriter
 from lengthwise.cli import main
 from lengthwise.data import pack
-from lengthwise.data.audio import AudioReader, states
+from lengthwise.data.audio import AudioReader, file_states
 from lengthwise.data.augment import AddNoise
 from lengthwise.data.io import remote, retries, streams
 from lengthwise.errors import ConfigError, CorpusError
@@ -131,7 +131,7 @@ def test_a_complete_cache_asks_by_the_folder_and_knows_what_was_asked_by_the_fil
     bucket, local, tmp_path, monkeypatch
 ):
     with monkeypatch.context() as patch:
-        patch.setattr(states, "_LISTED_FROM", 1000)
+        patch.setattr(file_states, "_LISTED_FROM", 1000)
         module(bucket, "in/all.csv", cache_audio=tmp_path).prepare_data()
     data, before = module(bucket, "in/all.csv", cache_audio=tmp_path), bucket.count
     bucket.served.clear()

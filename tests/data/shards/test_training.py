@@ -8,7 +8,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lengthwise import Corpus, SpeechDataModule
 from lengthwise.data.io import remote, retries
-from lengthwise.data.loading.schedule import Driver
+from lengthwise.data.loading.sampler import Driver
 from lengthwise.data.readers.packed import _exists_remotely
 from lengthwise.data.shards import pack
 from lengthwise.errors import CorpusError

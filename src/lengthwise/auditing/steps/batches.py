@@ -10,7 +10,8 @@ from torch import Tensor
 
 from lengthwise.errors import ConfigError
 from lengthwise.padded import PaddedBatch, PaddedData
-from lengthwise.probing.length_detection import Lengths, read_lengths
+from lengthwise.padded.data import is_speechbrain_pair
+from lengthwise.probing.length_detection import DetectedLengths, read_lengths
 from lengthwise.probing.nested import is_column, is_number_list, join, leaves
 
 _INPUT_NAMES = ("wav", "sig", "audio", "feats", "features", "inputs", "input_values", "src_tokens")
@@ -133,7 +134,7 @@ def _step(value: Any, name: str) -> Any:
 
 
 def _is_padded(value: Any) -> bool:
-    return isinstance(value, PaddedData) or getattr(value, "_fields", None) == ("data", "lengths")
+    return isinstance(value, PaddedData) or is_speechbrain_pair(value)
 
 
 def _fields(batch: Any) -> dict[str, Any]:
@@ -182,7 +183,7 @@ def _guess_lengths(found: dict[str, Any], data: Tensor) -> Tensor | None:
     return next(iter([tensor for _, tensor in fitting] + loose), None)
 
 
-def _time_axis(data: Tensor, said: Lengths) -> int:
+def _time_axis(data: Tensor, said: DetectedLengths) -> int:
     longest = said.width or max(said.values)
     axes = [axis for axis in range(1, data.ndim) if data.shape[axis] > max(longest - 1, 1)] or [1]
     axes = [axis for axis in axes if data.shape[axis] == longest] or axes

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 
 from lengthwise.auditing.layout import Shape
-from lengthwise.auditing.paired_runs import View
+from lengthwise.auditing.paired_runs import BoundaryView
+from lengthwise.losses.ctc import frames_needed
 from lengthwise.probing.call import Call
 from lengthwise.probing.conventions import is_sealed_in_place
 from lengthwise.probing.nested import Flat
@@ -37,7 +38,7 @@ class StageCall:
     name: str
     call: Call
     is_audited: bool = True
-    result: View = field(default_factory=View)
+    result: BoundaryView = field(default_factory=BoundaryView)
 
 
 class Capture(Observer):
@@ -116,7 +117,7 @@ class Capture(Observer):
             output = run(*args, **kwargs)
         finally:
             self._inside = False
-        seen.result = View.of(Flat.of(output), self.size)
+        seen.result = BoundaryView.of(Flat.of(output), self.size)
         return output
 
     def _keep(self, module: nn.Module | None, args: Any, kwargs: Any) -> Call | None:
@@ -141,8 +142,7 @@ class Capture(Observer):
         lengths = sizes.tolist()
         tokens = targets[: sum(lengths)].split(lengths) if targets.ndim == 1 else targets
         for row in self.rows:
-            target = tokens[row][: lengths[row]]
-            self.ctc_needs[row] = len(target) + int((target[1:] == target[:-1]).sum())
+            self.ctc_needs[row] = frames_needed(tokens[row][: lengths[row]].tolist())
         # A loss may hide an utterance by giving it no tokens, and then any count will do.
         rows = [row for row in self.rows if lengths[row]]
         if rows and not self._inside:

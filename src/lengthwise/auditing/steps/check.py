@@ -1,7 +1,6 @@
 """Checking one step on one batch: what the callbacks and `lengthwise audit` share."""
 
 import copy
-import difflib
 import gc
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -19,8 +18,9 @@ from lengthwise.auditing.steps.replay import replay
 from lengthwise.auditing.steps.timeline import Timeline
 from lengthwise.errors import ConfigError
 from lengthwise.padded import PaddedData
-from lengthwise.probing.reachable import is_sealed, shown_name
+from lengthwise.probing.reachable import is_sealed, no_such_submodule, shown_name
 from lengthwise.probing.sandbox import Sandbox
+from lengthwise.torch_private import is_compiled_function
 
 NO_INPUTS = (
     "The batch has no padded input with lengths that could be recognised. Say where they are "
@@ -47,11 +47,7 @@ class Scope:
                     f"runs it. Name {outer!r}."
                 )
             if stage not in names:
-                close = difflib.get_close_matches(stage, names) or dict(model.named_children())
-                raise ConfigError(
-                    f"stages= names {stage!r}, which is no submodule of {type(model).__name__}. "
-                    f"It has {', '.join(close) or 'none'}."
-                )
+                raise no_such_submodule(model, stage, "stages=")
 
 
 class StepCheck:
@@ -59,7 +55,7 @@ class StepCheck:
 
     def __init__(self, model: nn.Module, padded: PaddedData, scope: Scope) -> None:
         self.model, self.padded, self.scope = model, padded, scope
-        self.rows = _spread(padded.host_counts.tolist(), scope.max_utterances)
+        self.rows = _evenly_by_length(padded.host_counts.tolist(), scope.max_utterances)
         self.capture = Capture(model, len(padded.data), self.rows, scope.stages)
         self.timeline = Timeline(padded, self.rows)
         # What a rehearsal raised.
@@ -73,9 +69,7 @@ class StepCheck:
             for name, module in self.model.named_modules()
             if id(module) not in hidden
         }
-        return hasattr(step, "_torchdynamo_orig_callable") or not names >= set(
-            self.scope.stages or ()
-        )
+        return is_compiled_function(step) or not names >= set(self.scope.stages or ())
 
     def rehearse(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         """Run the step on the side: on a copy of the batch, uncompiled, leaving no trace."""
@@ -135,7 +129,7 @@ class StepCheck:
         return data_checks.ctc_room_in_batch(scored[-1], self.capture.ctc_needs, self.padded.ids)
 
 
-def _spread(counts: list[int], most: int | None) -> list[int]:
+def _evenly_by_length(counts: list[int], most: int | None) -> list[int]:
     """The longest utterance, the shortest, and others evenly between them, in batch order."""
     by_length = sorted(range(len(counts)), key=counts.__getitem__)
     number = min(most or len(counts), len(counts))

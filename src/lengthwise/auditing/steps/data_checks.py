@@ -8,6 +8,7 @@ import numpy as np
 from lengthwise.auditing.drift import Miscounts, with_miscounts
 from lengthwise.auditing.findings import Finding
 from lengthwise.auditing.steps.timeline import StepAxis
+from lengthwise.losses.ctc import frames_needed
 from lengthwise.padded import PaddedData
 from lengthwise.padded.data import name_utterances
 
@@ -79,7 +80,7 @@ def ctc_room_in_corpus(
     texts = list(corpus.values("text"))
     letters = np.array([len(text or "") for text in texts])
     rows = np.argsort(-letters / np.maximum(samples, 1), kind="stable")[:_MOST_TOKENIZED]
-    needs = np.array([_frames_needed(encode(texts[row] or "")) for row in rows])
+    needs = np.array([frames_needed(encode(texts[row] or "")) for row in rows])
     frames = _frames(frames_for, samples[rows], needs)
     short = np.flatnonzero(frames < needs)
     if not len(short):
@@ -95,11 +96,6 @@ def ctc_room_in_corpus(
         f"The encoder leaves too few frames for CTC in {number} training utterances: "
         f"{', '.join(examples)}. {_CTC_REMEDY}"
     )
-
-
-def _frames_needed(tokens: Any) -> int:
-    tokens = np.asarray(tokens)
-    return len(tokens) + int((tokens[1:] == tokens[:-1]).sum())
 
 
 def _frames(frames_for: Callable[[int], int], samples: np.ndarray, needs: np.ndarray) -> np.ndarray:

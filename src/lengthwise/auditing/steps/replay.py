@@ -9,7 +9,7 @@ import torch
 from lengthwise.auditing.drift import SLACK, assumed, is_doubtful, miscounts
 from lengthwise.auditing.examination import Examination
 from lengthwise.auditing.findings import without_repeats
-from lengthwise.auditing.lookahead import Lookahead, Sight
+from lengthwise.auditing.lookahead import Lookahead, Reach
 from lengthwise.auditing.paired_runs import RESULT
 from lengthwise.auditing.panels import MOST_PANELS, Panel
 from lengthwise.auditing.report import Report
@@ -29,7 +29,7 @@ def replay(
 ) -> Report:
     """One report for all the calls, examined with `options`. `timeline` gains their time axes."""
     total = Report()
-    sights: list[tuple[StageCall, Sight]] = []
+    reaches: list[tuple[StageCall, Reach]] = []
     audited = [at for at, s in enumerate(calls) if s.call.stage is not None and s.is_audited]
     for at, seen in enumerate(calls):
         try:
@@ -38,8 +38,10 @@ def replay(
             elif at < max(audited, default=0):  # later stages need its true counts
                 _replay_call(Report(), seen, timeline, {"leaks": False, "pictures": False})
             if lookahead is not None and seen.call.stage is not None:
-                sight = _look_ahead(total if seen.is_audited else Report(), seen, sights, lookahead)
-                sights += [(seen, sight)] if sight else []
+                reach = _look_ahead(
+                    total if seen.is_audited else Report(), seen, reaches, lookahead
+                )
+                reaches += [(seen, reach)] if reach else []
         except Exception as error:  # a check must not end a run that would have gone on
             cause = f"{type(error).__name__}: {error}"
             total.notes.append(f"{seen.name or 'forward'} could not be run again. {cause}")
@@ -81,18 +83,18 @@ def _replay_call(total: Report, seen: StageCall, timeline: Timeline, options: An
 
 
 def _look_ahead(
-    total: Report, seen: StageCall, sights: list[tuple[StageCall, Sight]], allowed: int
-) -> Sight | None:
+    total: Report, seen: StageCall, reaches: list[tuple[StageCall, Reach]], allowed: int
+) -> Reach | None:
     """A call's look-ahead adds to that of the latest earlier call whose result it may have got."""
     call = seen.call
     if call.time_dim is None:
         return None
-    fitting = (sight for earlier, sight in reversed(sights) if _feeds(earlier, call))
-    before, report = next(fitting, Sight()), Report(lookahead=total.lookahead)
-    sight = Lookahead(call, allowed, name=seen.name, before=before).add_to(report)
+    fitting = (reach for earlier, reach in reversed(reaches) if _feeds(earlier, call))
+    before, report = next(fitting, Reach()), Report(lookahead=total.lookahead)
+    reach = Lookahead(call, allowed, name=seen.name, before=before).add_to(report)
     total.findings += report.findings
     total.notes += [f"{seen.name or 'forward'}: {note}" for note in report.notes]
-    return sight
+    return reach
 
 
 def _feeds(earlier: StageCall, call: Call) -> bool:
@@ -133,8 +135,8 @@ def _follow(
     # An utterance too short to run alone has no true count.
     timeline.drifting |= runs.refused.keys()
     new = StepAxis(width, {**scaled(axis, width), **layout.counts}, blamed, axis.slack)
-    returned = [each.path for each in examination.sightings if each.boundary == RESULT]
-    new.has_lengths = any(each.width == layout.width for each in examination.sightings)
+    returned = [each.path for each in examination.in_use if each.boundary == RESULT]
+    new.has_lengths = any(each.width == layout.width for each in examination.in_use)
     new.before, new.in_training = axis, runs.conditions.training
     new.count_for = partial(_count_alone, seen.call, path, layout.time or 0)
     # A random stage may have drawn another rate in the real step than in the audit.

@@ -14,7 +14,7 @@ from lengthwise.auditing.steps.batches import ends_flat
 from lengthwise.auditing.steps.capture import StageCall
 from lengthwise.padded import PaddedData
 from lengthwise.probing.call import Call
-from lengthwise.probing.length_detection import Lengths
+from lengthwise.probing.length_detection import DetectedLengths
 
 
 @dataclass
@@ -125,7 +125,9 @@ class Timeline:
             axis.has_lengths = True
         return findings
 
-    def _first_to_spoil(self, lengths: Lengths, rows: list[int], wrong: Miscounts) -> StepAxis:
+    def _first_to_spoil(
+        self, lengths: DetectedLengths, rows: list[int], wrong: Miscounts
+    ) -> StepAxis:
         last_seen = max(at for at, axis in enumerate(self.axes) if axis.has_lengths)
         for axis in self.axes[last_seen + 1 :]:
             spoilt = miscounts(assumed(lengths, rows, axis.width), axis.counts)

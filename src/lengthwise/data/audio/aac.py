@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from lengthwise.data.audio.blobs import Blob, require_small
 from lengthwise.data.audio.recording import Recording
 from lengthwise.data.audio.source import damaged
-from lengthwise.data.audio.storage import Blob, require_small
 
 # A packet's place is its offset, followed by this many bits of its size.
 _SIZE_BITS = 20

@@ -18,15 +18,15 @@ import numpy as np
 from filelock import FileLock
 
 from lengthwise.data.audio import cache_index
-from lengthwise.data.audio.checks import is_near
-from lengthwise.data.audio.decoding import INT16_SCALE, THREADS, Row, decode
+from lengthwise.data.audio.checks import is_near, is_same
+from lengthwise.data.audio.decoding import INT16_SCALE, THREADS, ScaledSamples, decode
+from lengthwise.data.audio.file_states import forget_remote_states, states_of
 from lengthwise.data.audio.prefetch import prefetch
 from lengthwise.data.audio.source import END_SLACK_SECONDS, AudioError, Crop, Source
-from lengthwise.data.audio.states import forget_remote_states, states_of
 from lengthwise.data.io.progress import progress
 from lengthwise.data.io.retries import outages_reported
 
-logger = logging.getLogger("lengthwise")
+log = logging.getLogger("lengthwise")
 
 # Checkpoints need room too.
 _RESERVE_BYTES = 512 << 20
@@ -70,7 +70,7 @@ class DecodedCache:
                     writer.add(chunk)
                     advance(len(chunk))
         except OSError as error:
-            logger.warning(
+            log.warning(
                 "The audio cache in %s is incomplete (%s); the rest is decoded each time it is "
                 "read. Free some space, or give `cache_audio` another folder.",
                 self.folder,
@@ -78,13 +78,13 @@ class DecodedCache:
             )
         self._mapped = None
         if writer.saved:
-            logger.info("Added %d recordings to the audio cache in %s", writer.saved, self.folder)
+            log.info("Added %d recordings to the audio cache in %s", writer.saved, self.folder)
         return writer.saved
 
-    def lookup(self, sources: list[Source], crops: list[Crop | None]) -> list[Row | None]:
+    def lookup(self, sources: list[Source], crops: list[Crop | None]) -> list[ScaledSamples | None]:
         """The cached samples of each source, or None."""
         index, samples = self._mapped or self._map()
-        rows: list[Row | None] = []
+        rows: list[ScaledSamples | None] = []
         for source, crop, entry in zip(
             sources, crops, cache_index.find(index, sources), strict=True
         ):
@@ -109,12 +109,12 @@ class DecodedCache:
 
 
 def _fits(source: Source, count: int, rate: int) -> bool:
-    """False sends the source to the decoder, which says what is wrong with its duration."""
+    """Whether a cached count fits the stated duration. If not, the decoder reports the fault."""
     if source.duration is None:
         return True
     seconds = count / rate
     if source.stamp:
-        return abs(seconds - source.duration) <= 1 / rate + 1e-6 * seconds
+        return is_same(seconds, source.duration, rate)
     if source.stated_rate:
         # An older cache may hold this segment as it was cut at the wrong rate.
         return abs(seconds - source.duration) <= min(END_SLACK_SECONDS, source.duration / 20)
@@ -188,7 +188,7 @@ class _Writer:
         self._file.truncate(2 * self._end)
         self._next_save = time.monotonic() + _SAVE_EVERY_SECONDS
 
-    def _decode(self, source: Source) -> Row | None:
+    def _decode(self, source: Source) -> ScaledSamples | None:
         try:
             samples = decode(source, self._rate)
         except AudioError:

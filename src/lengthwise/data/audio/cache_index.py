@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from lengthwise.data.audio.file_states import digest, states_of
 from lengthwise.data.audio.source import Source
-from lengthwise.data.audio.states import digest, states_of
 from lengthwise.errors import CorpusError
 from lengthwise.writing import replacing
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from lengthwise.data.audio.blobs import require_small
 from lengthwise.data.audio.recording import Recording
 from lengthwise.data.audio.source import (
     DURATION_SLACK_SECONDS,
@@ -15,7 +16,6 @@ from lengthwise.data.audio.source import (
     Source,
     damaged,
 )
-from lengthwise.data.audio.storage import require_small
 from lengthwise.data.io.retries import Outage
 
 
@@ -56,9 +56,7 @@ def check_channel(channel: int | None, channels: int) -> None:
 def check_duration(source: Source, seconds: float, rate: int, stamp: int) -> None:
     if source.duration is None:
         return
-    # The corpus may keep durations as float32.
-    is_same = abs(seconds - source.duration) <= 1 / rate + 1e-6 * seconds
-    if source.stamp and source.stamp != stamp and not is_same:
+    if source.stamp and source.stamp != stamp and not is_same(seconds, source.duration, rate):
         raise _Changed(
             f"has changed since it was scanned: it lasted {source.duration:.3f} s and now lasts "
             f"{seconds:.3f} s. Start again, so that it is scanned anew."
@@ -68,6 +66,11 @@ def check_duration(source: Source, seconds: float, rate: int, stamp: int) -> Non
             f"lasts {seconds:.3f} s, but its duration is given as {source.duration:.3f} s, by "
             "which batches are budgeted. Correct the duration, or leave it out to have it scanned."
         )
+
+
+def is_same(seconds: float, scanned: float, rate: int) -> bool:
+    """Equal to within a sample, and the rounding of a duration that was kept as float32."""
+    return abs(seconds - scanned) <= 1 / rate + 1e-6 * seconds
 
 
 def is_near(seconds: float, stated: float) -> bool:

@@ -8,19 +8,19 @@ import numpy as np
 import soxr
 
 from lengthwise.data.audio import checks
+from lengthwise.data.audio.blobs import Blob, is_segment, open_blob, require_small
 from lengthwise.data.audio.formats import open_recording
 from lengthwise.data.audio.recording import ArrayRecording, Recording
 from lengthwise.data.audio.sndfile import SndfileRecording
 from lengthwise.data.audio.source import AudioInfo, Crop, Fault, Source, locate_segment
-from lengthwise.data.audio.storage import Blob, is_segment, open_blob, require_small
 
 # Samples, and the factor that brings them to ±1.
-Row = tuple[np.ndarray, float]
+ScaledSamples = tuple[np.ndarray, float]
 
 INT16_SCALE = 2.0**-15
 # As float32, this many fit in the processor's cache.
 BLOCK_SAMPLES = 1 << 16
-# For going through a whole corpus.
+# Threads for jobs that decode a whole corpus.
 THREADS = min(os.cpu_count() or 1, 16)
 # More than the resampling filter reaches, so that a crop equals that part of the whole.
 _FILTER_REACH = 256
@@ -88,7 +88,7 @@ class Clip:
         checks.check_size(last - first, recording)
         self._first, self._last = first, last
 
-    def load(self) -> Row:
+    def load(self) -> ScaledSamples:
         try:
             samples = _to_mono(self._recording.read(self._first, self._last), self._source.channel)
             if samples.dtype != np.int16:
@@ -97,7 +97,7 @@ class Clip:
             raise checks.named(self._source, self._blob.failure or fault) from None
         finally:
             self.close()
-        # A power of two, so scaling after resampling gives the same bits and touches fewer.
+        # The scale is a power of two, so applying it after resampling gives the same bits.
         scale = INT16_SCALE if samples.dtype == np.int16 else 1.0
         if self._recording.rate == self._rate:
             return samples, scale
@@ -131,7 +131,7 @@ class Clip:
             self._blob.close()
 
 
-def fill_row(out: np.ndarray, row: Row) -> None:
+def fill_row(out: np.ndarray, row: ScaledSamples) -> None:
     """Write scaled samples into a float32 row, and clear the rest of it."""
     samples, scale = row
     wanted, factor = out[: len(samples)], np.float32(scale)

@@ -8,10 +8,10 @@ from typing import IO, Any
 import numpy as np
 
 from lengthwise.data.audio.aac import AacRecording, scan_packets
-from lengthwise.data.audio.once import seek_table, spooled
+from lengthwise.data.audio.blobs import Blob, require_small
 from lengthwise.data.audio.recording import ArrayRecording, Recording
 from lengthwise.data.audio.source import Fault, damaged, truncated
-from lengthwise.data.audio.storage import Blob, require_small
+from lengthwise.data.audio.spooling import seek_table, spooled
 from lengthwise.errors import import_extra
 
 # A stated length may differ from the decoded one by the codec's priming and last frame.
@@ -53,7 +53,7 @@ def _opened(av: Any, blob: Blob, container: str) -> Iterator[tuple[Any, Any]]:
             yield file, file.streams.audio[0]
     except (av.FFmpegError, ValueError, EOFError) as error:
         raise damaged(f"it is truncated or corrupt (FFmpeg: {error})") from None
-    if blob.failure:  # FFmpeg took it for the end of the file, and that must not be kept.
+    if blob.failure:  # FFmpeg took the failed read for the end of the file.
         raise blob.failure
 
 

@@ -1,20 +1,22 @@
 """Tell a recording's format from its bytes, check that it is whole, and pick its decoder."""
 
 import re
+import zlib
 
+from lengthwise.data.audio.blobs import Blob
 from lengthwise.data.audio.ffmpeg import container_of, open_with_ffmpeg
 from lengthwise.data.audio.mp3 import Mp3Recording
 from lengthwise.data.audio.mp3_frames import find_frame, id3_size, parse_frame
 from lengthwise.data.audio.recording import Recording
 from lengthwise.data.audio.sndfile import SndfileRecording, decoded_once
-from lengthwise.data.audio.source import Fault, truncated
-from lengthwise.data.audio.storage import Blob
+from lengthwise.data.audio.source import Fault, damaged, truncated
 from lengthwise.data.audio.wav import PcmRecording, parse_wav
 
 _HEAD = 512
 _LARGEST_OGG_PAGE = 27 + 255 + 255 * 255
 _OGG_LAST_PAGE = 4
 _OGG_RUN_UP = 48000
+_BITS_REVERSED = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 _FLAC_LENGTH_BITS = (1 << 36) - 1
 _MP3_SEARCH = 1 << 17
 _SUFFIXES: dict[bytes | str, str] = {
@@ -84,7 +86,29 @@ def _open_ogg(blob: Blob, head: bytes) -> Recording:
         raise Fault("holds several Ogg streams, and only one would be read. Convert it to FLAC.")
     if b"\x7fFLAC" in head[:64] or b"Speex" in head[:64]:
         return open_with_ffmpeg(blob, "ogg")
+    # These two pages give the length. A decoder skips a damaged one, and the audio is shorter.
+    if not _is_intact_ogg_page(_first_ogg_audio_page(blob)) or not _is_intact_ogg_page(page[:size]):
+        raise damaged("its first or last Ogg page fails its checksum")
     return SndfileRecording(blob, run_up=_OGG_RUN_UP)
+
+
+def _first_ogg_audio_page(blob: Blob) -> bytes:
+    """The first page with a position above 0, or whatever stands where a page should."""
+    offset = 0
+    while True:
+        head = bytes(blob.at(offset, 27 + 255)).ljust(27, b"\0")
+        size = 27 + head[26] + sum(head[27 : 27 + head[26]])
+        has_audio = int.from_bytes(head[6:14], "little", signed=True) > 0
+        if has_audio or head[5] & _OGG_LAST_PAGE or not head.startswith(b"OggS"):
+            return bytes(blob.at(offset, size))
+        offset += size
+
+
+def _is_intact_ogg_page(page: bytes) -> bool:
+    """Ogg's checksum is zlib's with the bits in reverse order, and without its inversions."""
+    blanked = (page[:22] + bytes(4) + page[26:]).translate(_BITS_REVERSED)
+    checksum = zlib.crc32(blanked, 0xFFFFFFFF) ^ 0xFFFFFFFF
+    return checksum.to_bytes(4, "big").translate(_BITS_REVERSED) == page[22:26]
 
 
 def _open_sphere(blob: Blob) -> Recording:

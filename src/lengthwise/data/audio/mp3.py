@@ -10,12 +10,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lengthwise.data.audio.mp3_frames import Frame, frame_starts, parse_frame, parse_length_header
-from lengthwise.data.audio.once import seek_table
+from lengthwise.data.audio.blobs import Blob, MemoryBlob, require_small
+from lengthwise.data.audio.mp3_frames import (
+    Mp3Frame,
+    frame_starts,
+    parse_frame,
+    parse_length_header,
+)
 from lengthwise.data.audio.recording import Recording
 from lengthwise.data.audio.sndfile import SndfileRecording
 from lengthwise.data.audio.source import damaged, truncated
-from lengthwise.data.audio.storage import Blob, MemoryBlob, require_small
+from lengthwise.data.audio.spooling import seek_table
 
 # A frame may borrow bytes from earlier ones: over twenty of them at the lowest bitrate.
 _RUN_UP_FRAMES = 32
@@ -107,7 +112,7 @@ def _silent_frame(like: bytes) -> bytes:
     return header.ljust(frame.size, b"\0")
 
 
-def _within_reservoir(content: bytes, frame: Frame, available: int) -> tuple[bytes, int]:
+def _within_reservoir(content: bytes, frame: Mp3Frame, available: int) -> tuple[bytes, int]:
     """Silence a layer III frame that borrows more bytes than came before, but keep its own.
 
     Returns the frame, and how many bytes the next may borrow.

@@ -19,7 +19,7 @@ _MAX_JUNK = 1 << 16
 _END_TAGS = (b"TAG", b"APETAGEX", b"LYRICSBEGIN")
 
 
-class Frame(NamedTuple):
+class Mp3Frame(NamedTuple):
     size: int
     samples: int
     rate: int
@@ -43,7 +43,7 @@ class LengthHeader(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def parse_frame(header: bytes) -> Frame | None:
+def parse_frame(header: bytes) -> Mp3Frame | None:
     """The layer II or III frame that four bytes start, if they start one."""
     if len(header) < 4 or header[0] != 0xFF or header[1] < 0xE0:
         return None
@@ -54,7 +54,7 @@ def parse_frame(header: bytes) -> Frame | None:
     kilobits = (_MPEG1_KILOBITS[layer] if version == 3 else _MPEG2_KILOBITS)[bitrate_index - 1]
     samples = 1152 if version == 3 or layer == 2 else 576
     rate = _RATES[version][rate_index]
-    return Frame(samples * kilobits * 125 // rate + padding, samples, rate, header[3] >> 6 == 3)
+    return Mp3Frame(samples * kilobits * 125 // rate + padding, samples, rate, header[3] >> 6 == 3)
 
 
 def id3_size(header: bytes) -> int:
@@ -80,7 +80,7 @@ def find_frame(data: bytes, offset: int = 0) -> int | None:
     return None
 
 
-def parse_length_header(head: bytes, frame: Frame) -> LengthHeader | None:
+def parse_length_header(head: bytes, frame: Mp3Frame) -> LengthHeader | None:
     fields = head[4 + frame.side_info_size : frame.size].ljust(144, b"\0")
     if not fields.startswith((b"Xing", b"Info")):
         return None
@@ -90,7 +90,7 @@ def parse_length_header(head: bytes, frame: Frame) -> LengthHeader | None:
     return LengthHeader(frames * (flags & 1), size * (flags & 3 == 3), delay + _DECODER_DELAY)
 
 
-def frame_starts(data: bytes, first: Frame) -> "array.array[int]":
+def frame_starts(data: bytes, first: Mp3Frame) -> "array.array[int]":
     """Where each frame of the stream starts."""
     starts, offset, stream = array.array("q"), 0, first.stream
     while offset < len(data):

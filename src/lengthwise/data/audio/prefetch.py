@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from lengthwise.data.audio.blobs import Fetched, is_gzipped
 from lengthwise.data.audio.source import Crop, Source
-from lengthwise.data.audio.storage import Fetched, is_gzipped
 from lengthwise.data.io import remote
 
 # Reading through a gap this small costs less than another request.
@@ -18,7 +18,7 @@ _SHORT_SECONDS = 60
 
 
 @dataclass
-class _Request:
+class _RangeRequest:
     storage: remote.Storage
     url: str
     start: int
@@ -55,11 +55,11 @@ def _is_wanted_whole(source: Source, crop: Crop | None) -> bool:
     return 0 < source.byte_size <= _MAX_REQUEST
 
 
-def _plan(sources: Sequence[Source], crops: Sequence[Crop | None]) -> list[_Request]:
+def _plan(sources: Sequence[Source], crops: Sequence[Crop | None]) -> list[_RangeRequest]:
     wanted = [
         (s.path, s.byte_offset, i) for i, s in enumerate(sources) if _is_wanted_whole(s, crops[i])
     ]
-    requests: list[_Request] = []
+    requests: list[_RangeRequest] = []
     for url, start, position in sorted(wanted):
         size, storage = sources[position].byte_size, sources[position].storage
         last = requests[-1] if requests else None
@@ -74,11 +74,11 @@ def _plan(sources: Sequence[Source], crops: Sequence[Crop | None]) -> list[_Requ
             last.stop = max(last.stop, start + size)
             last.positions.append(position)
         else:
-            requests.append(_Request(storage, url, start, size and start + size, [position]))
+            requests.append(_RangeRequest(storage, url, start, size and start + size, [position]))
     return requests
 
 
-def _send(request: _Request) -> memoryview | OSError:
+def _send(request: _RangeRequest) -> memoryview | OSError:
     try:
         if request.stop is None:
             return memoryview(request.storage.fetch(request.url))

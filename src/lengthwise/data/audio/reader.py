@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lengthwise.data.audio.blobs import is_gzipped
 from lengthwise.data.audio.cache import DecodedCache
-from lengthwise.data.audio.decoding import BLOCK_SAMPLES, INT16_SCALE, Clip, Row, fill_row
-from lengthwise.data.audio.direct import PlainWavs, read_plain_wavs
+from lengthwise.data.audio.decoding import BLOCK_SAMPLES, INT16_SCALE, Clip, ScaledSamples, fill_row
+from lengthwise.data.audio.plain_wav import PlainWavs, read_plain_wavs
 from lengthwise.data.audio.prefetch import prefetch
 from lengthwise.data.audio.source import AudioError, Crop, Source, check_rate
-from lengthwise.data.audio.storage import is_gzipped
 from lengthwise.errors import ConfigError
 
 # Below this, an utterance is mostly Python, and threads only contend for the interpreter.
@@ -78,7 +78,7 @@ class AudioReader:
         sources = list(sources)
         windows: list[Crop | None] = list(crops or [None] * len(sources))
         allocate = allocate or _empty
-        rows: list[Row | None] = [None] * len(sources)
+        rows: list[ScaledSamples | None] = [None] * len(sources)
         if self.cache is not None:
             rows = self.cache.lookup(sources, windows)
         elif self.sample_rate and not any(windows):
@@ -188,7 +188,7 @@ def _collate(rows: list, allocate: Allocator) -> DecodedBatch:
     return DecodedBatch(out, np.array(counts, np.int64), {})
 
 
-def _fill_block(block: np.ndarray, rows: list[Row]) -> None:
+def _fill_block(block: np.ndarray, rows: list[ScaledSamples]) -> None:
     """Short rows are cleared and scaled together, as a NumPy call costs more than their samples."""
     block.fill(0)
     for line, (samples, _) in enumerate(rows):

@@ -7,10 +7,10 @@ from typing import IO
 import numpy as np
 import soundfile
 
-from lengthwise.data.audio.once import spooled
+from lengthwise.data.audio.blobs import Blob, require_small
 from lengthwise.data.audio.recording import ArrayRecording, Recording
 from lengthwise.data.audio.source import damaged, truncated
-from lengthwise.data.audio.storage import Blob, require_small
+from lengthwise.data.audio.spooling import spooled
 
 _UNKNOWN_LENGTH = 2**63 - 1
 _BLOCK = 1 << 16
@@ -134,7 +134,7 @@ def decoded_once(blob: Blob) -> Recording:
         with contextlib.closing(SndfileRecording(blob)) as recording:
             for first in range(0, recording.frames, _BLOCK):
                 file.write(recording.read(first, min(first + _BLOCK, recording.frames)).data)
-        if blob.failure:  # It passed for the end of the file.
+        if blob.failure:  # libsndfile took the failed read for the end of the file.
             raise blob.failure
         return recording.rate, recording.channels, recording.sample_type
 

@@ -35,7 +35,7 @@ class ChangedAudioError(AudioError):
 
 
 class Fault(Exception):
-    """What is wrong with a recording, as the rest of a sentence that starts with its name."""
+    """What is wrong with a recording. The message follows its name, as in "is truncated: ..."."""
 
 
 def truncated(evidence: str) -> Fault:
@@ -142,7 +142,7 @@ class Crop(NamedTuple):
 
 
 class SharedCrop(Crop):
-    """For a row's audio fields, whose lengths may differ a little: the first one places it."""
+    """One crop for all audio fields of a row. The first field decides where it starts."""
 
     @property
     def start(self) -> int:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lengthwise.data.audio.blobs import Blob
 from lengthwise.data.audio.recording import Recording, normalize
 from lengthwise.data.audio.source import damaged, truncated
-from lengthwise.data.audio.storage import Blob
 
 _PCM, _FLOAT, _EXTENSIBLE = 1, 3, 0xFFFE
 _SAMPLE_TYPES = {

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lengthwise.data.augment.pool import CorpusSpec, Pool
+from lengthwise.data.augment.pool import CorpusSpec, RecordingPool
 from lengthwise.data.augment.transform import Example, Transform, audio_fields, check_probability
 from lengthwise.errors import ConfigError
 
@@ -15,7 +15,7 @@ class Degradation(Transform):
     ) -> None:
         self.probability = check_probability(self, probability)
         self.fields = (fields,) if isinstance(fields, str) else tuple(fields or ())
-        self._pool = Pool(corpus, type(self).__name__)
+        self._pool = RecordingPool(corpus, type(self).__name__)
 
     def setup(self) -> None:
         """Read the corpus."""

@@ -18,7 +18,7 @@ CorpusSpec = str | Path | list[str] | dict[str, Any] | Any
 _DRAWS = 50
 
 
-class Pool:
+class RecordingPool:
     """Reads its corpus on first use, so that a run that only tests never needs it."""
 
     def __init__(self, spec: CorpusSpec, owner: str) -> None:

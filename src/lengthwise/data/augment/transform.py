@@ -31,6 +31,15 @@ class Transform:
         """Do slow preparation once, before the workers start."""
 
     def __call__(self, example: Example, rng: np.random.Generator) -> Example:
+        """Change one example.
+
+        Args:
+            example: The utterance's fields.
+            rng: The only source of randomness to use.
+
+        Returns:
+            The example to go on with.
+        """
         raise NotImplementedError
 
 

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+
+from lengthwise.data.readers.manifest import JSON
 
 # A user's column never has a slash in its name. An audio field `wav` is stored as `wav/folder`,
 # `wav/name`, and `wav/start` and so on for those parts of its Source that are ever set.
 KEY, STAMP = "/key", "/stamp"
-# The ending of a column whose values are of mixed or nested types, each stored as JSON text.
-JSON = "/json"
 
 TEXT = pa.large_string()
 _STEP = 65536
@@ -30,6 +31,11 @@ def plain(column: pa.Array) -> pa.Array:
 
 def text(value: str | None) -> pa.Scalar:
     return pa.scalar(value, TEXT)
+
+
+def joined_text(*pieces: pa.Array | pa.Scalar) -> pa.Array:
+    """Each row's pieces of text, end to end."""
+    return pc.binary_join_element_wise(*pieces, text(""))
 
 
 def as_numpy(column: pa.Array) -> np.ndarray:

@@ -13,14 +13,14 @@ from lengthwise.data.corpus.arrays import KEY, TEXT, checksums, compact, each
 from lengthwise.data.corpus.draft import Draft
 from lengthwise.data.corpus.gathering import Columns, gather, stack
 from lengthwise.data.corpus.ids import check_blank_ids, settle_ids
-from lengthwise.data.corpus.index import Index
-from lengthwise.data.corpus.oddities import warn_of_markup, warn_of_oddities
+from lengthwise.data.corpus.index import CachedIndex
 from lengthwise.data.corpus.part import Part, fingerprint
 from lengthwise.data.corpus.paths import resolve_paths
 from lengthwise.data.corpus.recordings import tell_files_apart
 from lengthwise.data.corpus.roles import assign_roles, tidy_text
 from lengthwise.data.corpus.scan import scan_durations
 from lengthwise.data.corpus.segments import DURATION, place_segments
+from lengthwise.data.corpus.text_warnings import warn_of_markup, warn_of_odd_text
 from lengthwise.data.demo import demo_manifest
 from lengthwise.data.io.files import Files, absolute
 from lengthwise.data.io.globs import expand
@@ -30,9 +30,9 @@ from lengthwise.data.io.text import ReadAgain, TextReader
 from lengthwise.data.readers import folder, without_companions
 from lengthwise.data.readers.manifest import FILE, Manifest, Table
 from lengthwise.data.readers.names import names_audio
-from lengthwise.data.readers.options import Options
+from lengthwise.data.readers.options import ReadOptions
 from lengthwise.data.readers.registry import Reader, find_format, own_reader
-from lengthwise.data.readers.report import Report, shown
+from lengthwise.data.readers.report import ReadReport, shown
 from lengthwise.errors import ConfigError, CorpusError
 
 Place = str | os.PathLike[str]
@@ -41,22 +41,24 @@ _STORAGE = "storage_options"
 
 
 @outages_reported()
-def read_part(places: Any, given: Mapping[str, Any]) -> tuple[Part, Options]:
+def read_part(places: Any, given: Mapping[str, Any]) -> tuple[Part, ReadOptions]:
     """The table of some paths or of a data set, and the options that are lengthwise's own."""
     if datasets.is_dataset(places):
-        options = Options.parse(given)
+        options = ReadOptions.parse(given)
         return _part_from_dataset(places, options), options
     patterns = _patterns(places)
     forget_listings()
-    storage = storage_for(Options.parse({_STORAGE: given.get(_STORAGE)}).storage_options)
+    storage = storage_for(ReadOptions.parse({_STORAGE: given.get(_STORAGE)}).storage_options)
     paths = without_companions(path for pattern in patterns for path in expand(pattern, storage))
     own = own_reader(given.get("format"), paths[0])
-    options = Options.parse(given, own and own[1])
+    options = ReadOptions.parse(given, own and own[1])
     return _part_from_paths(patterns, paths, options, own is not None), options
 
 
-def _part_from_paths(patterns: list[str], paths: list[str], options: Options, is_own: bool) -> Part:
-    builder = _Builder(", ".join(patterns), Index(patterns, paths, options), options)
+def _part_from_paths(
+    patterns: list[str], paths: list[str], options: ReadOptions, is_own: bool
+) -> Part:
+    builder = _Builder(", ".join(patterns), CachedIndex(patterns, paths, options), options)
     if not is_own:
         options.refuse_extra()
         if (part := builder.index.load(builder.files.storage)) is not None:
@@ -72,7 +74,7 @@ def _part_from_paths(patterns: list[str], paths: list[str], options: Options, is
 
 
 @outages_reported()
-def part_from_rows(rows: Iterable[Mapping[str, Any]], options: Options) -> Part:
+def part_from_rows(rows: Iterable[Mapping[str, Any]], options: ReadOptions) -> Part:
     options.refuse_extra()
     options.root = options.root or os.getcwd()
     if isinstance(rows, Mapping | str) or not isinstance(rows, Iterable):
@@ -82,18 +84,18 @@ def part_from_rows(rows: Iterable[Mapping[str, Any]], options: Options) -> Part:
     rows = iter(rows)
     first = list(islice(rows, 1))
     # The first row tells one list from another, so that each keeps its own scan in the cache.
-    index = Index([repr(first)[:1000], options.root], [], options)
+    index = CachedIndex([repr(first)[:1000], options.root], [], options)
     builder = _Builder("Corpus.from_rows", index, options)
     builder.files.traceable = False
     builder.read(builder.name, "rows", lambda _: chain(first, rows))
     return builder.finish()
 
 
-def _part_from_dataset(dataset: Any, options: Options) -> Part:
+def _part_from_dataset(dataset: Any, options: ReadOptions) -> Part:
     options.refuse_extra()
     options.root = options.root or os.getcwd()
     name, identity = type(dataset).__name__, datasets.identity(dataset)
-    builder = _Builder(name, Index([identity or name, options.root], [], options), options)
+    builder = _Builder(name, CachedIndex([identity or name, options.root], [], options), options)
     builder.files.traceable, builder.is_held_named = False, identity is not None
     builder.read(name, "dataset", lambda manifest: datasets.read(manifest, dataset))
     return builder.finish()
@@ -110,9 +112,9 @@ def _patterns(places: Place | Sequence[Place]) -> list[str]:
 
 
 class _Builder:
-    def __init__(self, name: str, index: Index, options: Options) -> None:
+    def __init__(self, name: str, index: CachedIndex, options: ReadOptions) -> None:
         self.name, self.index = name, index
-        self.files, self.report = Files(storage_for(options.storage_options)), Report(options)
+        self.files, self.report = Files(storage_for(options.storage_options)), ReadReport(options)
         self.decoder = TextReader(options.encoding, self.report.warn)
         self.held: list[Any] = []
         # Whether the index's name stands for the audio in `held`, so that its scan may be kept.
@@ -179,7 +181,7 @@ class _Builder:
         _check_durations(draft)
         draft.drop_bad()
         self._require_rows(len(draft))
-        warn_of_oddities(draft)
+        warn_of_odd_text(draft)
         shared_folder = tell_files_apart(draft.columns, draft.audio_fields())
         stale = [self.index.pointer, self.index.scan if unstamped else None]
         facts = {

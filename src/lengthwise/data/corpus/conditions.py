@@ -11,10 +11,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lengthwise.data.corpus.arrays import JSON, TEXT, as_list, as_numpy, plain, true_at
+from lengthwise.data.corpus.arrays import TEXT, as_list, as_numpy, plain, true_at
 from lengthwise.data.corpus.numbers import as_numbers
 from lengthwise.data.corpus.part import Part
 from lengthwise.data.corpus.view import View
+from lengthwise.data.readers.manifest import JSON
 from lengthwise.data.readers.report import printable, shown
 from lengthwise.errors import ConfigError, CorpusError
 

@@ -24,7 +24,7 @@ from lengthwise.data.corpus.rows import Rows
 from lengthwise.data.corpus.view import View
 from lengthwise.data.io.retries import outages_reported
 from lengthwise.data.readers import names
-from lengthwise.data.readers.options import Options
+from lengthwise.data.readers.options import ReadOptions
 from lengthwise.data.readers.report import printable, shown
 from lengthwise.errors import ConfigError, CorpusError
 
@@ -99,6 +99,14 @@ class Corpus:
                 - `max_skipped`: the share of bad rows above which skipping stops. Default: 0.01.
                 - `features`, `frame_shift`, `cmvn`, `alignments`: read a Kaldi directory's
                   features instead of its audio.
+
+        Returns:
+            The corpus. Its audio is not decoded.
+
+        Raises:
+            CorpusError: If a file cannot be read or a row is bad. The message names the file and
+                line.
+            ConfigError: For an unknown option, or a wrong value.
         """
         return read_corpus(
             path, options | {"min_duration": min_duration, "max_duration": max_duration}
@@ -115,11 +123,21 @@ class Corpus:
     ) -> "Corpus":
         """Make a corpus from a dict for each utterance, with the columns a manifest would have.
 
-        Only the audio is required. It is a path (relative to `root`, by default the working
-        directory), `{"file", "start", "stop"}` in samples, the bytes of a file, or an array or
-        tensor of samples with the row's `sample_rate`. The options are those of `read`.
+        Args:
+            rows: The dicts. Only the audio is required. It is a path (relative to `root`, by
+                default the working directory), `{"file", "start", "stop"}` in samples, the bytes of
+                a file, or an array or tensor of samples with the row's `sample_rate`.
+            min_duration: Leave out utterances of fewer seconds.
+            max_duration: Leave out utterances of more seconds.
+            **options: Those of `read`.
+
+        Returns:
+            The corpus.
+
+        Raises:
+            CorpusError: If a row is bad. The message gives its number.
         """
-        parsed = Options.parse(options)
+        parsed = ReadOptions.parse(options)
         limits = {"min_duration": min_duration, "max_duration": max_duration}
         return _chosen(part_from_rows(rows, parsed), parsed, limits, seed=0)
 
@@ -128,6 +146,15 @@ class Corpus:
         """One corpus after another. A column that one lacks is None there; ids may repeat.
 
         Speakers are found under each corpus's own name for them, such as `spk_id`.
+
+        Args:
+            corpora: At least one corpus.
+
+        Returns:
+            A corpus that shares their memory.
+
+        Raises:
+            CorpusError: If their audio fields differ.
         """
         corpora = list(corpora)
         if not corpora:
@@ -210,11 +237,32 @@ class Corpus:
         return [(name, why) for part in parts for name, why in part.facts["skipped"]]
 
     def take(self, indices: Indices) -> Rows:
-        """The rows with these numbers, as lists."""
+        """Fetch some rows, by column.
+
+        Args:
+            indices: Row numbers, from 0.
+
+        Returns:
+            The rows as lists, in this order.
+
+        Raises:
+            IndexError: If a number is outside the corpus.
+        """
         return Rows(self._view.parts, *self._view.locate(indices), self.columns, self.has_text)
 
     def sources(self, indices: Indices, field: str | None = None) -> list[Source]:
-        """Where the audio of these rows is, for `field` or else the first audio field."""
+        """Say where the audio of some rows is, without decoding it.
+
+        Args:
+            indices: Row numbers, from 0.
+            field: The audio field; by default the first.
+
+        Returns:
+            A named tuple for each row, with its `path`, `start`, `stop`, `channel` and so on.
+
+        Raises:
+            ConfigError: If the corpus has no such audio field.
+        """
         field = field or next(iter(self.audio_fields), "wav")
         if field not in self.audio_fields:
             raise ConfigError(f"{self.name} has no audio field {field!r}: {self.audio_fields}.")
@@ -234,12 +282,32 @@ class Corpus:
         raise CorpusError(f"{self.name} has no column {name!r}. Choose from {', '.join(present)}.")
 
     def values(self, column: str) -> Iterator[Any]:
-        """One column's values in order, in bounded memory."""
+        """Go through one column, in bounded memory.
+
+        Args:
+            column: Its name. `speaker` also finds `spk_id` and the like.
+
+        Returns:
+            An iterator over its values, in the order of the rows.
+
+        Raises:
+            CorpusError: If there is no such column.
+        """
         pieces = self._view.pieces(self.column_named(column))
         return (value for piece in pieces for value in as_list(*piece))
 
     def distinct(self, column: str) -> list[Any]:
-        """A column's different values, sorted, without None."""
+        """List a column's different values.
+
+        Args:
+            column: Its name, as for `values`.
+
+        Returns:
+            The values, sorted, without None.
+
+        Raises:
+            CorpusError: If there is no such column, or it holds lists or objects.
+        """
         return summaries.distinct(self._view.pieces(self.column_named(column)), column)
 
     def characters(self) -> dict[str, int]:
@@ -259,7 +327,17 @@ class Corpus:
         return shards if numbers else None
 
     def select(self, indices: Indices) -> "Corpus":
-        """The rows with these numbers, or where this mask is true."""
+        """Choose rows.
+
+        Args:
+            indices: Row numbers, or a boolean mask of all rows.
+
+        Returns:
+            A corpus of those rows, in that order.
+
+        Raises:
+            CorpusError: If no row is chosen.
+        """
         view = self._view.select(np.array(indices))
         if not len(view):
             raise CorpusError(f"The selection from {self.name} is empty. Choose at least one row.")
@@ -283,8 +361,14 @@ class Corpus:
                 `not`. `duration` and `chars_per_second` count as columns.
             hours: Of what passes, keep a random subset of at most this many hours.
             seed: With the ids, decides that subset.
+
+        Returns:
+            A corpus of the rows that pass.
+
+        Raises:
+            CorpusError: If none passes, or `where` names a column that is not there.
         """
-        Options.parse({"where": where, "hours": hours, "seed": seed})
+        ReadOptions.parse({"where": where, "hours": hours, "seed": seed})
         corpus = self
         for name, given in (where or {}).items():
             corpus = corpus._where(name, given)
@@ -336,10 +420,19 @@ class Corpus:
     def split(
         self, size: float, *, seed: int = 0, by: str | None = None
     ) -> tuple["Corpus", "Corpus"]:
-        """The rest, and a held-out share or count, chosen by the ids and the seed alone.
+        """Hold out part of the corpus, chosen by the ids and the seed alone.
 
-        With `by`, such as `"speaker"`, rows that agree in that column stay on one side, and the
-        held-out part comes as near to `size` as whole groups allow.
+        Args:
+            size: A share between 0 and 1, or a number of utterances.
+            seed: Decides which.
+            by: A column, such as `"speaker"`. Rows that agree in it stay on one side, and the
+                held-out part comes as near to `size` as whole groups allow.
+
+        Returns:
+            The rest, and the held-out part.
+
+        Raises:
+            CorpusError: If a side would be empty, or a row has no value for `by`.
         """
         count = selection.wanted_count(size, len(self))
         if by is None:
@@ -362,7 +455,7 @@ def read_corpus(path: Any, options: Mapping[str, Any], seed: int = 0) -> Corpus:
     return _chosen(*read_part(path, options), limits, seed)
 
 
-def _chosen(part: Part, options: Options, limits: Mapping[str, Any], seed: int) -> Corpus:
+def _chosen(part: Part, options: ReadOptions, limits: Mapping[str, Any], seed: int) -> Corpus:
     name, skipped = part.facts["name"], part.facts["skipped"]
     if skipped:
         log.warning("%s: skipped %d bad rows, such as %s", name, len(skipped), skipped[0][1])
@@ -380,8 +473,8 @@ def _chosen(part: Part, options: Options, limits: Mapping[str, Any], seed: int) 
 
 
 @outages_reported()
-def _timed(corpus: Corpus, options: Options) -> Corpus:
-    cutter = windows.Cutter(corpus._view.parts[0])
+def _timed(corpus: Corpus, options: ReadOptions) -> Corpus:
+    cutter = windows.WindowCutter(corpus._view.parts[0])
     if options.annotations is not None:
         cutter.annotate(options)
     part = cutter.cut(corpus._view.locate(np.arange(len(corpus)))[1], options.window_seconds)

@@ -8,11 +8,13 @@ import pyarrow as pa
 from lengthwise.data.corpus.arrays import as_numpy
 from lengthwise.data.corpus.gathering import Columns
 from lengthwise.data.readers.manifest import FILE, LINE
-from lengthwise.data.readers.report import Report, locate
+from lengthwise.data.readers.report import ReadReport, locate
 
 
 class Draft:
-    def __init__(self, name: str, columns: Columns, report: Report) -> None:
+    """The columns read so far, and a mask of the rows that were found to be bad."""
+
+    def __init__(self, name: str, columns: Columns, report: ReadReport) -> None:
         self.name, self.columns, self.report = name, columns, report
         self.bad = np.zeros(len(self), bool)
 

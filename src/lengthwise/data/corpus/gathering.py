@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from lengthwise.data.audio import Source
-from lengthwise.data.corpus.arrays import JSON, TEXT, as_list, whole
+from lengthwise.data.corpus.arrays import TEXT, as_list, whole
 from lengthwise.data.io.limits import MAX_COLUMNS
-from lengthwise.data.readers.manifest import HIDDEN, LINE, Block
+from lengthwise.data.readers.manifest import HIDDEN, JSON, LINE, Block
 from lengthwise.data.readers.names import AUDIO, canonical, names_audio
 from lengthwise.data.readers.report import locate, printable, shown
 from lengthwise.errors import CorpusError

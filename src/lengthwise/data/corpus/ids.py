@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lengthwise.data.corpus.arrays import TEXT, as_list, as_numpy, plain, text, true_at
+from lengthwise.data.corpus.arrays import TEXT, as_list, as_numpy, joined_text, plain, text, true_at
 from lengthwise.data.corpus.draft import Draft
 from lengthwise.data.readers.manifest import STEM
 
@@ -63,23 +63,19 @@ def _first_uses(values: pa.Array) -> np.ndarray | None:
     return np.unique(codes, return_index=True)[1][codes]
 
 
-def _join(*pieces: pa.Array | pa.Scalar) -> pa.Array:
-    return pc.binary_join_element_wise(*pieces, text(""))
-
-
 def _candidates(draft: Draft, field: str, names: pa.Array) -> Iterator[pa.Array]:
     """The files' stems, then with their folders, then with their endings too."""
     start, marks = draft.numbers(f"{field}/start", 0), text("")
     is_segment = (start > 0) | ~np.isnan(draft.numbers(f"{field}/stop"))
     if is_segment.any():
-        marks = pc.if_else(is_segment, _join(text("-"), pa.array(start).cast(TEXT)), marks)
+        marks = pc.if_else(is_segment, joined_text(text("-"), pa.array(start).cast(TEXT)), marks)
     stems = pc.replace_substring_regex(names, r"(.)\.[A-Za-z][A-Za-z0-9]{1,3}$", r"\1")
-    yield _join(stems, marks)
+    yield joined_text(stems, marks)
     folders = plain(draft.columns[f"{field}/folder"])
     shared = posixpath.commonprefix(as_list(folders.unique())).rfind("/") + 1
     folders = pc.utf8_slice_codeunits(folders, shared)
-    yield _join(folders, stems, marks)
-    yield _join(folders, names, marks)
+    yield joined_text(folders, stems, marks)
+    yield joined_text(folders, names, marks)
 
 
 def _made_ids(draft: Draft) -> pa.Array:
@@ -102,4 +98,4 @@ def _made_ids(draft: Draft) -> pa.Array:
         f"such as {draft.where(int(repeats.argmax()))}. They are kept, with their row number added "
         "to the id."
     )
-    return pc.if_else(pa.array(repeats), _join(ids, text("#"), numbers), ids)
+    return pc.if_else(pa.array(repeats), joined_text(ids, text("#"), numbers), ids)

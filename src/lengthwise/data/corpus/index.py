@@ -15,20 +15,22 @@ from lengthwise.data.corpus.part import Part, checksum
 from lengthwise.data.io.caches import cache_path, caching
 from lengthwise.data.io.files import Files, absolute, stamp
 from lengthwise.data.io.remote import CONNECTIONS, Storage, is_url
-from lengthwise.data.readers.options import CHOOSING, TIMED, Options
+from lengthwise.data.readers.options import FILTER_OPTIONS, WINDOW_OPTIONS, ReadOptions
 
-# A smaller corpus is read in less time than it takes to notice, and so is never stale.
+# A smaller corpus is quick to read again, so it is not cached.
 MIN_ROWS = 10_000
 # Raised when a reader is corrected, so that tables cached by the old one are not served.
 _READERS = 4
 
 
-class Index:
-    def __init__(self, patterns: list[str], paths: list[str], options: Options) -> None:
+class CachedIndex:
+    """Where a corpus's table and measured durations are cached, and whether they are stale."""
+
+    def __init__(self, patterns: list[str], paths: list[str], options: ReadOptions) -> None:
         settings = vars(options) | {"root": options.root and absolute(options.root)}
-        for name in (*CHOOSING, *TIMED, "storage_options"):
+        for name in (*FILTER_OPTIONS, *WINDOW_OPTIONS, "storage_options"):
             del settings[name]
-        # The stored warnings differ.
+        # A corpus that has annotations gets other warnings, and those are stored too.
         settings["is_annotated"] = options.annotations is not None
         settings["format"] = getattr(options.format, "__qualname__", options.format)
         settings["replacements"] = {

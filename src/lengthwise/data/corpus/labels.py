@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lengthwise.data.corpus.arrays import JSON, TEXT, as_list, each, plain, text
+from lengthwise.data.corpus.arrays import TEXT, as_list, each, joined_text, plain
 from lengthwise.data.corpus.draft import Draft
 from lengthwise.data.corpus.roles import EMBEDDED
 from lengthwise.data.io.remote import is_url
 from lengthwise.data.readers import names
-from lengthwise.data.readers.manifest import STEM, Manifest, Table
+from lengthwise.data.readers.manifest import JSON, STEM, Manifest, Table
 from lengthwise.data.readers.patterns import compile_pattern, known_pattern
 from lengthwise.data.readers.report import shown
 from lengthwise.data.readers.transcripts import read_transcript
@@ -94,10 +94,7 @@ def apply_pattern(draft: Draft, table: Table) -> None:
         ):
             continue
         # VoxCeleb has a 00001.wav for each video, so there the ids are made from the whole path.
-        repeats = name == "id" and len(column.unique().drop_null()) + column.null_count < len(
-            column
-        )
-        if repeats:
+        if name == "id" and len(column.unique().drop_null()) + column.null_count < len(column):
             draft.columns.setdefault("original_id", column)
         else:
             _put(draft, name, column, "pattern")
@@ -138,9 +135,7 @@ def mark_splits(draft: Draft, table: Table) -> None:
         places = plain(draft.columns[f"{fields[0]}/folder"])
         # An archive is named as a folder would be.
         if f"{fields[0]}/byte_size" in draft:
-            places = pc.binary_join_element_wise(
-                places, draft.columns[f"{fields[0]}/path"], text("")
-            )
+            places = joined_text(places, draft.columns[f"{fields[0]}/path"])
         encoded, prefix = places.dictionary_encode(), f"{manifest.path}/"
         inner = (p[len(prefix) :] * p.startswith(prefix) for p in as_list(encoded.dictionary))
         splits = [name and _SHARD_NUMBER.sub("", name) for name in map(names.split_in, inner)]

@@ -14,9 +14,10 @@ import pyarrow.compute as pc
 
 from lengthwise.data.audio import Source
 from lengthwise.data.corpus import store
-from lengthwise.data.corpus.arrays import JSON, STAMP, as_list, as_numpy, plain
+from lengthwise.data.corpus.arrays import STAMP, as_list, as_numpy, plain
 from lengthwise.data.corpus.timed import TimedLabels
 from lengthwise.data.io.remote import DEFAULT_STORAGE, Storage
+from lengthwise.data.readers.manifest import JSON
 from lengthwise.data.readers.names import SPEAKER, canonical
 
 

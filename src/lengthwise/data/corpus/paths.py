@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lengthwise.data.corpus.arrays import TEXT, as_list, as_numpy, text, true_at
+from lengthwise.data.corpus.arrays import TEXT, as_list, as_numpy, joined_text, text, true_at
 from lengthwise.data.corpus.draft import Draft
 from lengthwise.data.corpus.roles import EMBEDDED
 from lengthwise.data.io.remote import is_url
@@ -99,9 +99,8 @@ def _forward_slashes(paths: pa.Array, verbatim: pa.Array) -> pa.Array:
 
 def _split(paths: pa.Array) -> tuple[pa.Array, pa.Array]:
     """Each path up to and including its last slash, and the rest."""
-    nothing = text("")
     has_folder = pc.match_substring(paths, "/")
-    rooted = pc.if_else(has_folder, paths, pc.binary_join_element_wise(text("/"), paths, nothing))
+    rooted = pc.if_else(has_folder, paths, joined_text(text("/"), paths))
     halves = pc.split_pattern(rooted, "/", max_splits=1, reverse=True)
-    folders = pc.binary_join_element_wise(pc.list_element(halves, 0), text("/"), nothing)
-    return pc.if_else(has_folder, folders, nothing), pc.list_element(halves, 1)
+    folders = joined_text(pc.list_element(halves, 0), text("/"))
+    return pc.if_else(has_folder, folders, text("")), pc.list_element(halves, 1)

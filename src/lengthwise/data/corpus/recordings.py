@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from lengthwise.data.audio import Source, probe
-from lengthwise.data.corpus.arrays import as_list, as_numpy, plain, text
+from lengthwise.data.corpus.arrays import as_list, as_numpy, joined_text, plain, text
 from lengthwise.data.readers.manifest import RECORDING
 
 UNPLACED = (
@@ -28,23 +28,33 @@ def tell_files_apart(columns: dict[str, pa.Array], fields: Sequence[str]) -> int
         return None
     folders, names = (plain(columns[f"{fields[0]}/{part}"]) for part in ("folder", "path"))
     distinct, stems = folders.unique(), _stems(names)
-    if (len(distinct) == 1 and stems is names) or (count := len(stems.unique())) == len(stems):
-        return None
+    shared = None
+    if len(distinct) > 1 and _lies_in_several(stems, pc.index_in(folders, value_set=distinct)):
+        shared = posixpath.commonprefix(as_list(distinct)).rfind("/") + 1
+    # Grouping by folder and stem takes gigabytes for millions of rows, so it is a last resort.
+    if stems is names or len(stems.unique()) == len(names.unique()):
+        return shared
     table = pa.table({"folder": folders, "stem": stems, "name": names})
     files = table.group_by(["folder", "stem"]).aggregate([("name", "count_distinct")])
-    shared = (
-        None if len(files) == count else posixpath.commonprefix(as_list(distinct)).rfind("/") + 1
-    )
     if len(twins := files.filter(pc.greater(files["name_count_distinct"], 1))):
-        wanted = _join(twins["folder"], twins["stem"]).combine_chunks()
-        is_twin = np.array(as_numpy(pc.is_in(_join(folders, stems), value_set=wanted)))
+        wanted = joined_text(twins["folder"], twins["stem"]).combine_chunks()
+        is_twin = np.array(as_numpy(pc.is_in(joined_text(folders, stems), value_set=wanted)))
         for name in columns.keys() & {f"{fields[0]}/{part}" for part in _NOT_PLAIN_FILES}:
             is_twin &= as_numpy(columns[name].is_null())
         if shared is not None:
-            names = _join(pc.utf8_slice_codeunits(folders, shared), names)
+            names = joined_text(pc.utf8_slice_codeunits(folders, shared), names)
         own = pc.if_else(pa.array(is_twin), names, text(None))
         columns[RECORDING] = pc.coalesce(columns.get(RECORDING, own), own)
     return shared
+
+
+def _lies_in_several(stems: pa.Array, folder_numbers: pa.Array) -> bool:
+    """Whether any stem comes with more than one folder."""
+    stem_numbers = as_numpy(stems.dictionary_encode(null_encoding="encode").indices)
+    folders = as_numpy(folder_numbers)
+    one_folder_of = np.empty(len(stems), folders.dtype)
+    one_folder_of[stem_numbers] = folders
+    return bool((one_folder_of[stem_numbers] != folders).any())
 
 
 def _stems(names: pa.Array) -> pa.Array:
@@ -53,10 +63,6 @@ def _stems(names: pa.Array) -> pa.Array:
     if pc.all(pc.ends_with(names, ending)).as_py():
         return names
     return pc.replace_substring_regex(names, r"(.)\.[^.]*$", r"\1")
-
-
-def _join(first: pa.Array, second: pa.Array) -> pa.Array:
-    return pc.binary_join_element_wise(first, second, text(""))
 
 
 def audio_of(source: Source) -> str:

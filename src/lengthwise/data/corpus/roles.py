@@ -6,12 +6,12 @@ from collections.abc import Iterable
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from lengthwise.data.corpus.arrays import JSON, TEXT, as_list, each, true_at
+from lengthwise.data.corpus.arrays import TEXT, as_list, each, true_at
 from lengthwise.data.corpus.draft import Draft
 from lengthwise.data.readers import names
 from lengthwise.data.readers.finder import Finder
-from lengthwise.data.readers.manifest import FEATURES, FILE, STEM, Manifest
-from lengthwise.data.readers.options import Options
+from lengthwise.data.readers.manifest import FEATURES, FILE, JSON, STEM, Manifest
+from lengthwise.data.readers.options import ReadOptions
 from lengthwise.data.readers.report import shown
 from lengthwise.errors import CorpusError
 
@@ -58,7 +58,9 @@ def _other_text(draft: Draft, is_keyed: bool) -> None:
             draft.columns["id"] = draft.columns["key"]
 
 
-def _chosen_by_user(draft: Draft, options: Options, present: list[str]) -> dict[str, str | None]:
+def _chosen_by_user(
+    draft: Draft, options: ReadOptions, present: list[str]
+) -> dict[str, str | None]:
     chosen: dict[str, str | None] = {}
     for role, wanted in options.columns.items():
         hint = "In `columns`, write the role first and the manifest's name second."

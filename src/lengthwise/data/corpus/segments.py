@@ -13,12 +13,12 @@ from lengthwise.data.corpus.roles import TIMES
 from lengthwise.data.io.remote import storage_for
 from lengthwise.data.readers import names
 from lengthwise.data.readers.manifest import Table
-from lengthwise.data.readers.options import Options
+from lengthwise.data.readers.options import ReadOptions
 from lengthwise.data.readers.report import shown
 from lengthwise.errors import CorpusError
 
 DURATION = TIMES["duration"]
-# So few samples are under 15 ms, which is no utterance: whole numbers up to this are seconds.
+# Whole numbers up to this are seconds: as samples they would be under 15 ms.
 _SURELY_SECONDS = 120
 _PROBED_ROWS = 8
 
@@ -63,7 +63,7 @@ def _nist_channels(draft: Draft, roles: dict[str, str], table: Table) -> None:
         draft.columns[TIMES["channel"]], roles["channel"] = pa.array(numbers), "channel"
 
 
-def _sides_of_a_call(draft: Draft, roles: dict[str, str], options: Options) -> None:
+def _sides_of_a_call(draft: Draft, roles: dict[str, str], options: ReadOptions) -> None:
     """Channels may be called A and B, and a column `channel` of those needs no naming."""
     name = TIMES["channel"] if TIMES["channel"] in draft else "channel"
     if name not in draft or not draft.audio_fields() or not len(draft):

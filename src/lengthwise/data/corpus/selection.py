@@ -21,7 +21,7 @@ def wanted_count(size: float, total: int) -> int:
 
 
 def held_out(keys: np.ndarray, count: int, seed: int) -> np.ndarray:
-    """A mask of the `count` rows whose keys come first when shuffled by `seed`, and their twins."""
+    """A mask of the `count` rows that come first when shuffled, and of any with the same keys."""
     ranks = _shuffled(keys, seed)
     return ranks <= np.partition(ranks, count - 1)[count - 1]
 

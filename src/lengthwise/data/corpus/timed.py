@@ -19,8 +19,8 @@ from lengthwise.data.readers import timed_labels
 from lengthwise.data.readers.annotations import Span
 from lengthwise.data.readers.finder import without_ending
 from lengthwise.data.readers.manifest import Manifest
-from lengthwise.data.readers.options import Options
-from lengthwise.data.readers.report import Report, locate, shown
+from lengthwise.data.readers.options import ReadOptions
+from lengthwise.data.readers.report import ReadReport, locate, shown
 from lengthwise.errors import CorpusError
 
 # By recording, each span with its channel: from 0, or -1 for all.
@@ -39,7 +39,7 @@ class Annotation(NamedTuple):
     tier: str | None = None
 
 
-class Recording(NamedTuple):
+class RecordingInfo(NamedTuple):
     """What a corpus knows of one.
 
     Attributes:
@@ -87,13 +87,13 @@ class TimedLabels:
 
 
 def read_annotations(
-    name: str, options: Options, recordings: dict[str, Recording], aliases: dict[str, str]
+    name: str, options: ReadOptions, recordings: dict[str, RecordingInfo], aliases: dict[str, str]
 ) -> tuple[TimedLabels, Spans | None]:
     """The labels of a corpus's recordings, and their scored regions if there is a UEM.
 
     `aliases` gives other names by which a file may mean a recording.
     """
-    report, files = Report(options), Files(storage_for(options.storage_options))
+    report, files = ReadReport(options), Files(storage_for(options.storage_options))
     blank = Manifest("", options, files, report, TextReader(options.encoding, report.warn))
     matcher = _Matcher(name, recordings, aliases)
     by_kind: dict[str, list[tuple[str, Span, int]]] = {}
@@ -139,7 +139,7 @@ def read_annotations(
     return TimedLabels(labels), regions
 
 
-def _bare_channels(recordings: dict[str, Recording], labels: Spans) -> list[tuple[str, int]]:
+def _bare_channels(recordings: dict[str, RecordingInfo], labels: Spans) -> list[tuple[str, int]]:
     named = {name: {channel for _, channel in spans} for name, spans in labels.items()}
     return [
         (name, channel)
@@ -149,8 +149,8 @@ def _bare_channels(recordings: dict[str, Recording], labels: Spans) -> list[tupl
     ]
 
 
-def _files(blank: Manifest, option: Any) -> Iterator[tuple[Manifest, timed_labels.Wanted]]:
-    chosen: dict[tuple[str, str], tuple[Manifest, timed_labels.Wanted]] = {}
+def _files(blank: Manifest, option: Any) -> Iterator[tuple[Manifest, timed_labels.AnnotationEntry]]:
+    chosen: dict[tuple[str, str], tuple[Manifest, timed_labels.AnnotationEntry]] = {}
     for wanted in timed_labels.wanted_by(option):
         for path in expand(absolute(wanted.path), blank.files.storage):
             for file in timed_labels.files_of(blank.at(path)):
@@ -164,7 +164,7 @@ def _files(blank: Manifest, option: Any) -> Iterator[tuple[Manifest, timed_label
 
 class _Matcher:
     def __init__(
-        self, name: str, recordings: dict[str, Recording], aliases: dict[str, str]
+        self, name: str, recordings: dict[str, RecordingInfo], aliases: dict[str, str]
     ) -> None:
         self._name, self._recordings = name, recordings
         self._known = aliases | {each: each for each in recordings}
@@ -227,7 +227,7 @@ class _Matcher:
                 end = recording_seconds(source)
             except AudioError:  # That is reported for its rows, when they are decoded.
                 end = np.inf
-            self._recordings[name] = Recording(end, None, audio)
+            self._recordings[name] = RecordingInfo(end, None, audio)
         return end
 
 

@@ -16,11 +16,11 @@ from lengthwise.data.corpus.arrays import KEY, STAMP, TEXT, as_list, as_numpy, c
 from lengthwise.data.corpus.part import Part, fingerprint
 from lengthwise.data.corpus.recordings import UNPLACED, audio_of
 from lengthwise.data.corpus.rows import ROOM_AFTER, ROOM_BEFORE, Rows
-from lengthwise.data.corpus.timed import Recording, Spans, read_annotations
+from lengthwise.data.corpus.timed import RecordingInfo, Spans, read_annotations
 from lengthwise.data.corpus.view import View
 from lengthwise.data.readers.annotations import Span
 from lengthwise.data.readers.manifest import IGNORED_UNTIL, RECORDING
-from lengthwise.data.readers.options import Options
+from lengthwise.data.readers.options import ReadOptions
 from lengthwise.data.readers.report import shown
 from lengthwise.errors import ConfigError, CorpusError
 
@@ -42,7 +42,7 @@ class _Window(NamedTuple):
     stretch: int | None = None
 
 
-class Cutter:
+class WindowCutter:
     """A table's rows, with their places in their recordings."""
 
     def __init__(self, part: Part) -> None:
@@ -60,20 +60,20 @@ class Cutter:
         self._region_of: dict[int, float] = {}
         self.dropped = Counter[str]()
 
-    def annotate(self, options: Options) -> None:
+    def annotate(self, options: ReadOptions) -> None:
         """Give the table its timed labels, and note the scored regions."""
         if unknown := np.flatnonzero(np.isnan(self._starts)).tolist():
             raise CorpusError(
                 f"{self._rows.where(unknown[0])}: annotations cannot be put on it. {UNPLACED}"
             )
-        recordings: dict[str, Recording] = {}
+        recordings: dict[str, RecordingInfo] = {}
         aliases: dict[str, str] = {}
         for row, (name, source) in enumerate(zip(self._names, self._sources, strict=True)):
-            end, _, audio = recordings.get(name) or Recording(0, None, {})
+            end, _, audio = recordings.get(name) or RecordingInfo(0, None, {})
             audio.setdefault(self._channels[row], set()).add(audio_of(source) if source else "")
             # Of features, the recording's length is not known.
             end = max(self._stops[row], end) if source else math.inf
-            recordings[name] = Recording(end, source, audio)
+            recordings[name] = RecordingInfo(end, source, audio)
             if source is None or not (source.start or source.stop):
                 aliases[self._rows.ids[row]] = name
         for name, stem in zip(self._names, self._rows.named_by_file(), strict=True):

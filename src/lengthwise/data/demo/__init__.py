@@ -14,6 +14,15 @@ def demo_manifest(split: str = "train") -> Path:
 
     It is a CSV file with the columns ID, duration, wav, spk_id and wrd. Wherever a corpus is
     expected, `"demo:train"`, `"demo:valid"` and `"demo:test"` stand for these paths.
+
+    Args:
+        split: Which of the three.
+
+    Returns:
+        The path, inside the installed package.
+
+    Raises:
+        ConfigError: For any other split.
     """
     if split not in _SPLITS:
         raise ConfigError(

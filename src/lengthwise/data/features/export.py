@@ -20,7 +20,7 @@ _FIRST_FRAMES = "utt2first_frame"
 _LABELS = ("text", "utt2spk", "spk2utt")
 
 
-class Utterance(NamedTuple):
+class FeatureUtterance(NamedTuple):
     """One matrix of frames, or one vector, with what the corpus says of it.
 
     `first_frame` is the centre of that frame, in seconds of the recording; NaN if not known.
@@ -57,7 +57,9 @@ class FeatureDirectory:
         self._places: dict[str, str] = {}
         self._stats: dict[str, Array] = {}
 
-    def write(self, utterances: Iterable[Utterance], shift: float | None, compress: bool) -> None:
+    def write(
+        self, utterances: Iterable[FeatureUtterance], shift: float | None, compress: bool
+    ) -> None:
         """Write everything. If an utterance fails, the folder stays as it was."""
         folder = self._folder
         for name in self._names:
@@ -81,7 +83,7 @@ class FeatureDirectory:
         if shift is not None:
             (folder / "frame_shift").write_text(f"{shift:.12g}\n")
 
-    def _noted(self, utterances: Iterable[Utterance]) -> Iterator[tuple[str, Array]]:
+    def _noted(self, utterances: Iterable[FeatureUtterance]) -> Iterator[tuple[str, Array]]:
         for key, values, text, speaker, second, channel, recording in utterances:
             if not values.size or not np.isfinite(values).all():
                 raise CorpusError(

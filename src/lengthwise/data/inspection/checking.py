@@ -22,7 +22,7 @@ _TASK_ROWS = 32
 
 
 @dataclass
-class Findings:
+class AudioSummary:
     """How many of the `examined` utterances have each rate and channel count, and the bad ones."""
 
     examined: int = 0
@@ -35,9 +35,9 @@ class Findings:
 
 
 @outages_reported()
-def examine(corpus: Corpus, rows: np.ndarray, *, decode: bool) -> Findings:
+def examine(corpus: Corpus, rows: np.ndarray, *, decode: bool) -> AudioSummary:
     """Read the headers of these rows' audio, and with `decode` all its samples or features."""
-    total = Findings()
+    total = AudioSummary()
     if corpus.has_features and not decode:
         return total
     order = np.argsort(np.argsort(corpus._view.by_recording())[rows])
@@ -60,15 +60,17 @@ def examine(corpus: Corpus, rows: np.ndarray, *, decode: bool) -> Findings:
     return total
 
 
-def _examine(corpus: Corpus, numbers: np.ndarray, decode: bool) -> Findings:
-    rows, found = corpus.take(numbers), Findings(len(numbers))
+def _examine(corpus: Corpus, numbers: np.ndarray, decode: bool) -> AudioSummary:
+    rows, found = corpus.take(numbers), AudioSummary(len(numbers))
     if corpus.has_features:
         found.problems += _bad_features(rows)
     found.digests = [0] * len(rows)
     for position, name in enumerate(rows.ids):
         for index, (field_name, sources) in enumerate(rows.sources.items()):
             try:
-                channels = _examine_source(sources[position], found if index == 0 else Findings())
+                channels = _examine_source(
+                    sources[position], found if index == 0 else AudioSummary()
+                )
                 mono, each = _decoded(sources[position], channels) if decode else (None, [])
             except AudioError as error:
                 found.problems.append((name, str(rows.explain(position, error))))
@@ -91,7 +93,7 @@ def _bad_features(rows: Rows) -> Iterator[tuple[str, str]]:
             yield name, str(rows.explain(position, error))
 
 
-def _examine_source(source: Source, found: Findings) -> int:
+def _examine_source(source: Source, found: AudioSummary) -> int:
     """Count its rate and channels, check its segment, and return how many channels are mixed."""
     info = probe(source)
     found.rates[info.rate] += 1

@@ -9,7 +9,7 @@ import numpy as np
 from lengthwise.data.audio.cache_index import key_of
 from lengthwise.data.corpus.corpus import Corpus
 from lengthwise.data.inspection import suspects
-from lengthwise.data.inspection.checking import Findings, examine
+from lengthwise.data.inspection.checking import AudioSummary, examine
 from lengthwise.data.inspection.suspects import Suspect
 from lengthwise.data.planning import Budget, Planner
 from lengthwise.data.readers.names import is_training
@@ -62,7 +62,7 @@ def describe(
 
 
 def _suspects(
-    corpus: Corpus, audio: Findings, splits: Mapping[str, Corpus] | None
+    corpus: Corpus, audio: AudioSummary, splits: Mapping[str, Corpus] | None
 ) -> list[Suspect]:
     digests = np.array(audio.digests, np.int64)
     found = [*audio.suspects, *suspects.speaking_rates(corpus)]

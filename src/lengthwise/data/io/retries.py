@@ -27,12 +27,12 @@ _next_report = 0.0
 
 
 class Outage(LengthwiseError):
-    """A server that keeps failing. No `CorpusError` yet, so that nothing skips it as a bad file."""
+    """A server that keeps failing. It is not a `CorpusError`, so nothing skips it as a bad file."""
 
 
 @contextmanager
 def outages_reported() -> Iterator[None]:
-    """For the outside of a job, where an outage becomes the error that users catch."""
+    """Turn an `Outage` into the `CorpusError` that users catch. Wraps each public entry point."""
     try:
         yield
     except Outage as outage:

@@ -1,4 +1,4 @@
-"""One number that tells whether a local file has changed. Caches store it, so it must not vary."""
+"""One number that tells whether a local file has changed. Caches store it, so keep its formula."""
 
 import os
 

@@ -66,7 +66,7 @@ def agree(pipeline: Pipeline, splits: Sequence[str], read: Callable[[], None]) -
 
 
 def from_each_rank(action: Callable[[], T]) -> list[T]:
-    """What `action` returns on each rank. If it fails on one, the others would wait for ever."""
+    """What `action` returns on each rank. A failure on one is raised on all, so that none hangs."""
     results: list[Any] = [None] * dist.get_world_size()
     try:
         mine = action()
@@ -118,7 +118,7 @@ def _match_rows(pipeline: Pipeline, split: str) -> bool:
 def _match_corpus(pipeline: Pipeline, split: str, number: int, prints: Sequence[str]) -> None:
     corpus, rank = pipeline.splits.parts(split)[number], dist.get_rank()
     mine = _row_digests(corpus)
-    # One rank speaks for all that read the same, or the traffic would grow with their number.
+    # Of the ranks that read the same rows only the first sends them, to limit the traffic.
     speaks = prints.index(prints[rank]) == rank
     lacking = np.full(len(corpus), -1)
     for other, theirs in enumerate(from_each_rank(lambda: mine if speaks else None)):

@@ -15,10 +15,10 @@ from lengthwise.data.io.retries import outages_reported
 from lengthwise.data.loading import examples as one_by_one
 from lengthwise.data.loading import targets
 from lengthwise.data.loading.buffers import allocate
-from lengthwise.data.loading.options import Options
-from lengthwise.data.loading.parcel import Padded, Parcel, stack_numbers
-from lengthwise.data.loading.schedule import Request
+from lengthwise.data.loading.options import LoaderOptions
+from lengthwise.data.loading.sampler import BatchRequest
 from lengthwise.data.loading.timing import Timing
+from lengthwise.data.loading.worker_batch import PaddedArray, WorkerBatch, stack_numbers
 from lengthwise.data.tokenizers import Targets, Tokenizer
 from lengthwise.errors import ConfigError, CorpusError, LengthwiseError
 
@@ -38,7 +38,7 @@ class BatchMaker:
         self,
         corpus: Corpus,
         split: str,
-        options: Options,
+        options: LoaderOptions,
         reader: AudioReader,
         tokenizer: Tokenizer | None,
         classes: Sequence[Any] | None,
@@ -55,32 +55,34 @@ class BatchMaker:
         self._label_column = _label_column(corpus, options.label, split)
         self._features = FeatureReader() if corpus.has_features else None
 
-    def make(self, rows: list[int]) -> Parcel:
-        request = rows if isinstance(rows, Request) else Request(rows)
+    def make(self, rows: list[int]) -> WorkerBatch:
+        request = rows if isinstance(rows, BatchRequest) else BatchRequest(rows)
         skipped: list[tuple[str, str]] = []
         try:
             with outages_reported():
-                parcel = self._make_good(request, skipped) or self._make_filler(request, skipped)
+                made = self._make_good(request, skipped) or self._make_filler(request, skipped)
         except LengthwiseError as error:
-            return Parcel(error=error)
-        parcel.skipped = skipped
-        parcel.is_over_budget = len(parcel.rows) > 1 and any(
-            math.prod(np.asarray(parcel.fields[name].data).shape[:2]) > self._most_samples
-            for name in parcel.fields.keys() & self.corpus.audio_fields
+            return WorkerBatch(error=error)
+        made.skipped = skipped
+        made.is_over_budget = len(made.rows) > 1 and any(
+            math.prod(np.asarray(made.fields[name].data).shape[:2]) > self._most_samples
+            for name in made.fields.keys() & self.corpus.audio_fields
         )
         if self._options.layout == "fairseq":
             ids: Any = self._tokenizer or Tokenizer
-            parcel.fairseq_ids = {"pad_index": ids.pad_id, "eos_index": ids.eos_id}
-        return parcel
+            made.fairseq_ids = {"pad_index": ids.pad_id, "eos_index": ids.eos_id}
+        return made
 
-    def _make_good(self, request: Request, skipped: list[tuple[str, str]]) -> Parcel | None:
+    def _make_good(
+        self, request: BatchRequest, skipped: list[tuple[str, str]]
+    ) -> WorkerBatch | None:
         """The batch of those rows that can be read, if there are any."""
         draws = list(zip(request, request.copies or [0] * len(request), strict=True))
         while draws:
             indices = [row for row, _ in draws]
             rows = self.corpus.take(indices)
             try:
-                parcel = self._assemble(rows, [copy for _, copy in draws], request)
+                made = self._assemble(rows, [copy for _, copy in draws], request)
             except _FailedRows as failure:
                 for position, cause in sorted(failure.errors.items()):
                     error = rows.explain(position, cause)
@@ -91,26 +93,26 @@ class BatchMaker:
                     skipped.append((rows.ids[position], str(error)))
                 draws = [draw for at, draw in enumerate(draws) if at not in failure.errors]
             else:
-                parcel.rows = indices
-                return parcel
+                made.rows = indices
+                return made
         return None
 
-    def _make_filler(self, request: Request, skipped: list[tuple[str, str]]) -> Parcel:
+    def _make_filler(self, request: BatchRequest, skipped: list[tuple[str, str]]) -> WorkerBatch:
         """A short, real utterance: silence could give NaN, which no weight of zero removes."""
         rows = np.unique(np.linspace(0, len(self.corpus) - 1, _FILLER_TRIES).astype(int))
         failures: list[tuple[str, str]] = []
         for row in rows[np.argsort(self.corpus.durations[rows], kind="stable")].tolist():
-            single = Request([row])
+            single = BatchRequest([row])
             single.shape = request.shape
-            if parcel := self._make_good(single, failures):
-                parcel.is_filler = True
-                return parcel
+            if made := self._make_good(single, failures):
+                made.is_filler = True
+                return made
         raise CorpusError(
             f"None of {len(rows)} utterances from all over the {self._split} split can be read, "
             f"so skipping them is of no use. The first: {(skipped or failures)[0][1]}"
         )
 
-    def _assemble(self, rows: Rows, copies: list[int], request: Request) -> Parcel:
+    def _assemble(self, rows: Rows, copies: list[int], request: BatchRequest) -> WorkerBatch:
         width, token_width = request.shape or (0, 0)
         if self._crop is not None and self._options.crop_short == "pad":
             width = max(width, self._crop)
@@ -149,7 +151,9 @@ class BatchMaker:
             fields["label"] = np.array(ids, np.int64)
         resized = resized if crops is None else range(len(copies))
         fields |= {name: value for name, value in timed.items() if name not in fields}
-        return Parcel(fields, [], resized, rows.recordings, rows.channels, timings, unknown=unknown)
+        return WorkerBatch(
+            fields, [], resized, rows.recordings, rows.channels, timings, unknown=unknown
+        )
 
     def _crops(
         self, rows: Rows, keys: list[int], rooms: list[float | None] | None
@@ -168,7 +172,7 @@ class BatchMaker:
 
     def _decode(
         self, rows: Rows, crops: list[SharedCrop | None] | None, width: int
-    ) -> tuple[dict[str, Padded], dict[str, Timing]]:
+    ) -> tuple[dict[str, PaddedArray], dict[str, Timing]]:
         rate = self._options.sample_rate
         repeats = self._crop if self._options.crop_short == "repeat" else None
         buffers = []
@@ -193,14 +197,14 @@ class BatchMaker:
                     samples = decoded.samples[row]
                     samples[:repeats] = np.resize(samples[: decoded.counts[row]], repeats)
                     decoded.counts[row] = repeats
-            audio[name] = Padded(buffers[-1], decoded.counts)
+            audio[name] = PaddedArray(buffers[-1], decoded.counts)
         return audio, timings
 
     def _transform(
         self,
         rows: Rows,
         lists: dict[str, list[Any]],
-        audio: dict[str, Padded],
+        audio: dict[str, PaddedArray],
         keys: list[int],
         width: int,
     ) -> tuple[list[dict[str, Any]], dict[str, int], list[float]]:
@@ -271,7 +275,7 @@ def _of_features(rows: Rows) -> dict[str, Timing]:
 
 
 def _annotations(
-    rows: Rows, audio: dict[str, Padded], timings: dict[str, Timing]
+    rows: Rows, audio: dict[str, PaddedArray], timings: dict[str, Timing]
 ) -> dict[str, Any]:
     """Those that overlap what was decoded of each row."""
     name, timing = next(iter(timings.items()))
@@ -281,7 +285,7 @@ def _annotations(
     return {"annotations": rows.annotations(starts.round(9), stops.round(9))}
 
 
-def _resized(audio: dict[str, Padded], fields: dict[str, Any]) -> list[int]:
+def _resized(audio: dict[str, PaddedArray], fields: dict[str, Any]) -> list[int]:
     """The positions at which transforms changed the length of the first audio field."""
     for name, decoded in audio.items():
         after = fields[name].counts if name in fields else -1

@@ -15,6 +15,8 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
+from lengthwise.torch_private import new_shared_storage
+
 # Smaller arrays go faster inside the pickle.
 _SHARED_FROM_BYTES = 1 << 16
 # If the user holds on to all of these, further batches go by pickle too.
@@ -42,7 +44,7 @@ class _Slot:
         # Memory with a name, as under `file_system`, outlives its worker. Only workers get here.
         if "file_descriptor" in torch.multiprocessing.get_all_sharing_strategies():
             torch.multiprocessing.set_sharing_strategy("file_descriptor")
-        storage = torch.UntypedStorage._new_shared(_HEADER_BYTES + int(size * _HEADROOM))
+        storage = new_shared_storage(_HEADER_BYTES + int(size * _HEADROOM))
         self.tensor = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
         self.memory = self.tensor.numpy()
         self.number = number

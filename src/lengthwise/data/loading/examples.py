@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from lengthwise.data.augment.transform import SPEED
-from lengthwise.data.loading.parcel import pad_arrays, stack_numbers
+from lengthwise.data.augment.transform import SPEED, Example
+from lengthwise.data.loading.worker_batch import pad_arrays, stack_numbers
 from lengthwise.errors import ConfigError
 
-Example = dict[str, Any]
-Transform = Callable[..., Any]
+# Users may give any function in place of a `Transform`.
+TransformFunction = Callable[..., Any]
 
 
 def draw_key(seed: int, epoch: int, utterance: str, copy: int) -> int:
@@ -22,18 +22,18 @@ def draw_key(seed: int, epoch: int, utterance: str, copy: int) -> int:
     return int.from_bytes(hashlib.blake2b(key, digest_size=16).digest(), "little")
 
 
-def stretch_of(transform: Transform) -> float:
+def stretch_of(transform: TransformFunction) -> float:
     """The factor by which a transform may lengthen audio."""
     return float(getattr(transform, "max_stretch", 1.0))
 
 
-def name_of(transform: Transform) -> str:
+def name_of(transform: TransformFunction) -> str:
     return getattr(transform, "__qualname__", type(transform).__name__)
 
 
 def apply_transforms(
     example: Example,
-    transforms: Sequence[Transform],
+    transforms: Sequence[TransformFunction],
     key: int,
     context: Mapping[str, Any],
 ) -> tuple[Example, float]:
@@ -72,7 +72,7 @@ def _is_sped_up(before: list[Any], after: list[Any], factor: float) -> bool:
     return all(abs(sum(b) / factor - sum(a)) <= 2 for b, a in zip(before, after, strict=False))
 
 
-def _check_stretch(transform: Transform, before: int, after: int, utterance: str) -> None:
+def _check_stretch(transform: TransformFunction, before: int, after: int, utterance: str) -> None:
     if after > math.ceil(before * stretch_of(transform)):
         raise ConfigError(
             f"The transform {name_of(transform)} lengthened utterance {utterance!r} from {before} "

@@ -16,7 +16,7 @@ from lengthwise import __version__
 from lengthwise.data.corpus import Corpus, store
 from lengthwise.data.io.caches import caching
 
-# Fewer transcripts are gone through in a blink.
+# Fewer transcripts are quick to go through again.
 FROM_ROWS = 50_000
 
 

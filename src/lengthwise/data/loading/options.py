@@ -33,7 +33,7 @@ _AXES = (["duration"], ["duration", "tokens"])
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class LoaderOptions:
     sample_rate: int
     batch_seconds: float | str | None
     batch_size: int | None

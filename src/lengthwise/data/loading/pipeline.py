@@ -15,9 +15,14 @@ from lengthwise.data.audio import AudioReader, DecodedCache, Source
 from lengthwise.data.corpus import Corpus
 from lengthwise.data.loading import sizing
 from lengthwise.data.loading.assembly import BatchMaker
-from lengthwise.data.loading.loader import BatchLoader, Feed, as_it_is
-from lengthwise.data.loading.options import Options
-from lengthwise.data.loading.schedule import Driver, FrozenSchedule, Schedule, report_first_version
+from lengthwise.data.loading.loader import BatchDataset, BatchLoader, no_collation
+from lengthwise.data.loading.options import LoaderOptions
+from lengthwise.data.loading.sampler import (
+    Driver,
+    FrozenPlanSampler,
+    PlanSampler,
+    report_first_version,
+)
 from lengthwise.data.loading.shares import report_shares
 from lengthwise.data.loading.skipping import SkipRecord
 from lengthwise.data.loading.splits import Splits
@@ -39,7 +44,7 @@ class Pipeline:
     """Corpora, vocabulary, planners and loaders, each made when it is first needed."""
 
     def __init__(
-        self, splits: Mapping[str, Any], options: Options, tokenizer: Any, checkpoint: Any
+        self, splits: Mapping[str, Any], options: LoaderOptions, tokenizer: Any, checkpoint: Any
     ) -> None:
         self.options = options
         self.splits = Splits(splits, options)
@@ -47,7 +52,7 @@ class Pipeline:
         self.vocabulary = Vocabulary(self.splits, tokenizer, options.label, stored)
         self.records: dict[tuple[str, str], SkipRecord] = {}
         self.unknown_symbols: dict[str, Counter[str]] = {}
-        # Stands for the training rows where ranks had to agree on them: theirs differ.
+        # Replaces the corpus's fingerprint where ranks read different rows and kept the shared.
         self.agreed_fingerprint: str | None = None
         self._planners: dict[tuple[str, str], Planner] = {}
         self._token_widths: dict[tuple[str, str], np.ndarray] = {}
@@ -79,7 +84,7 @@ class Pipeline:
         return {name: each.corpus for name, each in self.splits.get(split).items()}
 
     def read(self, split: str, driver: Driver, skip_file: Path | None = None) -> None:
-        """Read a split, and hold what failed in it against the limit."""
+        """Read a split, and count its bad rows towards `max_skipped`."""
         for name, selection in self.splits.get(split).items():
             corpus, left_out = selection.corpus, selection.left_out
             unread = [] if self.splits.is_held_out(split) else corpus.skipped
@@ -165,7 +170,7 @@ class Pipeline:
         split: str,
         tokenizer: Tokenizer | None,
         classes: list[Any] | None,
-        changed: Options | None = None,
+        changed: LoaderOptions | None = None,
     ) -> BatchMaker:
         """What makes a set's batches, by the data module's options or by `changed` ones."""
         options = self.options
@@ -190,11 +195,11 @@ class Pipeline:
             if vocabulary.tokenizer is not None and options.pipeline(split == "train"):
                 unknown = self.unknown_symbols.setdefault(self._label(split, name), unknown)
             loaders[name] = BatchLoader(
-                Feed(maker, self.records[split, name], unknown, pin_memory),  # type: ignore[arg-type]
+                BatchDataset(maker, self.records[split, name], unknown, pin_memory),  # type: ignore[arg-type]
                 batch_size=None,
-                sampler=(FrozenSchedule if frozen else Schedule)(planner, driver),
+                sampler=(FrozenPlanSampler if frozen else PlanSampler)(planner, driver),
                 num_workers=options.num_workers,
-                collate_fn=as_it_is,
+                collate_fn=no_collation,
                 pin_memory=bool(pin_memory),
                 prefetch_factor=options.prefetch_factor if options.num_workers else None,
                 persistent_workers=options.num_workers > 0 and persists,
@@ -242,13 +247,13 @@ class Pipeline:
         self._token_widths.clear()
 
 
-def _stored_vocabulary(checkpoint: Any, options: Options) -> Mapping[str, Any]:
+def _stored_vocabulary(checkpoint: Any, options: LoaderOptions) -> Mapping[str, Any]:
     state = read_state(checkpoint)
     _check_rate(state, options)
     return state["vocabulary"]
 
 
-def _check_rate(state: Mapping[str, Any], options: Options) -> None:
+def _check_rate(state: Mapping[str, Any], options: LoaderOptions) -> None:
     if state["sample_rate"] != options.sample_rate:
         warnings.warn(
             f"The checkpoint was trained on audio at {state['sample_rate']} Hz, but sample_rate "

@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 
 from lengthwise.data.corpus import summaries
-from lengthwise.data.loading.options import Options
+from lengthwise.data.loading.options import LoaderOptions
 from lengthwise.data.loading.splits import Selection
 from lengthwise.data.planning import Planner, Shares
 from lengthwise.errors import ConfigError, CorpusError
@@ -16,7 +16,7 @@ _MOST_LISTED = 30
 log = logging.getLogger("lengthwise")
 
 
-def shares_of(selection: Selection, options: Options) -> Shares | list[float] | None:
+def shares_of(selection: Selection, options: LoaderOptions) -> Shares | list[float] | None:
     """What a planner of the training split takes as its `weights`."""
     column, temperature = options.tempering
     is_tempered = temperature != 1 and (column is not None or len(selection.part_sizes) > 1)
@@ -44,7 +44,7 @@ def column_values(selection: Selection, column: str) -> tuple[list[str], np.ndar
         ) from None
 
 
-def _seconds(selection: Selection, options: Options) -> np.ndarray:
+def _seconds(selection: Selection, options: LoaderOptions) -> np.ndarray:
     """Each row's audio that is trained on."""
     durations, crop = selection.corpus.durations, options.crop_seconds
     if crop is None:
@@ -52,7 +52,7 @@ def _seconds(selection: Selection, options: Options) -> np.ndarray:
     return durations.clip(crop if options.crop_short == "repeat" else 0, crop)
 
 
-def report_shares(planner: Planner, selection: Selection, options: Options) -> None:
+def report_shares(planner: Planner, selection: Selection, options: LoaderOptions) -> None:
     """Log the hours that each corpus, and each value of the tempered column, gets in an epoch."""
     column, temperature = options.tempering
     parts = len(selection.part_sizes)

@@ -8,7 +8,7 @@ import numpy as np
 
 from lengthwise.data.corpus import Corpus
 from lengthwise.data.loading.examples import stretch_of
-from lengthwise.data.loading.options import Options
+from lengthwise.data.loading.options import LoaderOptions
 from lengthwise.data.loading.shares import shares_of
 from lengthwise.data.loading.splits import Selection
 from lengthwise.data.planning import Budget, Planner
@@ -19,7 +19,7 @@ _MOST_NAMED = 3
 _FEW_LENGTHS = 12
 
 
-def budget_of(options: Options, training: bool) -> Budget:
+def budget_of(options: LoaderOptions, training: bool) -> Budget:
     """The limits on a batch, with its size in counts of samples."""
     (seconds, utterances, tokens), rate = options.limits(training), options.sample_rate
     quadratic = options.quadratic_seconds
@@ -34,7 +34,7 @@ def budget_of(options: Options, training: bool) -> Budget:
 def make_planner(
     selection: Selection,
     training: bool,
-    options: Options,
+    options: LoaderOptions,
     token_widths: Callable[[], np.ndarray | None],
 ) -> Planner:
     """The planner of one set. `token_widths` is called only if the plan needs them."""
@@ -61,7 +61,7 @@ def make_planner(
     )
 
 
-def planned_sizes(selection: Selection, training: bool, options: Options) -> np.ndarray:
+def planned_sizes(selection: Selection, training: bool, options: LoaderOptions) -> np.ndarray:
     """Each row's count of samples at most, after cropping and augmentation."""
     budget = budget_of(options, training)
     corpus, rate, crop = selection.corpus, options.sample_rate, options.crop(training)
@@ -77,7 +77,7 @@ def planned_sizes(selection: Selection, training: bool, options: Options) -> np.
             *(np.split(x, edges) for x in (sizes, corpus.durations)), strict=True
         ):
             if slack := np.ceil(_rounding_of(stated) * rate):
-                # A doubt of milliseconds is no reason to call an utterance over the budget.
+                # The allowance for rounding must not push an utterance over the budget.
                 part[part + slack <= budget.size] += slack
     for transform in options.pipeline(training):
         if (stretch := stretch_of(transform)) != 1:
@@ -92,7 +92,7 @@ def _rounding_of(durations: np.ndarray) -> float:
     def are_multiples(unit: float) -> bool:
         return bool(np.allclose(sample, np.rint(sample / unit) * unit, rtol=2e-7, atol=0))
 
-    # A few lengths such as 0.25 or 3 s were chosen, not rounded.
+    # A few round lengths, such as 0.25 or 3 s, are exact: the audio was cut to them.
     if are_multiples(0.05) and len(np.unique(sample)) <= _FEW_LENGTHS:
         return 0
     return next((unit for unit in (0.1, 0.01, 0.001, 0.0001) if are_multiples(unit)), 0)

@@ -12,11 +12,11 @@ _DEFAULT_SHARE = 0.05
 # By default a small corpus may lose this many, up to half of it.
 _ALWAYS_ALLOWED = 10
 _MOST_WARNINGS = 5
-# A rank judges the corpus by its own part once it has seen this many failures.
+# A rank stops on its own share of the limit only after this many failures.
 _ENOUGH_TO_JUDGE = 20
 
 # An utterance's id and its place in a manifest. The rest of a reason may differ with the crop.
-Key = tuple[str, str]
+SkipKey = tuple[str, str]
 
 
 class Skipped(NamedTuple):
@@ -44,8 +44,8 @@ class SkipRecord:
             if max_share is None
             else max_share * total + 1e-9
         )
-        self._unread: set[Key] = set()
-        self.entries: dict[Key, Skipped] = {}
+        self._unread: set[SkipKey] = set()
+        self.entries: dict[SkipKey, Skipped] = {}
         self.file: Path | None = None
 
     def add_unread(self, failures: Iterable[tuple[str, str]], reports: bool) -> None:
@@ -55,18 +55,18 @@ class SkipRecord:
             raise self._too_many(self._unread, "")
 
     def add(
-        self, failures: Iterable[tuple[str, str]], in_pass: set[Key], world_size: int = 1
+        self, failures: Iterable[tuple[str, str]], in_pass: set[SkipKey], world_size: int = 1
     ) -> None:
         """Record ids and reasons, and stop if too many have failed `in_pass`, which gains them."""
         in_pass |= self._note(failures, reports=True)
-        # Ranks do not confer, since that could hang one. Twice a rank's share is no accident.
+        # Syncing could hang, so each rank stops at twice its share of the limit.
         own_limit = max(2 * self._allowed / world_size, _ENOUGH_TO_JUDGE)
         is_over = len(self._unread) + len(in_pass) > self._allowed
         if is_over or (world_size > 1 and len(in_pass) > own_limit):
             where = "" if world_size == 1 else " on this rank alone"
             raise self._too_many(self._unread | in_pass, where)
 
-    def _note(self, failures: Iterable[tuple[str, str]], reports: bool) -> set[Key]:
+    def _note(self, failures: Iterable[tuple[str, str]], reports: bool) -> set[SkipKey]:
         keys = set()
         for name, reason in failures:
             keys.add(key := (name, reason.partition(": ")[0]))
@@ -76,7 +76,7 @@ class SkipRecord:
                     self._report(self.entries[key])
         return keys
 
-    def _too_many(self, failed: set[Key], where: str) -> CorpusError:
+    def _too_many(self, failed: set[SkipKey], where: str) -> CorpusError:
         first = next(entry for key, entry in self.entries.items() if key in failed)
         return CorpusError(
             f"{len(failed)} of the {self._total} utterances of the {self._split} split "

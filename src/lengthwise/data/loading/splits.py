@@ -15,22 +15,22 @@ from lengthwise.data.corpus import Corpus
 from lengthwise.data.corpus.corpus import read_corpus
 from lengthwise.data.corpus.datasets import is_dataset
 from lengthwise.data.corpus.summaries import shared_ids
-from lengthwise.data.loading.options import Options
+from lengthwise.data.loading.options import LoaderOptions
 from lengthwise.data.loading.state import without_secrets
 from lengthwise.data.readers import without_companions
-from lengthwise.data.readers.options import CHOOSING
+from lengthwise.data.readers.options import FILTER_OPTIONS
 from lengthwise.data.readers.report import shown
 from lengthwise.errors import ConfigError
 
 SPLITS = ("train", "val", "test", "predict")
 _PLACES = (str, os.PathLike, Corpus)
-_FILTERS = ("min_duration", "max_duration", *CHOOSING)
+_FILTERS = ("min_duration", "max_duration", *FILTER_OPTIONS)
 # Keys that mark a mapping as one corpus with its path forgotten, rather than as sets by name.
 _OPTION_KEYS = {"name", "weight", "root", "format", "encoding", "audio", "columns", "channel"}
 _OPTION_KEYS |= {"storage_options", "annotations", "window_seconds"}
 
 
-class Entry(NamedTuple):
+class CorpusEntry(NamedTuple):
     """One corpus of a split, not read yet."""
 
     place: Any
@@ -53,7 +53,7 @@ class Selection(NamedTuple):
 class Splits:
     """Reads each split when it is first needed, so that testing needs no training data."""
 
-    def __init__(self, given: Mapping[str, Any], options: Options) -> None:
+    def __init__(self, given: Mapping[str, Any], options: LoaderOptions) -> None:
         self._entries = {split: _entries(split, given[split]) for split in SPLITS}
         self._options = options
         self._parts: dict[str, list[Corpus]] = {}
@@ -162,7 +162,7 @@ class Splits:
             for name, numbers in sets.items()
         }
 
-    def _corpus(self, entry: Entry) -> Corpus:
+    def _corpus(self, entry: CorpusEntry) -> Corpus:
         if isinstance(entry.place, Corpus):
             filters: dict[str, Any] = {"seed": int(self._options.seed), **entry.options}
             return entry.place.filter(**filters)
@@ -197,7 +197,7 @@ def _selection(
     return Selection(_joined(parts), sizes, names, weights, left_out)
 
 
-def _entries(split: str, given: Any) -> list[Entry]:
+def _entries(split: str, given: Any) -> list[CorpusEntry]:
     if given is None:
         return []
     if isinstance(given, list | tuple):
@@ -207,7 +207,7 @@ def _entries(split: str, given: Any) -> list[Entry]:
             entry for each in without_companions(list(given)) for entry in _entries(split, each)
         ]
     if isinstance(given, _PLACES) or is_dataset(given):
-        return [Entry(given, None, None, {})]
+        return [CorpusEntry(given, None, None, {})]
     if not isinstance(given, Mapping):
         raise ConfigError(
             f"{split} must be a path or URL, a mapping with a path, a Corpus, a map-style data "
@@ -228,7 +228,7 @@ def _entries(split: str, given: Any) -> list[Entry]:
     ]
 
 
-def _mapped_entry(split: str, options: dict[str, Any]) -> Entry:
+def _mapped_entry(split: str, options: dict[str, Any]) -> CorpusEntry:
     place, name, weight = (
         options.pop("path"),
         options.pop("name", None),
@@ -244,13 +244,13 @@ def _mapped_entry(split: str, options: dict[str, Any]) -> Entry:
             "Corpus.read instead."
         )
     weight = None if weight is None else float(weight)
-    return Entry(place, None if name is None else str(name), weight, options)
+    return CorpusEntry(place, None if name is None else str(name), weight, options)
 
 
-def _names(entries: list[Entry]) -> list[str]:
+def _names(entries: list[CorpusEntry]) -> list[str]:
     """A set is named after its file, then also its folder, then its place in the list."""
 
-    def tail(entry: Entry) -> tuple[str, ...]:
+    def tail(entry: CorpusEntry) -> tuple[str, ...]:
         place = entry.place.name if isinstance(entry.place, Corpus) else entry.place
         place = type(place).__name__ if is_dataset(place) else place
         path = PurePath(place[0] if isinstance(place, list | tuple) else place)

@@ -8,7 +8,7 @@ from typing import Any
 import fsspec
 import torch
 
-from lengthwise.errors import ConfigError, CorpusError
+from lengthwise.errors import ConfigError, CorpusError, first_line
 
 STATE_VERSION = 1
 VERSION_KEY = "lengthwise_data_version"
@@ -34,8 +34,7 @@ def read_state(path: str | os.PathLike[str]) -> Mapping[str, Any]:
         raise ConfigError(f"The checkpoint {path} does not exist. Correct the path.") from None
     except (OSError, RuntimeError, EOFError, KeyError, pickle.UnpicklingError) as error:
         raise CorpusError(
-            f"{path} is not a checkpoint that loads with weights_only=True: "
-            f"{str(error).partition(chr(10))[0]}"
+            f"{path} is not a checkpoint that loads with weights_only=True: {first_line(error)}"
         ) from None
     for value in checkpoint.values() if isinstance(checkpoint, Mapping) else ():
         if isinstance(value, Mapping) and VERSION_KEY in value:

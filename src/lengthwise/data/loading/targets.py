@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lengthwise.data.corpus import Corpus
-from lengthwise.data.loading.parcel import Padded
+from lengthwise.data.loading.worker_batch import PaddedArray
 from lengthwise.data.tokenizers import Targets, Tokenizer
 from lengthwise.errors import CorpusError
 
@@ -31,8 +31,8 @@ def plain_fields(rows: Sequence[list[int]], tokenizer: Tokenizer, width: int) ->
     counts = tokens.counts + 1
     return {
         "tokens": tokens,
-        "tokens_bos": Padded(opened, counts),
-        "tokens_eos": Padded(closed, counts),
+        "tokens_bos": PaddedArray(opened, counts),
+        "tokens_eos": PaddedArray(closed, counts),
     }
 
 
@@ -72,8 +72,8 @@ def doubtful_prefixes(tokenizer: Tokenizer, corpus: Corpus) -> dict[int, CorpusE
     return errors
 
 
-def _pad(rows: Sequence[list[int]], pad_id: int, width: int) -> Padded:
+def _pad(rows: Sequence[list[int]], pad_id: int, width: int) -> PaddedArray:
     counts = np.fromiter(map(len, rows), np.int64, len(rows))
     data = np.full((len(rows), max(int(counts.max()), width)), pad_id, np.int64)
     data[np.arange(data.shape[1]) < counts[:, None]] = list(chain.from_iterable(rows))
-    return Padded(data, counts)
+    return PaddedArray(data, counts)

@@ -21,16 +21,18 @@ class Timing:
             NaN where not known.
         steps: The seconds from step to step: one number, or one for each. NaN where not known.
         unread: By position, the segments whose start is a count of samples at an unknown rate.
+        sample_rate: That of the audio, which `steps` does not tell after a change of speed.
     """
 
     ids: list[str]
     starts: Any
     steps: Any
     unread: dict[int, Source]
+    sample_rate: int | None = None
 
     @classmethod
     def of(cls, ids: list[str], sources: Sequence[Source], rate: int) -> "Timing":
-        timing = cls(ids, np.zeros(len(ids)), 1 / rate, {})
+        timing = cls(ids, np.zeros(len(ids)), 1 / rate, {}, rate)
         for at in [at for at, source in enumerate(sources) if source.start]:
             if needs_header(source := sources[at]) and source.data is None:
                 timing.unread[at] = source

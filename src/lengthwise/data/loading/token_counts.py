@@ -7,6 +7,7 @@ import numpy as np
 from lengthwise.data.corpus import Corpus
 from lengthwise.data.loading.memo import ColumnMemo
 from lengthwise.data.tokenizers import Tokenizer
+from lengthwise.data.tokenizers.base import is_built_in
 from lengthwise.errors import CorpusError
 
 
@@ -22,8 +23,8 @@ def token_widths(corpus: Corpus, tokenizer: Tokenizer) -> np.ndarray:
 
 
 def _cached_counts(corpus: Corpus, tokenizer: Tokenizer) -> np.ndarray:
-    # Another's tokenizer may depend on more than its state, such as a file that it reads.
-    if tokenizer.kind() != tokenizer.short_name:
+    # A user's tokenizer may depend on more than its state, such as a file that it reads.
+    if not is_built_in(tokenizer):
         return _count(corpus.values("text"), tokenizer)
     memo = ColumnMemo(corpus, "token counts", tokenizer.state_dict())
     if (counts := memo.get()) is None:

@@ -14,6 +14,7 @@ from lengthwise.data.loading.splits import Splits
 from lengthwise.data.readers.names import SPEAKER, canonical
 from lengthwise.data.readers.report import shown
 from lengthwise.data.tokenizers import Tokenizer, make_tokenizer, restore_tokenizer
+from lengthwise.data.tokenizers.base import is_built_in
 from lengthwise.errors import ConfigError
 
 NO_TOKENIZER = "none"
@@ -106,7 +107,7 @@ class Vocabulary:
 
     def _fitted(self, tokenizer: Tokenizer, training: Corpus) -> Tokenizer:
         # The user's own instance must itself be fitted, and their own class may have changed.
-        if tokenizer is self._spec or tokenizer.kind() != tokenizer.short_name:
+        if tokenizer is self._spec or not is_built_in(tokenizer):
             return tokenizer.fit(training.values("text"))
         memo = Memo(training, "tokenizer", self._spec)
         if (state := memo.get()) is not None:
@@ -176,7 +177,7 @@ class Vocabulary:
 
 def report_unknown(tokenizer: Tokenizer, corpus: Corpus, where: str) -> Counter[str]:
     """Count the symbols outside the vocabulary and warn of them, unless none were found before."""
-    if tokenizer.kind() != tokenizer.short_name:
+    if not is_built_in(tokenizer):
         return tokenizer.report_unknown(corpus.values("text"), where)
     memo = Memo(corpus, "all known", tokenizer.state_dict())
     if memo.get():

@@ -21,13 +21,16 @@ Bucket = tuple[int, int]
 _NEAR = 0.99
 # A bucket stops growing here, so that an outlier does not thin out many batches.
 _FAR = 0.55
-# Padding grows with a bucket's batches, and meeting again shrinks with them. A multiple of the
-# root of all batches makes both fall as the corpus grows.
+# A bucket gets this multiple of the square root of all batches. Larger buckets pad more, and in
+# smaller ones the same utterances meet more often. With the root, both fall as the corpus grows.
 _VARIETY = 0.45
 
 
 def reach(rising: np.ndarray, start: int) -> list[int]:
-    """How many of the negated loads from `start` on equal it, are near it, and may join it."""
+    """How many loads from `start` on equal the first, are near it, and may share its bucket.
+
+    `rising` holds the loads negated, since a binary search needs them in rising order.
+    """
     return (
         rising.searchsorted(rising[start] * np.array([1, _NEAR, _FAR]), "right") - start
     ).tolist()

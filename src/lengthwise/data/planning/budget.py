@@ -1,4 +1,4 @@
-"""The limits on one batch."""
+"""The limits on one batch. An utterance's *load* is the share of a batch that it fills."""
 
 import math
 from dataclasses import dataclass, fields

@@ -8,7 +8,7 @@ from lengthwise.data.planning.buckets import Bucket, reach
 from lengthwise.data.planning.budget import Budget
 from lengthwise.data.planning.copies import batches_for_copies
 
-# As for buckets on one axis, but lower: the padding of two axes pays for the variety.
+# As in `buckets`, but lower, since a larger cell pads more on both axes.
 _VARIETY = 0.3
 # A band has this multiple of the root of all cells. More of them trade audio padding for tokens'.
 _CELLS_ACROSS = 0.45

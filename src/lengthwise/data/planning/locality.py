@@ -1,4 +1,4 @@
-"""Keeping reads from archives close together."""
+"""Keeping reads from archives close together, by shuffling within windows of nearby rows."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ _SHORTEST_RUN = 4
 _TOKEN_CLASSES = 8
 
 
-class Windows(NamedTuple):
+class ShuffleWindows(NamedTuple):
     """Groups of rows that are batched among themselves. Window 0 holds the plain files."""
 
     of_row: np.ndarray
@@ -36,9 +36,9 @@ def find_windows(
     sizes: np.ndarray,
     batches_taken: np.ndarray,
     rng: np.random.Generator,
-) -> Windows:
+) -> ShuffleWindows:
     """Group the rows, given each one's archive (-1 for a plain file)."""
-    windows = Windows(np.zeros(len(corpus_of), np.int32), [0], [False])
+    windows = ShuffleWindows(np.zeros(len(corpus_of), np.int32), [0], [False])
     if archive is None:
         return windows
     for corpus in range(int(corpus_of[-1]) + 1):

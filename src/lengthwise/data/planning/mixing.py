@@ -1,4 +1,8 @@
-"""Drawing an epoch from several corpora, or from the values of a column, by weight."""
+"""Drawing an epoch from several corpora, or from the values of a column, by weight.
+
+An epoch is a fixed list of *seats*, and each seat holds one utterance. With weights, an utterance
+may have several seats, or share one with others and take it in turn.
+"""
 
 import math
 from collections.abc import Sequence

@@ -15,7 +15,12 @@ from lengthwise.data.planning.mixing import Mixture, Shares
 from lengthwise.data.planning.plan import Plan
 from lengthwise.data.planning.seating import seat
 from lengthwise.data.planning.shapes import round_up_to_shapes
-from lengthwise.data.planning.worst import Shape, form_worst, worst_cuts, worst_possible
+from lengthwise.data.planning.worst_batches import (
+    PaddedShape,
+    form_worst,
+    worst_cuts,
+    worst_possible,
+)
 from lengthwise.errors import ConfigError
 
 # Each use of the seed has a stream of its own.
@@ -143,7 +148,7 @@ class Planner:
         flags = np.array([self._shuffle, self._shortest_first, self._longest_first])
         layout = [seating.members, seating.batch_sizes, seating.window, flags]
         if self.version > 1:
-            # A column's values can decide who sits where, and no other fingerprint covers them.
+            # A column's values can decide each row's seat, and no other fingerprint covers them.
             rows = seating.mixture.largest(np.arange(self._rows))
             layout += [np.array([self.version, self._run_tokens is None]), rows]
         return hashlib.blake2b(np.concatenate(layout).astype("<i8").data, digest_size=8).hexdigest()
@@ -180,7 +185,7 @@ class Planner:
 
     def worst_batches(
         self, sizes: np.ndarray, tokens: np.ndarray
-    ) -> list[tuple[np.ndarray, Shape | None]]:
+    ) -> list[tuple[np.ndarray, PaddedShape | None]]:
         """The rows and the shapes of the batches that need the most memory, over all epochs.
 
         They are judged by these sizes and token counts. Rows with 0 for both are passed over.

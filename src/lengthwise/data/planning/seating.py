@@ -1,4 +1,4 @@
-"""What stays the same in every epoch: the seats, and the buckets that they are cut into."""
+"""What stays the same in every epoch: the seats (see `mixing`), cut into buckets."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from lengthwise.data.planning.buckets import Bucket, Style, cut_buckets, divide,
 from lengthwise.data.planning.budget import Budget
 from lengthwise.data.planning.cells import cut_cells
 from lengthwise.data.planning.copies import thinned
-from lengthwise.data.planning.locality import Windows
+from lengthwise.data.planning.locality import ShuffleWindows
 from lengthwise.data.planning.mixing import Mixture
 
 
@@ -47,7 +47,7 @@ class Seating:
 
 def seat(
     mixture: Mixture,
-    windows: Windows,
+    windows: ShuffleWindows,
     sizes: np.ndarray,
     tokens: np.ndarray,
     budget: Budget,

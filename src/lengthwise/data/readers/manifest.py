@@ -13,8 +13,8 @@ import numpy as np
 
 from lengthwise.data.io.files import Files, absolute, is_url
 from lengthwise.data.io.text import TextReader
-from lengthwise.data.readers.options import Options
-from lengthwise.data.readers.report import Report, shown
+from lengthwise.data.readers.options import ReadOptions
+from lengthwise.data.readers.report import ReadReport, shown
 from lengthwise.errors import CorpusError
 from lengthwise.kaldi.keyed import keyed_lines
 
@@ -32,6 +32,8 @@ CHANNEL = "/recording_channel"
 # The end of the last stretch marked to be ignored that begins before the row ends, in seconds.
 IGNORED_UNTIL = "/ignored_until"
 HIDDEN = frozenset((FILE, STEM, FEATURES, RECORDING, FIRST_FRAME, CHANNEL, IGNORED_UNTIL))
+# The ending of a column whose values are of mixed or nested types, each stored as JSON text.
+JSON = "/json"
 
 _PLACEHOLDER = re.compile(r"\$\{(\w+)\}|\$(\w+)|\{(\w+)\}")
 _DRIVE = re.compile(r"[A-Za-z]:/")
@@ -73,7 +75,7 @@ class Table(NamedTuple):
         decimal_comma: Whether a comma in a number marks decimals, where the numbers do not tell.
         is_bare: Whether the rows are little more than file names, so that more is worth learning
             from those.
-        measures: Whether segments are held against their recordings at once, not when decoded.
+        measures: Whether segments are checked against their recordings now, not when decoded.
         channels: Set if the column `channel` is NIST's: A and B, or numbers from 1 unless there is
             a 0. Where it is "loose", a 1 in every row stands for the whole recording.
     """
@@ -91,9 +93,9 @@ class Manifest:
     """A file or folder that holds a corpus, with the options and helpers for reading it."""
 
     path: str
-    options: Options
+    options: ReadOptions
     files: Files
-    report: Report
+    report: ReadReport
     decoder: TextReader
     _memo: dict[Any, Any] = field(default_factory=dict)
 
@@ -182,7 +184,7 @@ class Manifest:
     def quiet(self) -> "Manifest":
         """The same, for a trial reading: any fault is raised, and warnings are only collected."""
         options = replace(self.options, on_error="raise")
-        return replace(self, options=options, report=Report(options, is_quiet=True))
+        return replace(self, options=options, report=ReadReport(options, is_quiet=True))
 
     def reject(self, line: int | None, why: str, utterance: str | None = None) -> None:
         """Raise for one bad utterance or, if bad ones are skipped, record it and return."""

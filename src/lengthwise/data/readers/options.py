@@ -15,15 +15,15 @@ from lengthwise.errors import ConfigError
 
 UNITS = ("seconds", "milliseconds", "samples")
 # These choose among the rows of a table, and do not change it.
-CHOOSING = ("where", "hours", "seed")
+FILTER_OPTIONS = ("where", "hours", "seed")
 # These are applied to the finished table.
-TIMED = ("annotations", "window_seconds")
+WINDOW_OPTIONS = ("annotations", "window_seconds")
 # Users' own readers may have had options of these names before lengthwise did.
-_YIELDING = ("pattern", "set", "storage_options", *CHOOSING, *TIMED)
+_USERS_FIRST = ("pattern", "set", "storage_options", *FILTER_OPTIONS, *WINDOW_OPTIONS)
 
 
 @dataclass
-class Options:
+class ReadOptions:
     """How to read a corpus. `Corpus.read` describes each option."""
 
     format: str | Callable[..., Any] | None = None
@@ -54,13 +54,15 @@ class Options:
     extra: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any], reader: Callable[..., Any] | None = None) -> "Options":
+    def parse(
+        cls, given: Mapping[str, Any], reader: Callable[..., Any] | None = None
+    ) -> "ReadOptions":
         """Check the options, and set aside those that are meant for the user's own `reader`."""
         extra = {k: v for k, v in given.items() if k not in _NAMES}
         known = {k: v for k, v in given.items() if k in _NAMES and v is not None}
         parameters = inspect.signature(reader).parameters if reader else {}
         takes_any = any(each.kind == each.VAR_KEYWORD for each in parameters.values())
-        for name in (name for name in _YIELDING if name in given):
+        for name in (name for name in _USERS_FIRST if name in given):
             if name in parameters or takes_any:
                 extra[name] = given[name]
                 # With `**options` a reader may well ignore it, so it is applied here too.
@@ -119,7 +121,7 @@ def _names_files(value: Any) -> bool:
     return bool(paths) and all(isinstance(path, str | os.PathLike) and path for path in paths)
 
 
-_NAMES = [option.name for option in fields(Options) if option.name != "extra"]
+_NAMES = [option.name for option in fields(ReadOptions) if option.name != "extra"]
 _FLAG = (lambda v: isinstance(v, bool), "true or false")
 _POSITIVE = (
     lambda v: isinstance(v, Real) and v is not True and 0 < float(v) < math.inf,

@@ -23,11 +23,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from lengthwise.data.audio.blobs import open_blob
 from lengthwise.data.audio.source import Fault, Source
-from lengthwise.data.audio.storage import open_blob
 from lengthwise.data.io import remote
 from lengthwise.data.io.files import reported
-from lengthwise.data.readers.manifest import Block, Manifest, Table
+from lengthwise.data.readers.manifest import JSON, Block, Manifest, Table
 from lengthwise.errors import CorpusError
 
 VERSION = 1
@@ -36,7 +36,6 @@ METADATA_KEY = b"lengthwise.shards"
 # Holds the rows of each finished shard until the index is written.
 UNFINISHED = ".packing"
 _RANGE_COLUMNS = ("shard", "byte_offset", "byte_size")
-_JSON = "/json"
 _CHECKED_ROWS = 50_000
 # A tar header starts with this much of the name.
 _NAME_BYTES = 100
@@ -59,7 +58,7 @@ def table_of(rows: list[dict[str, Any]], as_json: list[str]) -> pa.Table:
     for name in rows[0] if rows else ():
         values = [row[name] for row in rows]
         if name in as_json:
-            columns[name + _JSON] = [v if v is None else json.dumps(v) for v in values]
+            columns[name + JSON] = [v if v is None else json.dumps(v) for v in values]
         else:
             columns[name] = values
     return pa.table(columns)
@@ -124,7 +123,7 @@ def read(manifest: Manifest) -> Table:
         fields = list(describe(file.schema_arrow, path)["audio_fields"])
         ranges = {f"{field}/{part}" for field in fields for part in _RANGE_COLUMNS}
         names = file.schema_arrow.names
-        if {name for name in names if "/" in name.removesuffix(_JSON)} != ranges:
+        if {name for name in names if "/" in name.removesuffix(JSON)} != ranges:
             raise ValueError("its columns are not those of its audio fields")
     # Roles were settled before packing: no other column may be guessed to be audio or text.
     is_chosen = options.audio or {"wav", "audio"} & options.columns.keys()
@@ -177,7 +176,7 @@ def _note_members(
 
 
 def _check_shard(manifest: Manifest, path: str, members: list[tuple[int, str]]) -> None:
-    """Hold the names in a shard against the index. What is missing or cut shows when decoded."""
+    """Compare a shard's names with the index. A missing or cut shard is reported when decoded."""
     if not remote.is_url(path):
         manifest.files.exists(path)
     with suppress(OSError, Fault):

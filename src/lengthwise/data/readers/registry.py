@@ -53,13 +53,13 @@ _FORMATS = {
     "csv": Format(lambda manifest: True, delimited.read),
 }
 # Users may have registered readers of their own under these names, and those come first.
-_YIELDING = {
+_USERS_FIRST = {
     "hf_saved": Format(saved_dataset.detect, saved_dataset.read),
     "nemo_tarred": Format(nemo_tarred.detect, nemo_tarred.read),
     "transcripts": Format(folder.detect_tables, folder.read_with_tables),
     **{name: Format(kind.detect, kind.read) for name, kind in segments.KINDS.items()},
 }
-BUILT_IN = _FORMATS | _YIELDING
+BUILT_IN = _FORMATS | _USERS_FIRST
 # The order in which formats are tried: the more particular first, and text after all else.
 _IN_FOLDERS = (
     *("packed", "kaldi", "lhotse_shar", "hf_saved", "hf_audiofolder", "librispeech", "parquet"),
@@ -93,6 +93,9 @@ def register_reader(
             for `Corpus.from_rows`. Options that lengthwise does not know reach it as keywords.
         detect: Takes the path and says whether it is in this format. It is asked before the
             built-in formats. Without it the format must be named.
+
+    Raises:
+        ConfigError: If `name` is that of a built-in format.
     """
     if name in _FORMATS or name in _OTHER_NAMES:
         raise ConfigError(f"{name!r} is a built-in format. Give your reader another name.")

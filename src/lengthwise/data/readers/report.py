@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
-from lengthwise.data.readers.options import Options
+from lengthwise.data.readers.options import ReadOptions
 from lengthwise.errors import CorpusError
 
 
@@ -33,10 +33,10 @@ def locate(manifest: str, line: int | None = None, utterance: str | None = None)
 
 
 @dataclass
-class Report:
+class ReadReport:
     """Raises for a bad utterance or, under `on_error="skip"`, records it."""
 
-    options: Options
+    options: ReadOptions
     is_quiet: bool = False
     skipped: list[tuple[str, str]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

@@ -25,7 +25,7 @@ def _starts(pattern: str) -> Callable[[Manifest], bool]:
 
 
 @dataclass(frozen=True)
-class Kind:
+class AnnotationFormat:
     """One format of annotations.
 
     Attributes:
@@ -199,16 +199,22 @@ def _chosen_tiers(file: Manifest, spans: list[Span]) -> list[Span]:
 
 # For a folder with several kinds, the preferred first.
 KINDS = {
-    "stm": Kind("stm", annotations.stm, is_speech=True, channels="exact"),
-    "json_segments": Kind("json", json_segments.parse, json_segments.detect, is_speech=True),
-    "vtt": Kind("vtt", annotations.subtitles, _starts("WEBVTT"), is_speech=True),
-    "srt": Kind("srt", annotations.subtitles, _starts(r"\d+\s*\n[\d:,.]+ *-->"), is_speech=True),
-    "textgrid": Kind("textgrid", annotations.textgrid, _starts('File type = "ooTextFile')),
-    "rttm": Kind(
+    "stm": AnnotationFormat("stm", annotations.stm, is_speech=True, channels="exact"),
+    "json_segments": AnnotationFormat(
+        "json", json_segments.parse, json_segments.detect, is_speech=True
+    ),
+    "vtt": AnnotationFormat("vtt", annotations.subtitles, _starts("WEBVTT"), is_speech=True),
+    "srt": AnnotationFormat(
+        "srt", annotations.subtitles, _starts(r"\d+\s*\n[\d:,.]+ *-->"), is_speech=True
+    ),
+    "textgrid": AnnotationFormat(
+        "textgrid", annotations.textgrid, _starts('File type = "ooTextFile')
+    ),
+    "rttm": AnnotationFormat(
         "rttm",
         annotations.rttm,
         _starts(r"SPEAKER\s+\S+\s+\S+\s+[\d.]+\s+[\d.]+\s"),
         channels="loose",
     ),
-    "ctm": Kind("ctm", annotations.ctm, channels="exact"),
+    "ctm": AnnotationFormat("ctm", annotations.ctm, channels="exact"),
 }

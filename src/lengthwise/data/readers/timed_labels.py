@@ -17,7 +17,7 @@ _LABELS = ("text", "speaker", "tier")
 _BY_SPEAKER = ("rttm", "stm")
 
 
-class Wanted(NamedTuple):
+class AnnotationEntry(NamedTuple):
     """One entry of the option: a place, the tiers to keep, and the field that is the label."""
 
     path: Any
@@ -25,19 +25,22 @@ class Wanted(NamedTuple):
     label: str | None = None
 
 
-def wanted_by(option: Any) -> list[Wanted]:
+def wanted_by(option: Any) -> list[AnnotationEntry]:
     entries = option if isinstance(option, list | tuple) else [option]
     for entry in entries:
         if isinstance(entry, Mapping) and not (
             "path" in entry
-            and entry.keys() <= set(Wanted._fields)
+            and entry.keys() <= set(AnnotationEntry._fields)
             and entry.get("label") in (None, *_LABELS)
         ):
             raise ConfigError(
                 "An entry of annotations is a path, or a mapping with a path, and perhaps a tier "
                 f"and a label ({', '.join(_LABELS)}), but got {shown(dict(entry))}."
             )
-    return [Wanted(**each) if isinstance(each, Mapping) else Wanted(each) for each in entries]
+    return [
+        AnnotationEntry(**each) if isinstance(each, Mapping) else AnnotationEntry(each)
+        for each in entries
+    ]
 
 
 def _alignments(manifest: Manifest) -> Iterator[Span]:
@@ -130,7 +133,7 @@ def is_for_one_channel(file: Manifest, kind: str, written: str | None, number: i
     return number > 0 or (number == 0 and (written in ("A", "a") or not is_loose))
 
 
-def spans_of(file: Manifest, kind: str, wanted: Wanted) -> Iterator[Span]:
+def spans_of(file: Manifest, kind: str, wanted: AnnotationEntry) -> Iterator[Span]:
     """Each with a `label` among its labels."""
     tiers = [wanted.tier] if isinstance(wanted.tier, str) else wanted.tier
     field = wanted.label or ("speaker" if kind in _BY_SPEAKER else "text")

@@ -7,9 +7,9 @@ import numpy as np
 import soundfile
 
 from lengthwise.data.audio import AudioError, Source, probe
+from lengthwise.data.audio.blobs import is_segment
 from lengthwise.data.audio.decoding import decode, load_bytes
 from lengthwise.data.audio.formats import suffix_of
-from lengthwise.data.audio.storage import is_segment
 
 AUDIO_FORMATS = ("keep", "flac", "wav")
 _FLAC_MAX_RATE = 65535

@@ -16,10 +16,10 @@ import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
 from lengthwise.data.audio import AudioError
+from lengthwise.data.audio.blobs import is_gzipped, needs_whole_recording
 from lengthwise.data.audio.decoding import THREADS
+from lengthwise.data.audio.file_states import forget_remote_states
 from lengthwise.data.audio.source import check_rate
-from lengthwise.data.audio.states import forget_remote_states
-from lengthwise.data.audio.storage import is_gzipped, needs_whole_recording
 from lengthwise.data.corpus import Corpus, Rows
 from lengthwise.data.io import remote
 from lengthwise.data.io.progress import progress
@@ -27,7 +27,7 @@ from lengthwise.data.io.retries import outages_reported
 from lengthwise.data.readers import packed
 from lengthwise.data.readers.report import printable
 from lengthwise.data.shards.encoding import AUDIO_FORMATS, encode
-from lengthwise.data.shards.writer import Utterance, digest_of, write_tar
+from lengthwise.data.shards.writer import EncodedUtterance, digest_of, write_tar
 from lengthwise.errors import ConfigError, CorpusError
 from lengthwise.writing import replacing
 
@@ -66,6 +66,14 @@ def pack(
         seed: Decides which utterances share a shard.
         on_error: "raise", or "skip" to leave bad audio out and list it in the result.
         max_skipped: The share of utterances that may be skipped.
+
+    Returns:
+        A named tuple of `utterances`, `seconds`, `shards`, `written` (the shards that this call
+        wrote) and `skipped` (pairs of an id and the reason).
+
+    Raises:
+        CorpusError: If an id comes twice, or audio is bad and may not be skipped.
+        ConfigError: If the folder is a URL or holds other shards, or an option is wrong.
     """
     _check(corpus, os.fspath(folder), shard_seconds, audio_format, sample_rate, on_error)
     if seed < 0:
@@ -200,7 +208,7 @@ class _Packer:
         values = [_columns(rows), list(rows.sources), *self._as_json]
         return digest_of(self._settings, values, sources)
 
-    def _encode(self, rows: Rows, pool: ThreadPoolExecutor) -> list[Utterance]:
+    def _encode(self, rows: Rows, pool: ThreadPoolExecutor) -> list[EncodedUtterance]:
         def attempt(position: int) -> Any:
             try:
                 return {f: encode(s[position], *self._settings) for f, s in rows.sources.items()}
@@ -213,7 +221,7 @@ class _Packer:
                 self._skip(rows.ids[position], audio)
             else:
                 values = {name: column[position] for name, column in columns.items()}
-                utterances.append(Utterance(values, audio))
+                utterances.append(EncodedUtterance(values, audio))
         return utterances
 
     def _skip(self, name: str, why: str) -> None:

@@ -11,12 +11,12 @@ import numpy as np
 
 from lengthwise.data.audio import Source
 from lengthwise.data.audio.cache_index import key_of
-from lengthwise.data.audio.states import states_of
+from lengthwise.data.audio.file_states import states_of
 from lengthwise.data.readers.packed import escape
 from lengthwise.data.shards.encoding import Encoded
 
 
-class Utterance(NamedTuple):
+class EncodedUtterance(NamedTuple):
     """`values` holds `id`, `text` and the other columns."""
 
     values: dict[str, Any]
@@ -27,7 +27,9 @@ class Utterance(NamedTuple):
         return next(iter(self.audio.values())).seconds
 
 
-def write_tar(file: BinaryIO, name: str, utterances: Sequence[Utterance]) -> list[dict[str, Any]]:
+def write_tar(
+    file: BinaryIO, name: str, utterances: Sequence[EncodedUtterance]
+) -> list[dict[str, Any]]:
     """Write the shard, and return its rows of the index.
 
     Utterances of like duration make a batch, so sorting makes a batch one stretch of the file.

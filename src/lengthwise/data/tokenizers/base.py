@@ -98,7 +98,17 @@ class Tokenizer(ABC):
         return True
 
     def fit(self, texts: Iterable[str | None]) -> Tokenizer:
-        """Build the vocabulary from transcripts, unless there is one. Returns the tokenizer."""
+        """Build the vocabulary, unless there is one.
+
+        Args:
+            texts: The transcripts. None and empty ones are passed over.
+
+        Returns:
+            This tokenizer.
+
+        Raises:
+            CorpusError: If the transcripts hold no symbol.
+        """
         if not self.is_fitted:
             self.learn(self._normalized(texts))
         return self
@@ -114,7 +124,18 @@ class Tokenizer(ABC):
         return text
 
     def encode(self, text: str) -> list[int]:
-        """The ids of a transcript, with no prefix and no eos."""
+        """Normalise a transcript and split it into ids.
+
+        Args:
+            text: The transcript.
+
+        Returns:
+            The ids, with no prefix and no eos.
+
+        Raises:
+            CorpusError: If the text encodes to the blank.
+            ConfigError: If there is no vocabulary yet.
+        """
         ids = self.split(self.normalize(text))
         if self.blank_id in ids:
             raise CorpusError(
@@ -124,7 +145,17 @@ class Tokenizer(ABC):
         return ids
 
     def decode(self, ids: Iterable[int]) -> str:
-        """The text of a list, array or tensor of ids. Repeats are kept; special ids are not."""
+        """Turn ids into text. Repeats are kept, and special ids are left out.
+
+        Args:
+            ids: A list, array or tensor of ids.
+
+        Returns:
+            The text.
+
+        Raises:
+            ConfigError: If an id is outside the vocabulary.
+        """
         values = ids.tolist() if hasattr(ids, "tolist") else [int(each) for each in ids]
         if values and not 0 <= min(values) <= max(values) < self.vocab_size:
             raise ConfigError(
@@ -231,6 +262,11 @@ class Tokenizer(ABC):
     def __repr__(self) -> str:
         size = f"vocab_size={self.vocab_size}" if self.is_fitted else "not fitted"
         return f"{type(self).__name__}({size})"
+
+
+def is_built_in(tokenizer: Tokenizer | type[Tokenizer]) -> bool:
+    """Whether it is one of ours, whose state is all that it depends on, and no user's subclass."""
+    return tokenizer.kind() == tokenizer.short_name
 
 
 def count_words(groups: Iterable[list[str]]) -> Counter[str]:

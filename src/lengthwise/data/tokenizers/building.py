@@ -5,7 +5,7 @@ import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
-from lengthwise.data.tokenizers.base import STATE_VERSION, Tokenizer
+from lengthwise.data.tokenizers.base import STATE_VERSION, Tokenizer, is_built_in
 from lengthwise.errors import ConfigError, CorpusError
 
 _ALIASES = {"phone": "word"}
@@ -53,7 +53,7 @@ def restore_tokenizer(state: Mapping[str, Any]) -> Tokenizer:
 
 
 def _configured_class(name: object) -> type[Tokenizer]:
-    built_in = [cls for cls in _imported_kinds() if cls.kind() == cls.short_name]
+    built_in = list(filter(is_built_in, _imported_kinds()))
     if isinstance(name, str):
         for cls in built_in:
             if _ALIASES.get(name, name) in (cls.short_name, cls.__name__):

@@ -1,4 +1,4 @@
-"""A batch on its way from a worker."""
+"""A batch as a worker sends it: NumPy arrays, which the main process turns into a `PaddedBatch`."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data._utils.pin_memory import pin_memory
 
 from lengthwise.compat import to_fairseq
 from lengthwise.data.loading.buffers import allocate
@@ -16,11 +15,12 @@ from lengthwise.data.loading.timing import Timing
 from lengthwise.errors import ConfigError, LengthwiseError
 from lengthwise.padded import PaddedBatch, PaddedData
 from lengthwise.padded.clock import Clock
+from lengthwise.torch_private import pinned
 
 _NUMBERS = (int, float, np.number, np.bool_)
 
 
-class Padded(NamedTuple):
+class PaddedArray(NamedTuple):
     """A padded field and its counts."""
 
     data: Any
@@ -28,7 +28,7 @@ class Padded(NamedTuple):
 
 
 @dataclass(eq=False)
-class Parcel:
+class WorkerBatch:
     """Collated fields, or the error that stood in their way.
 
     An error travels as a value, as the loader would bury its message in a worker's traceback.
@@ -56,7 +56,7 @@ class Parcel:
             key: value for key, value in self.fields.items() if isinstance(value, list)
         }
         for key, value in self.fields.items():
-            if isinstance(value, Padded):
+            if isinstance(value, PaddedArray):
                 data, counts = (
                     torch.from_numpy(np.asarray(value.data)),
                     torch.from_numpy(value.counts),
@@ -74,13 +74,13 @@ class Parcel:
             return batch
         return to_fairseq(batch, ids=self.rows, **self.fairseq_ids)
 
-    def pin_memory(self) -> "Parcel":
+    def pin_memory(self) -> "WorkerBatch":
         if self.error is None:
-            self.batch = pin_memory(self.batch)
+            self.batch = pinned(self.batch)
         return self
 
 
-def pad_arrays(key: str, arrays: Sequence[np.ndarray], width: int) -> Padded:
+def pad_arrays(key: str, arrays: Sequence[np.ndarray], width: int) -> PaddedArray:
     """Pad arrays with zeros on their first axis, to at least `width`."""
     if others := {array.shape for array in arrays if array.shape[1:] != arrays[0].shape[1:]}:
         raise ConfigError(
@@ -94,7 +94,7 @@ def pad_arrays(key: str, arrays: Sequence[np.ndarray], width: int) -> Padded:
     for row, array in zip(np.asarray(data), arrays, strict=True):
         row[: len(array)] = array
         row[len(array) :] = 0
-    return Padded(data, counts)
+    return PaddedArray(data, counts)
 
 
 def stack_numbers(values: list[Any]) -> Any:

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from lengthwise.data.audio.blobs import READ_FLAGS, FileBlob
 from lengthwise.data.audio.source import Fault, Source
-from lengthwise.data.audio.storage import READ_FLAGS, FileBlob
 from lengthwise.data.audio.wav import parse_wav
 
 _MAX_HEADER = 4096

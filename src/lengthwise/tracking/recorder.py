@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from lengthwise.padded import PaddedData
 from lengthwise.padded.clock import Clock
 from lengthwise.probing.nested import is_dense, leaves
-from lengthwise.probing.observers import Observer, Site, without_modes
+from lengthwise.probing.observers import Observer, Site
+from lengthwise.torch_private import RESAMPLE_FUNCTION, without_modes
 from lengthwise.tracking.arithmetic import Notes, watched
+from lengthwise.tracking.formula import Interpolate, SincResample, Step
 from lengthwise.tracking.geometry import JOINS, Geometry, geometries
-from lengthwise.tracking.steps import Interpolate, SincResample, Step
 
 Shape = tuple[int, ...]
 # A site, and the position of a function's argument or OUTPUT, or the path of a submodule's tensor.
@@ -92,7 +93,7 @@ class Recorder(Observer):
         caller = self.caller
         if (
             caller is not None
-            and caller.f_code.co_name == "_apply_sinc_resample_kernel"
+            and caller.f_code.co_name == RESAMPLE_FUNCTION
             and "target_length" in (names := caller.f_locals)
         ):
             dtype = str(torch.get_default_dtype()).removeprefix("torch.")

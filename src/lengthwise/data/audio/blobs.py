@@ -12,9 +12,9 @@ from collections.abc import Callable, Hashable
 from functools import cached_property, partial
 from typing import IO, Any, NamedTuple
 
-from lengthwise.data.audio.once import spooled
+from lengthwise.data.audio.file_states import states_of
 from lengthwise.data.audio.source import MAX_BYTES, Fault, Source, damaged, truncated
-from lengthwise.data.audio.states import states_of
+from lengthwise.data.audio.spooling import spooled
 from lengthwise.data.io import remote
 from lengthwise.data.io.retries import Outage
 from lengthwise.data.io.stamps import stamp_of
@@ -31,7 +31,7 @@ _THIS_RUN = uuid.uuid4().hex
 
 
 class Fetched(NamedTuple):
-    """What came of fetching a remote source ahead of decoding. It stands in `Source.data`."""
+    """The bytes of a prefetched source, or the error of fetching it. Goes in `Source.data`."""
 
     result: memoryview | OSError
 
@@ -45,13 +45,13 @@ class Blob:
     path: str | None = None
     # An error inside a decoder's callback cannot travel through C, so it waits here.
     failure: OSError | Outage | None = None
-    # What tells this content from any other, if anything does.
+    # A key that changes when the content does; None if there is none.
     identity: Hashable | None = None
     _position = 0
 
     @property
     def key(self) -> Hashable | None:
-        """Under what to keep work that its segments share; None for a short file."""
+        """The cache key for work that its segments share; None for a short file."""
         return self.identity if self.size > LONG_BYTES else None
 
     def at(self, offset: int, size: int) -> bytes | memoryview:

@@ -1,4 +1,4 @@
-"""A number that changes when a source's file does. Caches store it, so it must not vary."""
+"""A number that changes when a source's file does. Caches store it, so keep its formula."""
 
 import contextlib
 import hashlib

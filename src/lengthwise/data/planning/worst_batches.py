@@ -9,7 +9,7 @@ import numpy as np
 
 from lengthwise.data.planning.seating import Seating
 
-Shape = tuple[int, int]
+PaddedShape = tuple[int, int]
 
 
 def _costliest(counts: np.ndarray, widths: np.ndarray, token_widths: np.ndarray) -> list[int]:
@@ -54,7 +54,7 @@ def _costliest_buckets(
 
 def worst_possible(
     seating: Seating, sizes: np.ndarray, tokens: np.ndarray
-) -> Iterator[tuple[np.ndarray, Shape | None]]:
+) -> Iterator[tuple[np.ndarray, PaddedShape | None]]:
     """The rows and the shapes of the worst batches of any epoch, without rows of size 0."""
     mixture, shapes = seating.mixture, seating.shapes
     cuts = seating.cuts(1)  # More ranks only split batches.

@@ -1,7 +1,7 @@
-"""Work on a long recording that is done once, and not again for each of its segments.
+"""Seek tables and spooled copies: work done once for a long recording, not for each segment.
 
-A table of where its frames lie goes into the cache folder, for every process and every run. What
-cannot be read from the middle is spooled: kept whole in a temporary file of this process.
+A seek table says where the frames lie. It goes into the cache folder, for every process and every
+run. A recording that cannot be read from the middle is spooled: kept whole in a temporary file.
 """
 
 import contextlib

@@ -10,13 +10,13 @@ from lengthwise.auditing.layout import Layout, overwrite
 from lengthwise.auditing.leaks import ExplainedDifferences
 from lengthwise.auditing.paired_runs import RESULT, PairedRuns
 from lengthwise.auditing.runner import ROOT, Boundary, Stack
-from lengthwise.probing.length_detection import Lengths
+from lengthwise.probing.length_detection import DetectedLengths
 from lengthwise.probing.nested import Flat
 from lengthwise.probing.reachable import is_sealed
 
 
 @dataclass
-class Sighting:
+class SeenLengths:
     """Lengths seen at a boundary beside the tensor that they describe.
 
     Attributes:
@@ -26,7 +26,7 @@ class Sighting:
 
     boundary: Boundary
     path: str
-    lengths: Lengths
+    lengths: DetectedLengths
     width: int
     wrong: Miscounts = field(default_factory=dict)
     harmful: set[int] = field(default_factory=set)
@@ -41,20 +41,20 @@ class Drift:
     """A call that is at fault. `stale` says that it changed time and the lengths stayed."""
 
     call: Stack
-    sighting: Sighting
+    seen: SeenLengths
     wrong: Miscounts
     stale: bool
 
 
-def find_sightings(runs: PairedRuns) -> list[Sighting]:
+def find_lengths_in_use(runs: PairedRuns) -> list[SeenLengths]:
     """All lengths in use, in execution order."""
-    sightings: list[Sighting] = []
+    in_use: list[SeenLengths] = []
     truth = _Truth(runs)
     for boundary, view in runs.batch.views.items():
         if not view.lengths or boundary == Boundary(ROOT, False):
             continue
         around = [runs.runner.module(boundary.call[:at]) for at in range(len(boundary.call))]
-        # A sealed module answers for its own counts, whatever those inside it are.
+        # A sealed module gives exact counts, whatever the lengths inside it are.
         if any(map(is_sealed, around)) or not runs.is_paired(boundary.call):
             continue
         layouts = {data: each[0] for data, each in runs.layouts(boundary).items()}
@@ -62,7 +62,7 @@ def find_sightings(runs: PairedRuns) -> list[Sighting]:
             layouts = {data: runs.with_time(boundary, data, it) for data, it in layouts.items()}
         for path, lengths in view.lengths.items():
             options = [
-                truth.judge(Sighting(boundary, path, lengths, width), data, layout)
+                truth.judge(SeenLengths(boundary, path, lengths, width), data, layout)
                 for data, layout in layouts.items()
                 if (width := layout.width) is not None
                 and view.stated.get(path, (data,))[0] == data
@@ -74,8 +74,8 @@ def find_sightings(runs: PairedRuns) -> list[Sighting]:
                 )
             ]
             if options:
-                sightings.append(next((each for each in options if not each.wrong), options[0]))
-    return [each for each in sightings if not _is_for_later(runs, each, sightings)]
+                in_use.append(next((each for each in options if not each.wrong), options[0]))
+    return [each for each in in_use if not _is_for_later(runs, each, in_use)]
 
 
 class _Truth:
@@ -87,26 +87,26 @@ class _Truth:
         # By batch position, for those that are padded even alone: the share that is real.
         self._real_share: dict[int, float] = {}
 
-    def judge(self, sighting: Sighting, data: str, layout: Layout) -> Sighting:
+    def judge(self, seen: SeenLengths, data: str, layout: Layout) -> SeenLengths:
         """Fill in what is wrong, if the lengths are about the tensor at `data`.
 
         The true count is the tensor's size alone, unless the model pads even there. Then its own
         count is believed, as long as it covers more than half of what it did at first.
         """
         runs, time = self._runs, layout.time or 0
-        views = {item: runs.alone[item].views[sighting.boundary] for item in layout.real}
+        views = {item: runs.alone[item].views[seen.boundary] for item in layout.real}
         merged = runs.copies if time == layout.axis else 1
         sizes = {item: view.shapes[data][time] // merged for item, view in views.items()}
-        found = {item: view.lengths.get(sighting.path) for item, view in views.items()}
+        found = {item: view.lengths.get(seen.path) for item, view in views.items()}
         own = {i: each.counts(sizes[i])[0] if each else sizes[i] for i, each in found.items()}
         # Only a `PaddedData` can say that an axis of one size for all is time, and partly padding.
-        is_stated = sighting.path in runs.batch.views[sighting.boundary].stated
-        is_fixed = is_stated and set(sizes.values()) == {sighting.width}
+        is_stated = seen.path in runs.batch.views[seen.boundary].stated
+        is_fixed = is_stated and set(sizes.values()) == {seen.width}
         longest = max(sizes, key=sizes.__getitem__)
-        # Padding to whole chunks adds more than a wrong formula loses, and less than half.
+        # Take it for padding to whole chunks if the gap is above a formula's slip, and under half.
         in_chunks = any(sizes[i] - own[i] > drift.SLACK for i in own)
         in_chunks &= 2 * own[longest] > sizes[longest]
-        true, said = dict(sizes), assumed(sighting.lengths, runs.rows, sighting.width)
+        true, said = dict(sizes), assumed(seen.lengths, runs.rows, seen.width)
         for item, size in sizes.items():
             is_cleared = (data, time) in views[item].zero_ends
             is_meant = is_fixed or (is_cleared and (in_chunks or own[item] in self._earlier[item]))
@@ -115,70 +115,66 @@ class _Truth:
             if size * self._real_share.get(item, 2) / 2 < own[item] <= size:
                 true[item] = own[item]
             self._earlier[item].add(true[item])
-            # Python's and NumPy's draws cannot be fixed, and with others the batch is no guide.
+            # If Python or NumPy drew other numbers than in the batch, judge the run alone.
             if runs.alone[item].observed.host_state != runs.batch.observed.host_state:
                 said[item] = own[item]
-        sighting.wrong = miscounts(said, true)
-        sighting.harmful = {i for i in sighting.wrong if said[i] != own[i] or said[i] > sizes[i]}
-        return sighting
+        seen.wrong = miscounts(said, true)
+        seen.harmful = {i for i in seen.wrong if said[i] != own[i] or said[i] > sizes[i]}
+        return seen
 
 
-def _is_for_later(runs: PairedRuns, sighting: Sighting, sightings: list[Sighting]) -> bool:
+def _is_for_later(runs: PairedRuns, seen: SeenLengths, in_use: list[SeenLengths]) -> bool:
     """Whether these are the counts of the callee's result, or counts that it converts rightly."""
-    call, lengths = sighting.boundary.call, sighting.lengths
-    result = (
-        runs.timed(Boundary(call, True)) if sighting.wrong and lengths.kind == "counts" else None
-    )
+    call, lengths = seen.boundary.call, seen.lengths
+    result = runs.timed(Boundary(call, True)) if seen.wrong and lengths.kind == "counts" else None
     if (
         result
-        and not sighting.boundary.out
+        and not seen.boundary.out
         and not miscounts(assumed(lengths, runs.rows, 0), result[1].counts)
     ):
         return True
-    inside = (each for each in sightings if each.boundary.call[: len(call)] == call)
-    return (
-        sighting.is_doubtful and lengths.kind != "mask" and any(not each.wrong for each in inside)
-    )
+    inside = (each for each in in_use if each.boundary.call[: len(call)] == call)
+    return seen.is_doubtful and lengths.kind != "mask" and any(not each.wrong for each in inside)
 
 
 def explain_differences(
-    runs: PairedRuns, sightings: list[Sighting], explained: ExplainedDifferences
+    runs: PairedRuns, in_use: list[SeenLengths], explained: ExplainedDifferences
 ) -> None:
     """Values that differ because of wrong lengths are part of that fault, and no leak."""
     order = list(runs.batch.views)
-    for sighting in sightings:
-        boundary = sighting.boundary
-        if not sighting.harmful:
+    for seen in in_use:
+        boundary = seen.boundary
+        if not seen.harmful:
             continue
         if not boundary.out:
-            explained.calls[boundary.call] |= sighting.harmful
-        explained.boundaries[boundary] |= sighting.harmful
+            explained.calls[boundary.call] |= seen.harmful
+        explained.boundaries[boundary] |= seen.harmful
         for later in order[order.index(boundary) :]:
             if later.sender == boundary.call[:-1] and boundary.call:
-                explained.boundaries[later] |= sighting.harmful
+                explained.boundaries[later] |= seen.harmful
 
 
-def find_drifts(runs: PairedRuns, sightings: list[Sighting]) -> list[Drift]:
+def find_drifts(runs: PairedRuns, in_use: list[SeenLengths]) -> list[Drift]:
     """Blame each wrong length on where it first went wrong, not on who handed it on."""
-    renewed = _wrong_from_right_counts(runs, sightings)
+    renewed = _wrong_from_right_counts(runs, in_use)
     drifts, drifting = [], set[int]()
     earlier = [_input_axis(runs)]
     since = Boundary(ROOT, False)
-    for sighting in sightings:
-        lengths, width = sighting.lengths, sighting.width
+    for seen in in_use:
+        lengths, width = seen.lengths, seen.width
         fresh = {
             item: counts
-            for item, counts in sighting.wrong.items()
-            if item not in drifting or (sighting.boundary, item) in renewed
+            for item, counts in seen.wrong.items()
+            if item not in drifting or (seen.boundary, item) in renewed
         }
         if fresh:
             others = [axis for axis in earlier if axis.width != width]
             stale = drift.is_stale(lengths, runs.rows, width, others)
-            drifts.append(Drift(_culprit(runs, sighting, since, stale), sighting, fresh, stale))
-        if sighting.boundary != since:
+            drifts.append(Drift(_culprit(runs, seen, since, stale), seen, fresh, stale))
+        if seen.boundary != since:
             drifting.clear()
-        drifting |= sighting.wrong.keys()
-        since = sighting.boundary
+        drifting |= seen.wrong.keys()
+        since = seen.boundary
         earlier.append(TimeAxis(width, assumed(lengths, runs.rows, width)))
     return drifts
 
@@ -187,17 +183,17 @@ def _input_axis(runs: PairedRuns) -> TimeAxis:
     return TimeAxis(runs.runner.call.width, runs.runner.call.counts)
 
 
-def _culprit(runs: PairedRuns, sighting: Sighting, since: Boundary, stale: bool) -> Stack:
-    boundary = sighting.boundary
+def _culprit(runs: PairedRuns, seen: SeenLengths, since: Boundary, stale: bool) -> Stack:
+    boundary = seen.boundary
     if not stale or (boundary.out and boundary.call):
         return boundary.sender
     order = list(runs.batch.views)
     between = order[order.index(since) : order.index(boundary)]
-    return first_resizer(runs, boundary.sender, set(between), set(sighting.wrong), sighting.lengths)
+    return first_resizer(runs, boundary.sender, set(between), set(seen.wrong), seen.lengths)
 
 
 def first_resizer(
-    runs: PairedRuns, caller: Stack, among: set[Boundary], items: set[int], lengths: Lengths
+    runs: PairedRuns, caller: Stack, among: set[Boundary], items: set[int], lengths: DetectedLengths
 ) -> Stack:
     """The first stage that `caller` runs after which `lengths` is wrong for one of these items."""
     changers = resizers(runs, caller, among)
@@ -224,22 +220,20 @@ def resizers(runs: PairedRuns, caller: Stack, among: set[Boundary]) -> dict[Stac
 
 
 def _wrong_from_right_counts(
-    runs: PairedRuns, sightings: list[Sighting]
+    runs: PairedRuns, in_use: list[SeenLengths]
 ) -> set[tuple[Boundary, int]]:
     """Where counts go wrong again, alone, although all earlier ones are put right."""
-    wrong = {
-        each.boundary: each for each in sightings if each.wrong and each.lengths.kind == "counts"
-    }
+    wrong = {each.boundary: each for each in in_use if each.wrong and each.lengths.kind == "counts"}
     found = set()
     if len(wrong) < 2:
         return set()
     for item in {item for each in wrong.values() for item in each.wrong}:
 
         def put_right(boundary: Boundary, flat: Flat, item: int = item) -> None:
-            sighting = wrong.get(boundary)
-            if sighting and item in sighting.wrong and sighting.path in flat.tensors:
-                counts, true = flat.tensors[sighting.path], sighting.wrong[item][1]
-                if sighting.path not in flat.copies and int(counts[0]) != true:
+            seen = wrong.get(boundary)
+            if seen and item in seen.wrong and seen.path in flat.tensors:
+                counts, true = flat.tensors[seen.path], seen.wrong[item][1]
+                if seen.path not in flat.copies and int(counts[0]) != true:
                     found.add((boundary, item))
                     overwrite(counts, counts.new_full(counts.shape, true))
 
@@ -250,13 +244,13 @@ def _wrong_from_right_counts(
     return found
 
 
-def find_rounding(runs: PairedRuns, sightings: list[Sighting]) -> tuple[Stack, Miscounts] | None:
+def find_rounding(runs: PairedRuns, in_use: list[SeenLengths]) -> tuple[Stack, Miscounts] | None:
     """If the result comes without lengths: who makes the input's relative lengths wrong for it."""
     timed = runs.timed(RESULT)
     if not timed or timed[1].width is None:
         return None
     layout, width = timed[1], timed[1].width
-    if any(each.boundary == RESULT or each.width == width for each in sightings):
+    if any(each.boundary == RESULT or each.width == width for each in in_use):
         return None
     lengths = _input_axis(runs).reused(runs.rows)
     if wrong := miscounts(assumed(lengths, runs.rows, width), layout.counts):

@@ -23,7 +23,7 @@ _MARKUP = re.compile(
 )
 
 
-def warn_of_oddities(draft: Draft) -> None:
+def warn_of_odd_text(draft: Draft) -> None:
     texts = draft.columns.get("text")
     if texts is not None and texts.null_count:
         draft.report.warn(

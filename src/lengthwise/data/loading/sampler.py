@@ -17,7 +17,7 @@ def report_first_version() -> None:
     )
 
 
-class Request(list[int]):
+class BatchRequest(list[int]):
     """The corpus rows of one batch, with what a worker cannot know. Empty asks for a filler."""
 
     epoch: int = 0
@@ -26,7 +26,7 @@ class Request(list[int]):
 
 
 @dataclass
-class Progress:
+class EpochProgress:
     """How the epoch under way is divided. It is the same on every rank.
 
     Attributes:
@@ -50,7 +50,7 @@ class Progress:
 
 
 class Driver:
-    """Whatever runs the loaders. This one is a plain loop, maybe under `torch.distributed`."""
+    """Tells a sampler its rank and place. This base serves a plain loop; see also `resuming`."""
 
     given_ranks: tuple[int, int] | None = None
     # Whether the data module has chosen the plan's version, from its own stored state.
@@ -64,8 +64,8 @@ class Driver:
             return torch.distributed.get_rank(), torch.distributed.get_world_size()
         return 0, 1
 
-    def position(self, schedule: "Schedule") -> tuple[Progress, int] | None:
-        """The epoch and the steps taken in it, if the driver keeps count for this schedule."""
+    def position(self, sampler: "PlanSampler") -> tuple[EpochProgress, int] | None:
+        """The epoch and the steps taken in it, if the driver keeps count for this sampler."""
         return None
 
     def stored_state(self, loader: object) -> Mapping[str, int] | None:
@@ -74,7 +74,7 @@ class Driver:
 
 
 # Lightning leaves a DistributedSampler alone, and would wrap or refuse anything else.
-class Schedule(DistributedSampler):
+class PlanSampler(DistributedSampler):
     """Yields a list of corpus rows for each of this rank's batches."""
 
     def __init__(self, planner: Planner, driver: Driver) -> None:
@@ -125,15 +125,15 @@ class Schedule(DistributedSampler):
     def __len__(self) -> int:
         return self.planner.steps(self.driver.ranks()[1])
 
-    def _position(self, world_size: int) -> tuple[Progress, int]:
-        return self.driver.position(self) or (Progress(self.epoch, world_size), self.step)
+    def _position(self, world_size: int) -> tuple[EpochProgress, int]:
+        return self.driver.position(self) or (EpochProgress(self.epoch, world_size), self.step)
 
-    def __iter__(self) -> Iterator[Request]:
+    def __iter__(self) -> Iterator[BatchRequest]:
         rank, world_size = self.driver.ranks()
         progress, taken = self._position(world_size)
         plan = progress.plan(self.planner)
         for step in range(max(taken - progress.first_step, 0), plan.steps):
-            request = Request(plan.rows(step, rank).tolist())
+            request = BatchRequest(plan.rows(step, rank).tolist())
             request.epoch, request.shape = plan.epoch, plan.shape(step, rank)
             if (copies := plan.copies(step, rank)).any():
                 request.copies = copies.tolist()
@@ -141,8 +141,8 @@ class Schedule(DistributedSampler):
 
 
 # For `overfit_batches`, Lightning swaps out every sampler but a SequentialSampler.
-class FrozenSchedule(Schedule, SequentialSampler):  # type: ignore[misc]
+class FrozenPlanSampler(PlanSampler, SequentialSampler):  # type: ignore[misc]
     """Gives every epoch the batches and the random draws of the first."""
 
-    def _position(self, world_size: int) -> tuple[Progress, int]:
-        return Progress(0, world_size), super()._position(world_size)[1]
+    def _position(self, world_size: int) -> tuple[EpochProgress, int]:
+        return EpochProgress(0, world_size), super()._position(world_size)[1]

@@ -1,4 +1,4 @@
-"""Decoding many short compressed matrices at once: one alone costs more in calls than in work."""
+"""Decoding many short compressed matrices at once: for a single one, NumPy's overhead dominates."""
 
 import re
 from itertools import accumulate, pairwise
@@ -17,12 +17,12 @@ _MOST_CODES = 1 << 16
 _PER_CODE = np.array([1 / 64, 1 / 128, 1 / 63, 0])
 
 
-class Runs:
+class ShortMatrices:
     """Reads those entries of an archive that are short CM matrices and whole in the buffer."""
 
     def __init__(self, scanner: Scanner) -> None:
         self._scanner = scanner
-        # Kept, because fresh pages would cost as much as the arithmetic on them.
+        # Scratch arrays are reused, since allocating them would cost as much as the arithmetic.
         kinds = (np.intp, np.float32, np.float64, np.float64)
         self._room: list[NDArray[Any]] = [np.empty(_MOST_CODES, kind) for kind in kinds]
 

@@ -12,18 +12,19 @@ from torch import Tensor, nn
 from lengthwise.errors import LengthError
 from lengthwise.padded import PaddedData
 from lengthwise.padded.clock import SET_A_CLOCK
-from lengthwise.probing.arguments import Accompanied, outline
+from lengthwise.probing.arguments import BoundSequence, call_signature
 from lengthwise.probing.binding import as_long, find_ties
 from lengthwise.probing.conventions import describe
 from lengthwise.probing.reachable import modules_within
 from lengthwise.probing.settings import Settings
 from lengthwise.sealing.checked import CheckedProgram
+from lengthwise.torch_private import buffer_table, parameter_table
 
 _MOST_VALUES = 4
 _tokens = itertools.count()
 
 
-class Attempts:
+class SealState:
     """The programs found so far. They refer to the original's submodules, so a copy starts anew.
 
     Attributes:
@@ -35,7 +36,7 @@ class Attempts:
     owners: ClassVar["weakref.WeakValueDictionary[str, Any]"] = weakref.WeakValueDictionary()
 
     def __init__(self) -> None:
-        self.by_layout: dict[Hashable, CheckedProgram] = {}
+        self.by_signature: dict[Hashable, CheckedProgram] = {}
         self.outdated: dict[Hashable, CheckedProgram] = {}
         self.latest: CheckedProgram | None = None
         self.settings: Settings | None = None
@@ -50,11 +51,11 @@ class Attempts:
         self._numbers: dict[str, set[float]] = defaultdict(set)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Attempts, ()
+        return SealState, ()
 
-    def layout(self, padded: PaddedData) -> Hashable:
-        """What a program is for. A number that keeps changing is a step or a rate, and no part."""
-        structure, numbers = outline(padded)
+    def signature(self, padded: PaddedData) -> Hashable:
+        """The key of the program for this input. Numbers that keep changing are left out of it."""
+        structure, numbers = call_signature(padded)
         for path, number in numbers.items():
             if len(self._numbers[path]) <= _MOST_VALUES:
                 self._numbers[path].add(number)
@@ -63,9 +64,9 @@ class Attempts:
             for path, number in numbers.items()
         ]
 
-    def ties_for(self, module: nn.Module, padded: Accompanied) -> dict[str, int]:
+    def ties_for(self, module: nn.Module, padded: BoundSequence) -> dict[str, int]:
         """The arguments to cut with the leading sequence. A traced call gets the latest."""
-        known = self._ties[outline(padded)[0]]
+        known = self._ties[call_signature(padded)[0]]
         if torch.compiler.is_compiling():
             return next(reversed(known.values()), {})
         alike = as_long(padded)
@@ -82,8 +83,8 @@ class Attempts:
     def refresh(self, module: nn.Module) -> None:
         """Set the programs aside if the module's settings or submodules have changed."""
         self.settings = self.settings or Settings(module)
-        if self.settings.changed() and self.by_layout:
-            self.outdated, self.by_layout = self.by_layout, {}
+        if self.settings.changed() and self.by_signature:
+            self.outdated, self.by_signature = self.by_signature, {}
 
     def grid(self, given: Tensor, counts: Tensor) -> tuple[float, float]:
         """Where the result of a compiled call lies, in steps of its first sequence."""
@@ -95,7 +96,7 @@ class Attempts:
         return self.latest.program.output.placement.grid(given, counts)
 
     def is_steady(self) -> bool:
-        """False if the module has or gets step counters or generators, by which it may decide."""
+        """False if step counters or random generators may send the module down another path."""
         has_steps = any(len(seen) > _MOST_VALUES for seen in self._numbers.values())
         return self.settings is not None and not (self.settings.has_state or has_steps)
 
@@ -104,7 +105,7 @@ class Attempts:
         token = self.tokens[sealed.original.training] = f"sealed {next(_tokens)}"
         self.owners[token] = sealed
         modules = modules_within(sealed.original)
-        tables = [t for m in modules for t in (m._parameters, m._buffers, vars(m))]
+        tables = [t for m in modules for t in (parameter_table(m), buffer_table(m), vars(m))]
         self.places = [
             (table, name)
             for table in tables
