@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 # Compiling what the tests import, once, is minutes faster than compiling all that is installed.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu lint kaldi
+.PHONY: demo test test-gpu test-guides lint docs kaldi
 
 demo: $(VENV)/.runtime
 	$(BIN)/lengthwise demo
@@ -18,6 +18,14 @@ test-gpu: $(VENV)/.dev
 	$(BIN)/python benchmarks/loader.py --workloads short-wav flac --workers 2 --repeats 1
 	$(BIN)/python benchmarks/sealing.py --device cuda
 	$(BIN)/python benchmarks/tracking.py --device cuda
+
+# The guides exactly as they are written. `make test` runs them with shorter training and a tiny model.
+test-guides: $(VENV)/.dev
+	LENGTHWISE_FULL_GUIDES=1 $(BIN)/python -m pytest -q tests/test_guides.py
+
+# The manual, in site/. A warning or a broken link fails.
+docs: $(VENV)/.dev
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""The manual's code runs, and its links lead somewhere."""
+"""The topic pages' code runs, and links lead somewhere. `test_guides.py` runs the other pages."""
 
 import doctest
 import importlib
@@ -11,41 +11,36 @@ import pytest
 import yaml
 
 import lengthwise
+from tests.manual import GUIDES, PAGES, ROOT, blocks
 
-ROOT = Path(__file__).resolve().parents[1]
 SOURCE = Path(lengthwise.__file__).parent
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+TOPICS = [page for page in PAGES if page not in GUIDES and page != ROOT / "README.md"]
 WITH_EXAMPLES = [path for path in sorted(SOURCE.rglob("*.py")) if ">>> " in path.read_text("utf-8")]
 
 
-def blocks(page, language):
-    """Each fenced block's first line number and code, and whether it is marked as a fragment."""
-    text = page.read_text(encoding="utf-8")
-    pattern = rf"^(<!-- fragment -->\n+)?```{language}\n(.*?)^```$"
-    for match in re.finditer(pattern, text, re.MULTILINE | re.DOTALL):
-        yield text.count("\n", 0, match.start(2)), match[2], bool(match[1])
-
-
 def anchors(page):
+    if page.parent.name == "api":  # generated, with an anchor for each public name
+        pin = (ROOT / "tests" / "public_api.txt").read_text(encoding="utf-8")
+        return set(re.findall(r"^[\w.]+", pin, re.MULTILINE))
     headings = re.findall(r"^#+ (.*)$", page.read_text(encoding="utf-8"), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if any(blocks(page, "python"))], ids=lambda page: page.name
+    "page", [page for page in TOPICS if blocks(page, "python")], ids=lambda page: page.name
 )
 def test_python_blocks_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     module = types.ModuleType("page")
     monkeypatch.setitem(sys.modules, "page", module)
-    for line, code, is_fragment in blocks(page, "python"):
-        compiled = compile("\n" * line + code, str(page), "exec")
-        if not is_fragment:
+    for block in blocks(page, "python"):
+        compiled = compile("\n" * block.line + block.code, str(page), "exec")
+        if block.mark != "fragment":
             exec(compiled, vars(module))
 
 
 def test_yaml_blocks_parse_and_name_real_classes():
-    texts = [code for page in PAGES for _, code, _ in blocks(page, "yaml")]
+    texts = [block.code for page in PAGES for block in blocks(page, "yaml")]
     assert all(yaml.safe_load(text) for text in texts)
     paths = {path for text in texts for path in re.findall(r"class_path: (lengthwise[\w.]+)", text)}
     assert paths

@@ -22,3 +22,5 @@ jobs:
       - run: make test
       - run: make lint
         if: matrix.python == '3.11'
+      - run: make docs
+        if: matrix.python == '3.11'
