@@ -1,6 +1,7 @@
 """MkDocs hooks: the API pages, the notebooks as pages, and links to files outside `docs/`."""
 
 import json
+import logging
 import posixpath
 import re
 from pathlib import Path
@@ -10,6 +11,10 @@ from mkdocs.structure.files import File
 ROOT = Path(__file__).resolve().parents[1]
 LINK = re.compile(r"(?<=\]\()\.\./[^)#]+")
 API_MARKER = re.compile(r"<!-- api: (.*) -->")
+EMPTY_ENTRY = re.compile(
+    r'id="([^"]+)" class="doc doc-heading"(?:(?!doc-contents).)*doc-contents[^>]*>\s*</div>',
+    re.DOTALL,
+)
 COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")
 
 
@@ -40,6 +45,11 @@ def on_page_markdown(markdown, page, **_):
     return API_MARKER.sub(lambda marker: api_entries(marker[1].split()), markdown)
 
 
+def on_page_content(html, **_):
+    for name in EMPTY_ENTRY.findall(html):
+        logging.getLogger("mkdocs").warning(f"{name} is public, and has no docstring.")
+
+
 def in_repository(link, page):
     """The path from the repository's root of a link on a page."""
     return posixpath.normpath(posixpath.join("docs", posixpath.dirname(page.src_uri), link))
@@ -55,10 +65,10 @@ def pinned_names():
         owner, _, member = name.rpartition(".")
         if relation:
             others[name] = relation
-        elif owner in members:
-            members[owner].append(member)
-        else:
+        elif owner not in members:
             members[name] = []
+        elif member != "ignores_padding":  # its page says it once for all layers
+            members[owner].append(member)
     return members, others
 
 

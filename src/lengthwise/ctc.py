@@ -24,7 +24,14 @@ _CONTEXT = 16
 
 
 class Token(NamedTuple):
-    """A token's id, its start and end in seconds of the recording, and its mean probability."""
+    """A token and its place in the recording.
+
+    Attributes:
+        id: Its id in the vocabulary.
+        start: In seconds of the recording.
+        end: In seconds of the recording.
+        score: Its mean probability.
+    """
 
     id: int
     start: float
@@ -33,7 +40,14 @@ class Token(NamedTuple):
 
 
 class Word(NamedTuple):
-    """A word, its start and end in seconds of the recording, and its tokens' mean probability."""
+    """A word and its place in the recording.
+
+    Attributes:
+        text: The word.
+        start: In seconds of the recording.
+        end: In seconds of the recording.
+        score: The mean probability of its tokens.
+    """
 
     text: str
     start: float

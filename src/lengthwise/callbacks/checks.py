@@ -25,7 +25,12 @@ _STEPS = {"validate": "validation_step", "test": "test_step", "predict": "predic
 
 
 class Check(L.Callback):
-    """Audits the submodules that a step really calls, on their real arguments."""
+    """Audits the submodules that a step really calls, on their real arguments.
+
+    Attributes:
+        findings: Everything found so far, each once.
+        report: The report of the latest check, or None.
+    """
 
     _kinds: tuple[str, ...]
     lookahead: int | None = None
@@ -183,10 +188,6 @@ class LengthCheck(Check):
         ids: The path to the utterances' ids.
         time_dim: The time axis of the inputs, where the lengths leave it open.
         max_utterances: How many utterances of a batch to check, from the shortest to the longest.
-
-    Attributes:
-        findings: Everything found so far, each once.
-        report: The report of the latest check, or None.
 
     Raises:
         LengthError: In a step with a fault, if `on_fault` is "raise".

@@ -34,6 +34,10 @@ class Seq2SeqCollater:
         eos_index: The id that must close each target if it is to be moved.
         move_eos_to_beginning: Whether `prev_output_tokens` is the target with its eos moved to
             the front, or a plain copy.
+
+    Attributes:
+        pad_index: As given.
+        eos_index: As given.
     """
 
     feature_index: int = 0

@@ -43,6 +43,10 @@ class NnetIo:
     Args:
         features: A dense matrix or tensor, a `CompressedMatrix` or a `SparseMatrix`.
         indexes: One for each of its rows. `NnetIo(*to_rows(padded))` gives both.
+
+    Attributes:
+        features: The matrix, in the form in which it was stored.
+        indexes: An `IndexVector`, with an index for each row.
     """
 
     features: Matrix

@@ -12,6 +12,7 @@ from lengthwise.errors import ConfigError
 from lengthwise.kaldi.scanner import INT32_MAX, INT32_MIN
 
 NO_TIME = INT32_MIN
+"""The `t` of a row that has no time."""
 
 Int32Array = NDArray[np.int32]
 
@@ -75,7 +76,12 @@ def _rank(index: Sequence[int]) -> tuple[int, int, int]:
 
 
 class Cindex(NamedTuple):
-    """One row at one node of a network. Cindexes sort by `node`, then `index`."""
+    """One row at one node of a network. Cindexes sort by `node`, then `index`.
+
+    Attributes:
+        node: The node's number.
+        index: The row.
+    """
 
     node: int
     index: Index  # type: ignore[assignment]
@@ -89,7 +95,11 @@ Vector = TypeVar("Vector", bound="_Vector[Any]")
 
 
 class _Vector(Sequence[Element]):
-    """A sequence of named rows held as one int32 array, whose last columns are n, t and x."""
+    """A sequence of named rows, held as one array.
+
+    Attributes:
+        array: The rows, in int32. The last columns are n, t and x.
+    """
 
     _COLUMNS: ClassVar[tuple[str, ...]]
     _SORTED_BY: ClassVar[list[int]]

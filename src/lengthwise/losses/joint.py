@@ -12,7 +12,13 @@ from lengthwise.padded import PaddedData
 
 
 class JointParts(NamedTuple):
-    """What `JointLoss` returns: the total to train on, and its two parts before weighing."""
+    """What `JointLoss` returns.
+
+    Attributes:
+        total: The weighted sum, to train on.
+        ctc: The CTC loss, before weighing.
+        attention: The attention loss, before weighing.
+    """
 
     total: Tensor
     ctc: Tensor

@@ -128,6 +128,9 @@ class WithRelative(_WithLengths):
         module: A module or function.
         argument: The argument's name. By default it is the one named like lengths, or else the
             second.
+
+    Attributes:
+        kind: Always "relative".
     """
 
     kind = "relative"
@@ -142,6 +145,9 @@ class WithCounts(_WithLengths):
         module: A module or function.
         argument: The argument's name. By default it is the one named like lengths, or else the
             second.
+
+    Attributes:
+        kind: Always "counts".
     """
 
     kind = "counts"

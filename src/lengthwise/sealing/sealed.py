@@ -35,7 +35,11 @@ _Attempts = SealState
 
 
 class Sealed(SharedState):
-    """Runs a module with repairs. It has the module's children, parameters and `state_dict`."""
+    """Runs a module with repairs. It has the module's children, parameters and `state_dict`.
+
+    Attributes:
+        original: The module that was sealed, unchanged.
+    """
 
     ignores_padding = True
     original: nn.Module

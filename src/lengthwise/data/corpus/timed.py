@@ -29,7 +29,16 @@ _TEXTS = ("label", "speaker", "text", "tier")
 
 
 class Annotation(NamedTuple):
-    """A labelled stretch, in seconds of its recording, whole even where the audio has only part."""
+    """A labelled stretch of a recording. It stays whole even if the audio covers only part.
+
+    Attributes:
+        start: In seconds of the recording.
+        stop: In seconds of the recording.
+        label: What `frame_targets` takes for the class: by default the speaker or the text.
+        speaker: Who speaks, if the file says.
+        text: What is said, if the file says.
+        tier: A TextGrid's tier, or the name of a Lhotse alignment.
+    """
 
     start: float
     stop: float

@@ -33,7 +33,15 @@ from lengthwise.writing import replacing
 
 
 class PackResult(NamedTuple):
-    """What a folder holds. `written` counts this call's shards; `skipped` is (id, why) pairs."""
+    """What a packed folder holds.
+
+    Attributes:
+        utterances: How many were packed.
+        seconds: Their duration in all.
+        shards: How many tars the folder has.
+        written: How many of those this call wrote. The others were left from an earlier one.
+        skipped: The id and the reason of each row that was left out.
+    """
 
     utterances: int
     seconds: float
