@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 
 @contextmanager
@@ -12,7 +13,8 @@ def progress(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
     from rich.progress import MofNCompleteColumn, Progress
 
     console = Console(stderr=True)
-    is_hidden = not (console.is_terminal or console.is_jupyter)
+    # Without ipywidgets, rich gives a warning in a notebook and draws nothing.
+    is_hidden = not (find_spec("ipywidgets") if console.is_jupyter else console.is_terminal)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, transient=True, disable=is_hidden) as bar:
         task = bar.add_task(escape(label), total=total)
