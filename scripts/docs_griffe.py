@@ -17,6 +17,12 @@ class ForPages(griffe.Extension):
         for name in [each.name for each in func.parameters if each.name.startswith("_")]:
             del func.parameters[name]
 
+    def on_function(self, *, func, **_):
+        """A default that is a named constant is shown by its value."""
+        for parameter in func.parameters:
+            if isinstance(parameter.default, griffe.ExprName) and parameter.default.name.isupper():
+                parameter.default = func.modules_collection[parameter.default.canonical_path].value
+
     def on_class_members(self, *, cls, **_):
         """Each attribute has an entry of its own, so its text moves there from the class."""
         if not cls.docstring or not (section := ATTRIBUTES.search(cls.docstring.value)):

@@ -56,29 +56,32 @@ def in_repository(link, page):
 
 
 def pinned_names():
-    """From the pin: the members of each public name, and what each second name stands for."""
-    members, others = {}, {}
+    """From the pin: each name's members, what each second name stands for, and what is called."""
+    members, others, called = {}, {}, set()
     for line in (ROOT / "tests" / "public_api.txt").read_text(encoding="utf-8").splitlines():
         if line.startswith("lengthwise "):  # a command's flag
             continue
         name, *relation = line.partition("(")[0].split()
         owner, _, member = name.rpartition(".")
+        if "(" in line:
+            called.add(name)
         if relation:
             others[name] = relation
         elif owner not in members:
             members[name] = []
         elif member != "ignores_padding":  # its page says it once for all layers
             members[owner].append(member)
-    return members, others
+    return members, others, called
 
 
 def api_entries(modules):
     """The directives that document the public names of these modules."""
-    members, others = pinned_names()
+    members, others, called = pinned_names()
     blocks = []
     for name in members:
         if name.rpartition(".")[0] in modules:
             options = {"members": members[name] or False, "toc_label": name.rpartition(".")[2]}
+            options["merge_init_into_class"] = name in called
             blocks.append(f"::: {name}\n    options: {json.dumps(options)}")
     rows = [
         f"| `{name}` | {relation} [`{first}`][{first}] |"

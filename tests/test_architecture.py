@@ -59,6 +59,7 @@ def test_each_dependency_stays_in_its_packages():
             "cli",
         },
         "pytorch_lightning": {"pl"},
+        "torchaudio": set(),  # `import_torchaudio` explains why it may not load
         "pyarrow": {"data"},
         "speechbrain": set(),
         "lhotse": set(),
@@ -101,6 +102,15 @@ loaded()
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert run.stdout.splitlines() == ["[]", "['torch']"]
+
+
+def test_a_torchaudio_that_does_not_load_spares_the_checks_and_is_explained(tmp_path):
+    (tmp_path / "torchaudio.py").write_text("raise OSError('Could not load this library')")
+    script = "import lengthwise as lw; print(lw.callbacks.LeakCheck().findings); lw.nn.Fbank(8000)"
+    command = [sys.executable, "-c", script]
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert run.stdout == "[]\n"
+    assert re.search("MissingExtraError: .*Could not load.*same kind of build", run.stderr)
 
 
 def test_the_errors_are_at_the_top():

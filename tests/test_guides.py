@@ -3,7 +3,7 @@
 A block with a `title` is a file to save, and the lines of an `sh` block are commands to run. A
 `text` block after `<!-- output -->` is part of what the block before it prints; `...` stands for
 any text. By default the guides are shortened, and run in this process. `make test-guides` runs them
-as they are written, each command in a shell.
+as they are written, each command in a shell, and also compares `<!-- output of the full run -->`.
 """
 
 import os
@@ -77,7 +77,7 @@ def empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.stem)
-def test_a_guide_works_as_written(page, empty_folder, capfd):
+def test_a_guide_works_as_written(page, empty_folder, capfd, caplog):
     shortcuts = {} if IS_FULL else SHORTCUTS.get(page.stem, {})
     assert all(long in page.read_text(encoding="utf-8") for long in shortcuts)
     if page.stem == "getting-started":
@@ -98,7 +98,7 @@ def test_a_guide_works_as_written(page, empty_folder, capfd):
             assert block.language == "sh", f"The block at line {block.line} would not be tested."
             for command in code.replace("\\\n", "").splitlines():
                 run(command)
-            printed = capfd.readouterr().out
+            printed = "".join(capfd.readouterr()) + caplog.text
 
 
 def test_the_readme_shows_real_output(empty_folder, capsys):

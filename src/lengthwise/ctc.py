@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
-from torchaudio.functional import forced_align
 
-from lengthwise.errors import ConfigError, LengthError
+from lengthwise.errors import ConfigError, LengthError, import_torchaudio
 from lengthwise.losses.ctc import frames_needed
 from lengthwise.padded import PaddedData
 from lengthwise.padded.data import name_utterances, require_padded
@@ -154,6 +153,7 @@ class _Utterance(NamedTuple):
                 f"Aligning {len(ids)} tokens with the {frames} frames of {self.name} would take "
                 f"over {_MOST_CELLS >> 30} GB. Align it in parts, such as chapters."
             )
+        forced_align = import_torchaudio().functional.forced_align
         return forced_align(self.scores[None], ids[None], blank=blank)[0][0]
 
     def tokens(self, path: Tensor, blank: int) -> list[Token]:

@@ -73,8 +73,8 @@ class SpeechDataModule(LightningDataModule):
     A batch has `id`, `wav`, `text`, `tokens`, `tokens_bos`, `tokens_eos` and the corpus's other
     columns. Padded fields are `PaddedData`, which unpack as data and relative lengths.
 
-    `batch_size` and `batch_seconds` can also be set later, as Lightning's `Tuner` does. Once auto
-    has found a number, `batch_seconds` is that number.
+    `batch_size` and `batch_seconds` can also be set later, as Lightning's `Tuner` does. Once
+    `"auto"` has found a number, `batch_seconds` is that number.
 
     Args:
         train: A path or URL; a mapping with `path` and options such as `root`, `name` and
@@ -86,14 +86,14 @@ class SpeechDataModule(LightningDataModule):
         predict: As `val`.
         sample_rate: All audio is brought to this rate, in Hz.
         batch_seconds: A batch's padded seconds at most; 100 unless `batch_size` is given.
-            auto finds the most that the training step has memory for, when a fit starts.
+            `"auto"` finds the most that the training step has memory for, when a fit starts.
         batch_size: A batch's utterances: exactly if given alone, at most with `batch_seconds`.
-        tokenizer: char (the default where there is training text), word, phone, sentencepiece,
-            none, a mapping with `kind` and options, or a `Tokenizer`.
+        tokenizer: `"char"` (the default where there is training text), `"word"`, `"phone"`,
+            `"sentencepiece"`, `"none"`, a mapping with `kind` and options, or a `Tokenizer`.
         num_workers: Loader processes for each rank.
         seed: With the epoch, decides batches, crops, augmentation, `val_fraction` and `hours`.
-        on_error: Whether an utterance that cannot be read stops the run, or is recorded in
-            `skipped`.
+        on_error: For an utterance that cannot be read, `"raise"` stops the run, and `"skip"`
+            records it in `skipped`.
         eval_batch_seconds: The budget outside training. By default, the training budget.
         eval_batch_size: The batch size outside training.
         batch_tokens: A batch's padded tokens at most.
@@ -111,7 +111,7 @@ class SpeechDataModule(LightningDataModule):
         val_fraction: Hold out this share of `train`, in place of `val`.
         val_by: A column, such as speaker, whose values `val_fraction` keeps on one side.
         crop_seconds: Train on random crops of this length.
-        crop_short: What becomes of utterances that are shorter than the crop.
+        crop_short: For an utterance that is shorter than the crop: `"pad"`, `"repeat"` or `"drop"`.
         transforms: Called as `transform(example, rng)` on every split. Arrays that they add
             become padded fields.
         augment: As `transforms`, but before them and in training only.
@@ -120,16 +120,16 @@ class SpeechDataModule(LightningDataModule):
         max_skipped: The share of a split that may be skipped. By default 5%, or in a small
             split 10 utterances, up to half of it.
         cache_audio: A folder in which to keep decoded audio.
-        layout: fairseq gives that toolkit's dictionary in place of a `PaddedBatch`.
+        layout: `"fairseq"` gives that toolkit's dictionary in place of a `PaddedBatch`.
         decode_threads: Threads that decode one batch.
         pin_memory: By default, on when training on CUDA.
         prefetch_factor: Batches that each worker keeps ready; 2 by default.
-        vocabulary_from: A checkpoint whose tokenizer and classes to use.
+        vocabulary_from: A checkpoint whose tokenizer and classes to use, in place of `tokenizer`.
 
     Raises:
         ConfigError: If an argument is out of range or contradicts another.
         CorpusError: When a split is first read, if it is faulty. The message names file and line.
-        AudioError: When a batch is loaded, if a recording cannot be read and `on_error` is raise.
+            Also when a batch is loaded, if a recording cannot be read and is not to be skipped.
     """
 
     def __init__(

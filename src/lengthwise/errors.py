@@ -42,7 +42,7 @@ class ExportError(LengthwiseError):
 
 
 class MissingExtraError(LengthwiseError, ImportError):
-    """An optional dependency is needed and not installed."""
+    """A package that is needed is not installed, or does not load."""
 
 
 def first_line(error: BaseException) -> str:
@@ -57,5 +57,18 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     except ImportError as error:
         raise MissingExtraError(
             f"{purpose} needs {module.partition('.')[0]}, which does not import ({error}). "
-            f"Install lengthwise with its '{extra}' extra: pip install '.[{extra}]' in a clone."
+            f"Install lengthwise with its '{extra}' extra: pip install '.[{extra}]' in a clone, "
+            f"or the wheel with [{extra}] after its name."
+        ) from error
+
+
+def import_torchaudio() -> ModuleType:
+    """Imported on first use, since it fails to load beside another kind of build of torch."""
+    try:
+        return importlib.import_module("torchaudio")
+    except (OSError, RuntimeError) as error:
+        raise MissingExtraError(
+            f"torchaudio does not load ({first_line(error)}). It has to be the same kind of build "
+            "as torch, such as both for the CPU. Reinstall it from where torch came, or get a "
+            "matching pair: pip install --force-reinstall torch torchaudio."
         ) from error

@@ -4,6 +4,7 @@ The step comes from the trainer's own count. A count kept here would be wrong af
 inside a step, and workers run ahead of both.
 """
 
+import logging
 import math
 import warnings
 from collections.abc import Mapping
@@ -98,6 +99,12 @@ class TrainerDriver(UnattachedDriver):
             self._progress.earlier = earlier
             due = math.ceil((stored["steps"] - taken) * progress.world_size / world_size)
             self._progress.first_step = steps - min(self._progress.plan(planner).steps, due, steps)
+            if self.trainer.is_global_zero:
+                logging.getLogger("lengthwise").warning(
+                    f"The number of ranks went from {progress.world_size} to {world_size}. What "
+                    f"is left of epoch {progress.epoch} is shared out again, from batch "
+                    f"{self._progress.first_step} of {steps}."
+                )
         for name in counter:
             counter[name] += (steps if is_over else self._progress.first_step) - taken
 

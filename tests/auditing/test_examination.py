@@ -130,6 +130,7 @@ def test_the_modules_of_a_function_are_blamed_by_name():
     assert stages(audit(lambda x: second(first(x)), zoo.batch())) == [("leak", "second.1")]
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_scripted_stage_is_blamed_whole():
     module = zoo.between(torch.jit.script(nn.Sequential(nn.Softmax(1))))

@@ -79,7 +79,10 @@ def trained(tmp_path_factory):
 
 def test_export_needs_only_the_checkpoint(trained, capsys):
     assert main(["export", "--ckpt_path", trained[1], "--output", "out/model.pt2"]) == 0
-    assert "Wrote out/model.pt2: data (batch, time) and counts from" in capsys.readouterr().out
+    assert (
+        "Wrote out/model.pt2: it takes data (batch, time), with counts from"
+        in capsys.readouterr().out
+    )
     model, wav = build(["--ckpt_path", trained[1]]).model.eval(), torch.randn(2, 5000)
     logits, counts = torch.export.load("out/model.pt2").module()(wav, torch.tensor([5000, 901]))
     alone = model(PaddedData(wav[1:, :901], [1.0])).data[0]
@@ -277,7 +280,7 @@ def test_time_last_features_get_the_users_line_and_other_errors_their_traceback(
     command = ["fit", "--model=time_last.Model", "--data.train=demo:valid", *BRIEF]
     assert main(command) == 2
     said = capsys.readouterr().err
-    assert "time_last.py, line 11: mat1 and mat2" in said
+    assert "time_last.py, line 11: " in said and "mat1 and mat2" in said
     assert "x.mT" in said
     with pytest.raises(RuntimeError, match="of my own"):
         main([*command, "--model.fails=true"])

@@ -238,7 +238,9 @@ def test_state_around_the_model_and_in_iterators_is_put_back(corpus, tmp_path):
     class Model(Planted):
         def __init__(self):
             super().__init__(scheduled=False)
-            self.count, self.scales = itertools.count(1), {"a": itertools.cycle(range(1, 99))}
+            self.count, self.scales = iter(range(1, 999)), {"a": iter([*range(1, 999)])}
+            if sys.version_info < (3, 14):  # later ones cannot be copied, and get a warning
+                self.count = itertools.count(1)
 
         def on_train_epoch_start(self):
             self.trainer.accumulate_grad_batches *= 2

@@ -182,16 +182,12 @@ def test_labels_are_encoded_and_unseen_ones_are_minus_one():
     assert "label" not in next(iter(data.predict_dataloader()))
 
 
-def test_transforms_add_padded_fields_numbers_and_lists(train):
-    def describe(example, rng):
-        frames = torch.from_numpy(example["wav"]).unfold(0, 400, 160)
-        return example | {
-            "frames": frames,
-            "rate": example["sample_rate"],
-            "tag": "x",
-            "text": "one",
-        }
+def describe(example, rng):
+    frames = torch.from_numpy(example["wav"]).unfold(0, 400, 160)
+    return example | {"frames": frames, "rate": example["sample_rate"], "tag": "x", "text": "one"}
 
+
+def test_transforms_add_padded_fields_numbers_and_lists(train):
     data = SpeechDataModule(train, train, batch_size=41, transforms=[describe], num_workers=1)
     (batch,) = data.val_dataloader()
     for frames, wav in zip(batch.frames.unpad(), batch.wav.unpad(), strict=True):

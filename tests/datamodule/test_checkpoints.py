@@ -139,6 +139,16 @@ def test_testing_needs_no_training_data(saved, train, val, tmp_path):
     assert len(next(iter(loaded.test_dataloader()))) == 7
 
 
+def test_a_tokenizer_that_the_checkpoints_replaces_is_warned_of(saved, recwarn):
+    checkpoint = saved / "epoch-2.ckpt"
+    stored = SpeechDataModule(tokenizer="char", vocabulary_from=checkpoint).tokenizer
+    assert not [each for each in recwarn if "tokenizer" in str(each.message)]
+    for other in ("word", {"kind": "char", "normalize": ["lower"]}):
+        with pytest.warns(UserWarning, match=r"checkpoint's tokenizer \(char, normalize: \[\]\)"):
+            used = SpeechDataModule(tokenizer=other, vocabulary_from=checkpoint).tokenizer
+        assert used.state_dict() == stored.state_dict()
+
+
 def test_another_sample_rate_than_in_training_is_noticed(saved):
     with pytest.warns(UserWarning, match="trained on audio at 16000 Hz"):
         _ = SpeechDataModule(sample_rate=8000, vocabulary_from=saved / "epoch-2.ckpt").vocab_size

@@ -63,11 +63,12 @@ def test_ids_in_two_training_corpora_are_reported():
         SpeechDataModule([corpus(["plumless"]), corpus(["buckeroo"])]).setup("fit")
 
 
+def spell(example, rng):
+    return example | {"text": example["text"].replace("6", "six")}
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_symbols_that_a_transform_makes_unknown_are_reported(workers):
-    def spell(example, rng):
-        return example | {"text": example["text"].replace("6", "six")}
-
     data = SpeechDataModule(corpus(text=["6 s", "6"]), transforms=[spell], num_workers=workers)
     with pytest.warns(UserWarning, match=r"Transforms.*vocabulary.*\['i', 'x'\]"):
         list(data.train_dataloader())

@@ -162,5 +162,6 @@ def test_the_users_own_export_is_right_or_refused(wrap):
     assert_as_alone(program.module()(other.data, other.counts), model.inner, other)
     with pytest.raises(RuntimeError, match="needs at least 3 steps"):
         program.module()(other.data, torch.tensor([2, 71]))
-    with pytest.raises(LengthError, match="legacy ONNX"), pytest.warns(Warning):
-        torch.jit.trace(model, given)
+    if hasattr(torch.jit, "trace"):
+        with pytest.raises(LengthError, match="legacy ONNX"), pytest.warns(Warning):
+            torch.jit.trace(model, given)

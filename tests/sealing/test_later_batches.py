@@ -101,7 +101,8 @@ def test_batch_norm_on_rearranged_rows_counts_real_frames_only(arrange):
 
 def test_batch_norm_that_would_count_padding_is_refused_in_training_only():
     cropped = Rearranged(lambda x: x[..., : int(x.shape[2] * 0.7) + 1])
-    for norm in (cropped, torch.jit.script(nn.BatchNorm1d(3))):
+    scripted = [torch.jit.script(nn.BatchNorm1d(3))] if hasattr(torch.jit, "script") else []
+    for norm in (cropped, *scripted):
         sealed = seal(nn.Sequential(norm).eval())
         sealed(features(41, 30))
         with pytest.raises(SealError, match="layer '0'.* in training"):

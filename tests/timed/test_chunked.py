@@ -106,7 +106,7 @@ def test_gradients_are_those_of_the_whole():
 @pytest.mark.parametrize(
     ("module", "cause"),
     [
-        (Recurrent(), r"layer 'rnn' \(GRU\) joins all of time"),
+        (Recurrent(), r"layer 'rnn' \(GRU\) reads the whole input"),
         (nn.Sequential(nn.Conv1d(4, 4, 5, 2), nn.GroupNorm(2, 4)), r"layer '1' \(GroupNorm\)"),
         (Positional(), "depend on the place"),
         (lambda x: x * (torch.arange(x.shape[2]) % 2 - 0.5), "depend on the place"),

@@ -23,7 +23,7 @@ class Finding:
     Attributes:
         kind: `"drift"`: lengths in use are wrong. `"leak"`: something else changes real frames.
             `"lookahead"`: frames see further into the future than was allowed.
-            `"rounding"`, an advisory: reusing the input's relative lengths would be wrong.
+            `"rounding"`, a warning: reusing the input's relative lengths would be wrong.
         stage: The submodule's dotted name; empty for the audited module's own code.
         items: The batch positions of the utterances affected.
         ids: Their ids, if the batch has any.

@@ -25,7 +25,7 @@ class Report:
     """What an audit found. Print it, show it in a notebook, or call `to_json` or `plot`.
 
     Attributes:
-        findings: The faults and advisories, in execution order.
+        findings: The faults and any warning about rounding, in execution order.
         utterances: How many utterances were compared with themselves alone.
         stages: How many modules ran, the audited one included.
         notes: What could not be checked, and why.

@@ -129,7 +129,7 @@ class PredictionWriter(L.Callback):
             merged = {name: line for lines in ranks for name, line in lines.get(stem, {}).items()}
             with _writing(path) as stream:
                 stream.writelines(f"{merged[name]}\n".encode() for name in sorted(merged))
-            rank_zero_info(f"Wrote {len(merged)} predictions to {path}")
+            rank_zero_info(f"Wrote the predictions to {path} ({len(merged)} in all)")
             if self.formats:
                 _require_one_audio_each(stem, audio)
                 self._write_timed(stem, map(json.loads, merged.values()))

@@ -40,9 +40,8 @@ def run(argv: list[str]) -> int:
     shape = ["batch", *map(str, example.data.shape[1:])]
     shape[example.time_dim] = "time"
     span = f"to {counts[-1]}" if counts[-1] < LONGEST else "up"
-    print(
-        f"Wrote {arguments.output}: data ({', '.join(shape)}) and counts from {counts[0]} {span}."
-    )
+    takes = f"data ({', '.join(shape)}), with counts from {counts[0]} {span}"
+    print(f"Wrote {arguments.output}: it takes {takes}.")
     return 0
 
 

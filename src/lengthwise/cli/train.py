@@ -73,6 +73,7 @@ class SpeechCLI(CheckpointOptionsControl, LightningCLI):
         self._built = False
         options = configs.with_configs_found(self._command, argv[1:])
         by_class = configs.names_data_class(options)
+        warnings.filterwarnings("ignore", "No seed found")  # it is then 0
         with self._short_errors():
             super().__init__(
                 datamodule_class=L.LightningDataModule if by_class else SpeechDataModule,
@@ -192,6 +193,7 @@ class SpeechCLI(CheckpointOptionsControl, LightningCLI):
                 f"--chunk_seconds has to be above 0 and above --overlap_seconds, but they are "
                 f"{seconds} and {overlap}."
             )
+        warnings.filterwarnings("ignore", "In the predict split.* do not fit the batch budget")
         # Features are taken to have Kaldi's usual 100 frames a second.
         rate = 100 if self.model.hparams.get("feature_size") else self.datamodule.sample_rate
         self.model._decode_in_chunks(math.ceil(seconds * rate), int(overlap * rate))

@@ -6,9 +6,8 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torchaudio.functional import create_dct, melscale_fbanks
 
-from lengthwise.errors import ConfigError
+from lengthwise.errors import ConfigError, import_torchaudio
 from lengthwise.nn import inputs
 from lengthwise.nn.functional import clear_, pad_edges
 from lengthwise.nn.precision import (
@@ -136,7 +135,8 @@ class MFCC(Fbank):
         inputs.check_range(self, 1, self.n_mels, n_mfcc=n_mfcc)
         self.output_size = n_mfcc
         with building_tables():
-            self._register_constant("dct", create_dct(n_mfcc, self.n_mels, "ortho"))
+            dct = import_torchaudio().functional.create_dct(n_mfcc, self.n_mels, "ortho")
+            self._register_constant("dct", dct)
 
     def _features(self, wav: PaddedData, counts: Tensor) -> Tensor:
         decibels = super()._features(wav, counts)
@@ -224,7 +224,8 @@ def _mel_filters(
 ) -> Tensor:
     if kind != "speechbrain":
         norm = "slaney" if kind == "slaney" else None
-        return melscale_fbanks(n_bins, f_min, f_max, n_mels, sample_rate, norm, kind)
+        design = import_torchaudio().functional.melscale_fbanks
+        return design(n_bins, f_min, f_max, n_mels, sample_rate, norm, kind)
     # Both sides of a triangle are as wide as the gap to the centre below it.
     mels = torch.linspace(math.log1p(f_min / 700), math.log1p(f_max / 700), n_mels + 2)
     points = 700 * mels.expm1()

@@ -5,10 +5,8 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torchaudio.compliance.kaldi import get_mel_banks
-from torchaudio.functional import create_dct
 
-from lengthwise.errors import ConfigError
+from lengthwise.errors import ConfigError, import_torchaudio
 from lengthwise.nn import inputs
 from lengthwise.nn.features import check_band, filtered_power, in_blocks
 from lengthwise.nn.functional import clear_, pad_edges
@@ -90,7 +88,8 @@ class KaldiFbank(Layer):
         self.n_mels, self.output_size = n_mels, n_mels + use_energy
         with building_tables():
             self._register_constant("window", _WINDOWS[window](self.size))  # type: ignore[operator]
-            bank, _ = get_mel_banks(n_mels, self.n_fft, sample_rate, f_min, f_max, 0, 0, 1.0)
+            kaldi = import_torchaudio().compliance.kaldi
+            bank, _ = kaldi.get_mel_banks(n_mels, self.n_fft, sample_rate, f_min, f_max, 0, 0, 1.0)
         if not bank.any(1).all():
             raise ConfigError(
                 f"With n_mels={n_mels}, a filter falls between the bins of a {self.n_fft}-point "
@@ -182,7 +181,7 @@ class KaldiMFCC(KaldiFbank):
         inputs.check_range(self, 1, self.n_mels, n_mfcc=n_mfcc)
         self.output_size = n_mfcc
         with building_tables():
-            dct = create_dct(n_mfcc, self.n_mels, "ortho")
+            dct = import_torchaudio().functional.create_dct(n_mfcc, self.n_mels, "ortho")
             if lifter:
                 dct = dct * (1 + lifter / 2 * (torch.arange(n_mfcc) * math.pi / lifter).sin())
         self._register_constant("dct", dct)

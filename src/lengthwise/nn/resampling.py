@@ -3,10 +3,9 @@
 import math
 
 import torch
-import torchaudio
 from torch import Tensor
 
-from lengthwise.errors import ConfigError
+from lengthwise.errors import ConfigError, import_torchaudio
 from lengthwise.nn import inputs
 from lengthwise.nn.precision import (
     Layer,
@@ -55,7 +54,7 @@ class Resample(Layer):
             )
         if self.down != self.up:
             with building_tables():
-                design = torchaudio.transforms.Resample(
+                design = import_torchaudio().transforms.Resample(
                     self.down, self.up, lowpass_filter_width=lowpass_filter_width, rolloff=rolloff
                 )
             self.reach = design.width

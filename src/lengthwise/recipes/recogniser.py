@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torchaudio.functional import edit_distance
 
 from lengthwise.data.tokenizers import Tokenizer, restore_tokenizer
-from lengthwise.errors import ConfigError
+from lengthwise.errors import ConfigError, import_torchaudio
 from lengthwise.lightning_private import datamodule_of
 from lengthwise.padded import PaddedBatch, PaddedData
 from lengthwise.recipes.base import Recipe, field
@@ -91,6 +90,7 @@ class Recogniser(Recipe):
 
 
 def _edits(hypotheses: Sequence[Sequence], references: Sequence[Sequence]) -> ErrorCounts:
+    edit_distance = import_torchaudio().functional.edit_distance
     pairs = zip(hypotheses, references, strict=True)
     errors = (0 if ours == theirs else edit_distance(ours, theirs) for ours, theirs in pairs)
     return ErrorCounts(errors, map(len, references))

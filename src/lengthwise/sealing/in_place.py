@@ -83,9 +83,10 @@ class _StandIn(Sealed):
 
 
 class Method:
-    """Takes the place of one method on one module. Its other methods share the `options`."""
+    """A sealed method, such as `module.forward` after `seal_`. It is called like the original."""
 
     def __init__(self, module: nn.Module, name: str, options: dict[str, Any]) -> None:
+        # All the sealed methods of a module hold the same `options`.
         self.module, self.__name__, self.options = module, name, options
         # What another library had put there.
         self.replaced = vars(module).get(name)

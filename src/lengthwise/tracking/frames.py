@@ -63,4 +63,4 @@ class Frames:
             return None, f"its spans do not repeat within {lengths.passes[-1].length} steps"
         path, function = joiner
         layer = f"layer {path!r} ({describe(prober.modules[path])})" if path else "its own code"
-        return None, f"{layer} joins all of time, in {function.strip('_')}"
+        return None, f"{layer} reads the whole input for each frame, in {function.strip('_')}"

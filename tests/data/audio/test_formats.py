@@ -180,6 +180,13 @@ def test_m4a_keeps_its_length_and_timing():
     assert np.corrcoef(samples, SAMPLES)[0, 1] > 0.98
 
 
+def test_a_tag_that_is_not_utf_8_does_not_matter():
+    assert b"Lavf" in KINDS["M4A"]  # the encoder's name
+    assert np.array_equal(
+        read(of(KINDS["M4A"].replace(b"Lavf", b"L\xe4vf"))), read(of(KINDS["M4A"]))
+    )
+
+
 def test_m4a_without_pyav_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
     with pytest.raises(MissingExtraError, match="'av' extra"):

@@ -46,8 +46,10 @@ def _opened(av: Any, blob: Blob, container: str) -> Iterator[tuple[Any, Any]]:
     if size > blob.size:
         raise truncated(f"it states {size} bytes and {blob.size} are there")
     blob.seek(0)
+    # Before PyAV 19, a tag that is not UTF-8 is an error without this option. Later it is gone.
+    tags = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
-        with av.open(blob, "r", format=container, metadata_errors="ignore") as file:
+        with av.open(blob, "r", format=container, **tags) as file:
             if not file.streams.audio or file.streams.audio[0].codec_context is None:
                 raise Fault("has no audio stream that FFmpeg decodes. Convert it to FLAC.")
             yield file, file.streams.audio[0]

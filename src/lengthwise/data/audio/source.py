@@ -47,10 +47,11 @@ def damaged(evidence: str) -> Fault:
 
 
 class Source(NamedTuple):
-    """One audio field of one utterance.
+    """Where one audio field of one utterance is.
 
-    Args:
-        path: A local path or fsspec URL; the command if `is_command`; a label if `data` is set.
+    Attributes:
+        path: A local path or fsspec URL. For a pipe it is the command, and for audio in memory a
+            label.
         duration: The seconds that were budgeted. Audio far from it is an error, unless `stop`
             is given.
         stamp: `AudioInfo.stamp` if `duration` was scanned, 0 if a manifest stated it.

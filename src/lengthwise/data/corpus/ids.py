@@ -1,6 +1,5 @@
 """Ids: made up where the format has none, and checked to be distinct."""
 
-import posixpath
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,6 +8,7 @@ import pyarrow.compute as pc
 
 from lengthwise.data.corpus.arrays import TEXT, as_list, as_numpy, joined_text, plain, text, true_at
 from lengthwise.data.corpus.draft import Draft
+from lengthwise.data.io.files import shared_folder
 from lengthwise.data.readers.manifest import STEM
 
 
@@ -72,7 +72,7 @@ def _candidates(draft: Draft, field: str, names: pa.Array) -> Iterator[pa.Array]
     stems = pc.replace_substring_regex(names, r"(.)\.[A-Za-z][A-Za-z0-9]{1,3}$", r"\1")
     yield joined_text(stems, marks)
     folders = plain(draft.columns[f"{field}/folder"])
-    shared = posixpath.commonprefix(as_list(folders.unique())).rfind("/") + 1
+    shared = len(shared_folder(as_list(folders.unique())))
     folders = pc.utf8_slice_codeunits(folders, shared)
     yield joined_text(folders, stems, marks)
     yield joined_text(folders, names, marks)

@@ -1,6 +1,5 @@
 """Which recording a row is part of, and where in it the row starts."""
 
-import posixpath
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -10,6 +9,7 @@ import pyarrow.compute as pc
 
 from lengthwise.data.audio import Source, probe
 from lengthwise.data.corpus.arrays import as_list, as_numpy, joined_text, plain, text
+from lengthwise.data.io.files import shared_folder
 from lengthwise.data.readers.manifest import RECORDING
 
 UNPLACED = (
@@ -30,7 +30,7 @@ def tell_files_apart(columns: dict[str, pa.Array], fields: Sequence[str]) -> int
     distinct, stems = folders.unique(), _stems(names)
     shared = None
     if len(distinct) > 1 and _lies_in_several(stems, pc.index_in(folders, value_set=distinct)):
-        shared = posixpath.commonprefix(as_list(distinct)).rfind("/") + 1
+        shared = len(shared_folder(as_list(distinct)))
     # Grouping by folder and stem takes gigabytes for millions of rows, so it is a last resort.
     if stems is names or len(stems.unique()) == len(names.unique()):
         return shared

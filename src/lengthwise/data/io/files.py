@@ -6,7 +6,7 @@ import hashlib
 import os
 import posixpath
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO, Any
 
@@ -26,6 +26,15 @@ def absolute(path: str | os.PathLike[str]) -> str:
     if is_url(path):
         return path.rstrip("/")
     return os.path.abspath(os.path.expanduser(path)).replace(os.sep, "/")
+
+
+def shared_folder(paths: Collection[str]) -> str:
+    """The start that all the paths have, up to and including a slash. URLs stay as they are."""
+    first, last = min(paths, default=""), max(paths, default="")
+    end = first.rfind("/") + 1
+    while not last.startswith(first[:end]):
+        end = first.rfind("/", 0, end - 1) + 1
+    return first[:end]
 
 
 @contextmanager

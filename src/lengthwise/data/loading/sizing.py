@@ -104,10 +104,18 @@ def report_over_budget(planner: Planner, corpus: Corpus, where: str, training: b
         return
     rows = corpus.take(over[np.argsort(-corpus.durations[over])[:_MOST_NAMED]].tolist())
     named = "; ".join(f"{rows.where(i)} ({rows.durations[i]:.2f} s)" for i in range(len(rows.ids)))
-    fate = "They are left out" if training else "Each gets a batch of its own, over the budget"
+    if training:
+        fate = (
+            "They are left out. Raise the budget (batch_seconds, batch_tokens), or set "
+            "max_duration to drop them on purpose."
+        )
+    else:
+        fate = (
+            "Each gets a batch of its own, over the budget. If that is too much for the memory, "
+            "put window_seconds or max_duration in the split's mapping."
+        )
     warnings.warn(
         f"In {where}, {len(over)} of {len(corpus)} utterances do not fit the batch budget even "
-        f"alone: {named}{'; ...' if len(over) > _MOST_NAMED else ''}. {fate}. Raise the budget "
-        "(batch_seconds, batch_tokens), or set max_duration to drop them on purpose.",
+        f"alone: {named}{'; ...' if len(over) > _MOST_NAMED else ''}. {fate}",
         stacklevel=2,
     )

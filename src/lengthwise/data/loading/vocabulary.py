@@ -57,7 +57,7 @@ class Vocabulary:
         if self._is_off:
             return None
         if self._state is not None and self._state["tokenizer"] is not None:
-            return restore_tokenizer(self._state["tokenizer"])
+            return self._restored(self._state["tokenizer"])
         if self._given is not None and self._given.is_fitted:
             return self._given
         if self._state is not None and self._given is None:
@@ -68,6 +68,18 @@ class Vocabulary:
         if self._given is not None:
             raise ConfigError(f"The tokenizer has no transcripts to learn from. {self.remedy()}")
         return None
+
+    def _restored(self, state: Mapping[str, Any]) -> Tokenizer:
+        stored = restore_tokenizer(state)
+        has, asked = (_described(each) for each in (stored, self._given or stored))
+        if has != asked:
+            warnings.warn(
+                f"The checkpoint's tokenizer ({has}) is used, and not the one in the options "
+                f"({asked}), since the model was trained with it. To change the text of new data, "
+                "use a transform.",
+                stacklevel=2,
+            )
+        return stored
 
     def early_tokenizer(self, is_training: bool) -> Tokenizer | None:
         """The tokenizer, if the user gave it a prefix and it needs no checkpoint to be ready."""
@@ -173,6 +185,10 @@ class Vocabulary:
         self.__dict__.pop("classes", None)
         self.__dict__.pop("feature_sizes", None)
         self._state = state
+
+
+def _described(tokenizer: Tokenizer) -> str:
+    return f"{tokenizer.kind()}, normalize: [{', '.join(tokenizer._steps)}]"
 
 
 def report_unknown(tokenizer: Tokenizer, corpus: Corpus, where: str) -> Counter[str]:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from lengthwise.data.io.files import shared_folder
 from lengthwise.data.readers import common_voice, delimited, fairseq, json_values, names
 from lengthwise.data.readers.finder import AudioFiles, Finder, without_ending
 from lengthwise.data.readers.header import find_header
@@ -54,7 +55,7 @@ def own_files(manifest: Manifest) -> dict[str, str]:
 def doubtful_tree(own: Mapping[str, str]) -> str | None:
     """A folder of these texts whose name does not say that they are transcripts, such as f0/."""
     for audio, text in own.items():
-        shared = posixpath.commonprefix([audio, text]).rfind("/") + 1
+        shared = len(shared_folder([audio, text]))
         tree, slash, _ = text[shared:].partition("/")
         if slash and not (names.NAMED_FOR_TEXT.search(tree) or text.lower().endswith(".lab")):
             return text[:shared] + tree

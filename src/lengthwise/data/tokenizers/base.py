@@ -224,7 +224,8 @@ class Tokenizer(ABC):
                 f"In {where}, {unknown.total()} symbols ({len(unknown)} different) are outside "
                 f"the vocabulary and become the unknown id: {common}"
                 f"{', ...' if len(unknown) > _MOST_REPORTED else ''}. If they are a matter of "
-                "case or punctuation, set the tokenizer's normalize option.",
+                "case or punctuation, train with the tokenizer's normalize option, or change the "
+                "text in a transform.",
                 stacklevel=2,
             )
         return unknown
