@@ -40,6 +40,7 @@ PLACES = {
         "torch._dynamo.decorators": "_dynamo_marked_constant",
         "torch._dynamo.eval_frame": "_orig_mod _torchdynamo_orig_callable",
         "torch._ops:OpOverload": "_schema",
+        "torch.compiler": "_is_compiling_flag _is_exporting_flag",
         "torch.distributed.fsdp._common_utils": "_fsdp_wrapped_module _handle",
         "torch.distributed.fsdp._flat_param": "_local_shard _get_unflat_views _param_infos "
         "_shared_param_infos _unpadded_unsharded_size",

@@ -19,6 +19,8 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
           cache: pip
+      - run: echo PIP_CONSTRAINT=constraints-oldest.txt >> "$GITHUB_ENV"
+        if: matrix.python == '3.10'
       - run: make test
       - run: make lint
         if: matrix.python == '3.11'

@@ -204,6 +204,21 @@ def is_compiled_function(function: object) -> bool:
     return hasattr(function, "_torchdynamo_orig_callable")
 
 
+def is_exporting() -> bool:
+    """`torch.compiler.is_exporting`, which in torch 2.11 is also true under `torch.compile`."""
+    return torch.compiler._is_exporting_flag
+
+
+@contextmanager
+def as_compiling() -> Iterator[None]:
+    """Keeps `is_compiling` true, which torch 2.11 does not while it runs code on fake tensors."""
+    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
+
+
 def is_compiler_imported() -> bool:
     return "torch._dynamo" in sys.modules
 

@@ -48,6 +48,8 @@ def test_the_oracle_of_the_table_can_fail():
 
 @pytest.mark.parametrize("name", ["Nemotron", "Wav2Vec2-BERT, adapter"])
 def test_a_mask_or_counts_with_another_meaning_are_no_drift(name):
+    if name == "Nemotron":
+        pytest.importorskip("transformers.models.nemotron_asr_streaming")
     module, given = architecture(f"{name} (transformers)")
     report = lw.audit(module, given.batch())
     assert report.utterances == 4

@@ -30,7 +30,7 @@ def scores_of(paths, size, start=0.0):
 def test_words_lie_on_the_frames_of_their_tokens(kind):
     if kind == "sentencepiece":
         pytest.importorskip("sentencepiece")
-        tokenizer = SentencePieceTokenizer(vocab_size=23).fit(TEXTS * 5)
+        tokenizer = SentencePieceTokenizer(vocab_size=22).fit(TEXTS * 5)
     else:
         tokenizer = {"char": CharTokenizer, "word": WordTokenizer}[kind]().fit(TEXTS)
     rng, paths, wanted = random.Random(0), [], []

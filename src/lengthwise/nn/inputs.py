@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lengthwise.errors import ConfigError, LengthError
 from lengthwise.padded.data import PaddedData, name_utterances, require_padded
 from lengthwise.padded.tensors import time_at
+from lengthwise.torch_private import is_exporting
 from lengthwise.tracking.exported import assert_counts, refuse_tracing
 
 Count = TypeVar("Count", int, Tensor)
@@ -83,7 +84,7 @@ def require_features(layer: nn.Module, padded: PaddedData, size: int) -> None:
 
 def require_steps(layer: nn.Module, padded: PaddedData, minimum: int, unit: str) -> None:
     """Refuse utterances whose counts are under `minimum`."""
-    if torch.compiler.is_exporting():
+    if is_exporting():
         assert_counts(padded.host_counts, minimum, _name(layer))
     if torch.compiler.is_compiling():
         return

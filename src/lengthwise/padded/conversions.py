@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lengthwise.errors import LengthError
+from lengthwise.torch_private import is_exporting
 
 Lengths = Tensor | Sequence[float]
 
@@ -75,7 +76,7 @@ def to_relative(counts: Lengths, size: int) -> Tensor:
         LengthError: If `counts` are floats, or lie outside 0 to `size`.
     """
     device = counts.device if isinstance(counts, Tensor) else "cpu"
-    is_narrow = torch.compiler.is_exporting() or size <= _EXACT_UP_TO[torch.float32]
+    is_narrow = is_exporting() or size <= _EXACT_UP_TO[torch.float32]
     dtype = torch.float32 if is_narrow else torch.float64
     width: Any = torch.sym_max(size, 1)
     return (checked_counts(counts, size).double() / width).to(device, dtype)

@@ -12,7 +12,7 @@ from torch import Tensor
 from lengthwise.errors import LengthError
 from lengthwise.padded.clock import NO_CLOCK, Clock, Grid, StageGrid, as_seconds
 from lengthwise.padded.conversions import Lengths, checked_counts, to_counts, to_relative
-from lengthwise.torch_private import parse_to, pytree
+from lengthwise.torch_private import is_exporting, parse_to, pytree
 
 _MOST_NAMED = 5
 
@@ -333,7 +333,7 @@ class PaddedData:
 
 def _flatten(padded: PaddedData) -> tuple[list[Any], tuple[int, _Identity, Clock]]:
     who, clock = padded._identity, padded._clock
-    if torch.compiler.is_exporting():  # The program would give every result the example's ids.
+    if is_exporting():  # The program would give every result the example's ids.
         who, clock = _Identity(None, who.is_filler), NO_CLOCK
     return [padded.data, padded._counts], (padded._time_dim, who, clock)
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from lengthwise.padded.data import PaddedData
+from lengthwise.torch_private import is_exporting
 
 
 def at_least_float32(x: Tensor) -> Tensor:
@@ -22,6 +23,6 @@ def time_at(padded: PaddedData, axis: int) -> PaddedData:
 def resized(x: Tensor, width: int, dim: int = 1) -> Tensor:
     """`x` cut or zero-padded to `width` steps along `dim`."""
     missing = width - x.shape[dim]
-    if not torch.compiler.is_exporting() and missing <= 0:
+    if not is_exporting() and missing <= 0:
         return x.narrow(dim, 0, width) if missing else x
     return nn.functional.pad(x, [0, 0] * (x.ndim - 1 - dim % x.ndim) + [0, missing])

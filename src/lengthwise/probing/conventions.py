@@ -193,6 +193,8 @@ def convention_of(stage: Stage) -> Convention:
 def is_sealed_in_place(stage: object) -> bool:
     """Whether `seal_` has changed this module or method, which then takes a `PaddedData` too."""
     method = vars(stage).get("forward") if isinstance(stage, nn.Module) else stage
+    if method is None:  # torch 2.11 cannot compile the next line for None
+        return False
     return hasattr(type(getattr(method, "__wrapped__", method)), "unsealed")
 
 

@@ -24,7 +24,13 @@ from lengthwise.probing.threads import inside_seal, serving
 from lengthwise.sealing.checked import CheckedProgram
 from lengthwise.sealing.state import SealState
 from lengthwise.sealing.traced import traced_pass
-from lengthwise.torch_private import add_guard, is_fake, pytree, traced_on_fake_tensors
+from lengthwise.torch_private import (
+    add_guard,
+    as_compiling,
+    is_fake,
+    pytree,
+    traced_on_fake_tensors,
+)
 from lengthwise.tracking.follower import follow_compiled, new_handle
 from lengthwise.tracking.stage_map import StageMap
 
@@ -79,12 +85,14 @@ def _whole(token: str, weights: list[Any], call: Any) -> Any:
 
 @torch.compiler.disable
 def _run(token: str, weights: list[Any], call: Any) -> Any:
-    sealed, (args, kwargs) = SealState.owners[token], _restored(call)
+    sealed = SealState.owners[token]
     # Real tensors come after a graph break, or from a backend that runs the graph as it is.
     if not any(map(is_fake, pytree.tree_leaves(call))):
+        args, kwargs = _restored(call)
         return _result(sealed._eagerly(*args, **kwargs))
     try:
-        return _traced(sealed, weights, call)
+        with as_compiling():
+            return _traced(sealed, weights, call)
     except Exception as error:
         # The compiler would hide the cause.
         cause = vars(error).get("cause") or first_line(error).rstrip(".")

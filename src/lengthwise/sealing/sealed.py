@@ -21,11 +21,11 @@ from lengthwise.sealing.program import Mode, Program
 from lengthwise.sealing.results import Result
 from lengthwise.sealing.state import SealState
 from lengthwise.sealing.traced import traced_pass
-from lengthwise.torch_private import SharedState
+from lengthwise.torch_private import SharedState, is_exporting
 from lengthwise.tracking.exported import (
     assert_counts,
     exported_counts,
-    is_exporting,
+    refuse_strict_export,
     refuse_tracing,
 )
 
@@ -86,7 +86,8 @@ class Sealed(SharedState):
         if not torch.compiler.is_compiling():
             refuse_tracing(self.original)
             return self._eagerly(*args, **kwargs)
-        if is_exporting(self.original):
+        if is_exporting():
+            refuse_strict_export(self.original)
             padded, checked = self._traced(args, kwargs, None)
             result, least = traced_pass(checked.program, padded, exported_counts)
             for each, count in zip(sequences(padded), least, strict=True):

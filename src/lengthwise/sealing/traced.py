@@ -22,6 +22,7 @@ from lengthwise.sealing.plan import AxisPlan
 from lengthwise.sealing.program import Program
 from lengthwise.sealing.repairing import Repairing
 from lengthwise.sealing.results import Result
+from lengthwise.torch_private import is_exporting
 from lengthwise.tracking.formula import Formula
 from lengthwise.tracking.recorder import is_packed
 from lengthwise.tracking.stage_map import StageMap
@@ -77,7 +78,7 @@ class _TracedRepairing(Repairing):
     def on_function(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         # An exported program keeps a real tensor as a constant.
         is_real = any(type(each) in (Tensor, nn.Parameter) for _, each in leaves((args, kwargs)))
-        if is_real and not torch.compiler.is_exporting():
+        if is_real and not is_exporting():
             raise Unrepairable("it uses a tensor that none of its submodules holds")
         if args and (counted := self._counted.get(id(args[0]))):
             # A module that asks for the longest count wants the width of its mask.
@@ -135,7 +136,7 @@ def traced_pass(program: Program, padded: PaddedData, follow: Follow) -> tuple[R
     (before := Snapshot(owners)).lend(tensors=False)
     try:
         returned = program.repaired(padded, repairing)
-        if not torch.compiler.is_exporting() and before.is_outdated():
+        if not is_exporting() and before.is_outdated():
             raise Unrepairable("it changes its own attributes as it runs")
         if program.mode and (drawn != host_random_state() or own_generators(owners)):
             raise Unrepairable("it draws random numbers outside torch's own generator")

@@ -13,8 +13,8 @@ from lengthwise.padded import PaddedData
 from lengthwise.padded.data import require_padded
 from lengthwise.probing.conventions import Function, Stage, signature_of, unwrap
 from lengthwise.probing.threads import serving
-from lengthwise.torch_private import child_table, unwrap_compiled
-from lengthwise.tracking.exported import is_exporting, refuse_tracing
+from lengthwise.torch_private import child_table, is_exporting, unwrap_compiled
+from lengthwise.tracking.exported import refuse_strict_export, refuse_tracing
 from lengthwise.tracking.link import Link
 
 
@@ -111,10 +111,11 @@ class Chain(nn.Sequential):
             refuse_tracing(self)
             with serving(self):
                 return self._run(padded, links, input_kind)
+        refuse_strict_export(self)
         is_new = any(
             link.is_probed and input_kind not in link.input_kinds for link in links.values()
         )
-        if not is_exporting(self) and is_new:
+        if is_new and not is_exporting():
             # Probing in mid-loop would make the compiler give up on this method for good.
             return torch.compiler.disable(self._run)(padded, links, input_kind)
         return self._run(padded, links, input_kind)

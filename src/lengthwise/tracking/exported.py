@@ -9,7 +9,7 @@ from torch import Tensor
 from lengthwise.errors import LengthError
 from lengthwise.padded import PaddedData
 from lengthwise.probing.conventions import describe
-from lengthwise.torch_private import assert_in_graph
+from lengthwise.torch_private import assert_in_graph, is_exporting
 from lengthwise.tracking.formula import Counts
 from lengthwise.tracking.stage_map import StageMap
 
@@ -27,11 +27,10 @@ def refuse_tracing(module: object) -> None:
         )
 
 
-def is_exporting(module: object) -> bool:
-    """Whether `torch.export` is running this code. Strict export only reads it, and is refused."""
-    if torch.compiler.is_exporting() and torch.compiler.is_dynamo_compiling():
+def refuse_strict_export(module: object) -> None:
+    """Strict export only reads the code, and a length map has to run it."""
+    if is_exporting() and torch.compiler.is_dynamo_compiling():
         raise LengthError(f"Export {describe(module)} with strict=False, or lengthwise.export.")
-    return torch.compiler.is_exporting()
 
 
 def assert_counts(counts: Tensor, least: int, name: str) -> None:

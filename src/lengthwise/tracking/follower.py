@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from lengthwise.errors import LengthError
 from lengthwise.probing.conventions import Convention, Stage
 from lengthwise.probing.settings import Settings
+from lengthwise.torch_private import is_exporting
 from lengthwise.tracking.placement import Placement
 from lengthwise.tracking.probe_search import NotDetermined
 from lengthwise.tracking.prober import Prober
@@ -46,7 +47,7 @@ class Follower:
         if self._settings.changed():
             outdated, self._maps = self._maps.get(training), {}
         if (found := self._maps.get(training)) is None:
-            if torch.compiler.is_exporting():
+            if is_exporting():
                 raise not_run_yet(self.name)
             axes = self.example_time_dim, self.example_batch_dim
             prober = Prober(self.target, self.convention, self.example, *axes)

@@ -21,6 +21,7 @@ from lengthwise.probing.conventions import (
     signature_of,
 )
 from lengthwise.probing.masks import resolved
+from lengthwise.torch_private import is_exporting
 from lengthwise.tracking.exported import exported_counts
 from lengthwise.tracking.follower import Follower, follow_compiled, not_run_yet
 from lengthwise.tracking.stage_map import StageMap
@@ -114,7 +115,7 @@ class Link:
 
     def _counts(self, follower: Follower, padded: PaddedData, size: int) -> Tensor | None:
         """The output's counts; None if they are the input's."""
-        if torch.compiler.is_exporting():
+        if is_exporting():
             return exported_counts(follower.current_map(), padded, size)
         if torch.compiler.is_compiling():
             return follow_compiled(padded.host_counts, padded.width, size, follower.handle)
@@ -138,7 +139,7 @@ class Link:
     def _follower(self, padded: PaddedData, batch_dim: int, name: str) -> Follower:
         key = (*signature_of(padded), batch_dim, torch.get_default_dtype())
         if key not in self.followers:
-            if torch.compiler.is_exporting():
+            if is_exporting():
                 raise not_run_yet(self._title(name))
             add = torch.compiler.disable(self._add) if torch.compiler.is_compiling() else self._add
             add(key, padded, batch_dim, name)

@@ -116,6 +116,7 @@ def test_a_remote_recording_is_fetched_whole_only_once(tmp_path, m4a, monkeypatc
 
 @pytest.mark.parametrize("shift", [24, 312, 100_001])
 def test_copied_opus_starts_where_ffmpeg_and_its_own_segments_have_it(tmp_path, shift):
+    pytest.importorskip("av", minversion="18")  # PyAV 14 writes a new header where it should copy.
     path = tmp_path / "copied.opus"
     path.write_bytes(copied(encoded(SAMPLES[:150_000], 48000, "OGG", "OPUS"), "ogg", shift=shift))
     whole = read(Source(str(path)))
