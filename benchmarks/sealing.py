@@ -124,6 +124,7 @@ def transcripts(model, manifest):
     tokenizer, encoder = AutoTokenizer.from_pretrained(MODEL), model.wav2vec2.feature_extractor
     sealed, sealed_encoder = lw.seal(model), lw.seal(encoder)
     differing, error, logit_errors = {"unsealed": 0, "sealed": 0}, 0.0, []
+    precise, rounding = copy.deepcopy(model).double(), 0.0
     for start in range(0, RECORDINGS, BATCH_SIZE):
         group = wavs[start : start + BATCH_SIZE]
         padded = lw.PaddedData(*lw.batch_pad_right(group))
@@ -132,6 +133,9 @@ def transcripts(model, manifest):
         exact = sealed(padded)
         for mine, true in zip(exact.unpad(), truth, strict=True):
             logit_errors.append(float((mine - true).abs().max() / true.abs().max()))
+        for wav, true in zip(group, truth, strict=True):
+            apart = precise(wav[None].double()).logits[0] - true
+            rounding = max(rounding, float(apart.abs().max() / true.abs().max()))
         leaky = exact.with_data(model(padded.data, padded.mask().long()).logits)
         for name, logits in (("unsealed", leaky), ("sealed", exact)):
             texts = [tokenizer.decode(each.argmax(1)) for each in logits.unpad()]
@@ -141,6 +145,7 @@ def transcripts(model, manifest):
     print(f"Of {RECORDINGS} transcripts, these differ from running alone: {differing}")
     above = sum(each > 1e-4 for each in logit_errors)
     print(f"Sealed logits are within {max(logit_errors):.1e} of their scale; {above} exceed 1e-4.")
+    print(f"Alone, float32 is within {rounding:.1e} of float64.")
     print(f"The sealed feature encoder is within {error:.1e} of running alone.")
 
 
