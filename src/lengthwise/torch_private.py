@@ -145,7 +145,7 @@ RESAMPLE_FUNCTION = "_apply_sinc_resample_kernel"
 
 
 class EagerDispatchMode(TorchDispatchMode):
-    """A mode for code that is never compiled. Others import the compiler, which takes 200 MB."""
+    """A mode for code that is never compiled. Others import the compiler, which takes 150 MB."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
