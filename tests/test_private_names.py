@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import lengthwise
+from lengthwise.torch_private import IS_OLD_TORCH
 
 SOURCE = Path(lengthwise.__file__).parent
 MOVED = """{name} is no longer in {place}.
@@ -76,6 +77,8 @@ PLACES = {
         ),
     },
 }
+# Names that only the older versions of torch need.
+UNUSED = set() if IS_OLD_TORCH else {"_is_compiling_flag", "_is_exporting_flag"}
 KNOWN = {file: set(" ".join(places.values()).split()) for file, places in PLACES.items()}
 # Documented despite the underscore: named tuples, `sys`, notebooks, and fsspec's file systems.
 DOCUMENTED = {"_asdict", "_make", "_field_defaults", "_getframe", "_current_frames", "_repr_png_"}
@@ -172,5 +175,5 @@ def is_in(name, place):
 def test_the_private_names_are_still_there(file):
     for place, names in PLACES[file].items():
         assert not is_in("_no_such_name", place)
-        for name in names.split():
+        for name in sorted(set(names.split()) - UNUSED):
             assert is_in(name, place), MOVED.format(name=name, place=place, file=file)

@@ -69,6 +69,7 @@ def import_torchaudio() -> ModuleType:
     except (OSError, RuntimeError) as error:
         raise MissingExtraError(
             f"torchaudio does not load ({first_line(error)}). It has to be the same kind of build "
-            "as torch, such as both for the CPU. Reinstall it from where torch came, or get a "
-            "matching pair: pip install --force-reinstall torch torchaudio."
+            "as torch, such as both for the CPU, and beside torch 2.11 or 2.12 it has to be "
+            "version 2.11.0. Reinstall it from where torch came, or get a matching pair: "
+            "pip install --force-reinstall torch torchaudio."
         ) from error

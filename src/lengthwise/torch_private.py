@@ -193,6 +193,7 @@ def decomposition_of(operator: Any) -> Callable[..., Any] | None:
 
 # The name under which the wrapper that `torch.compile` returns holds the module.
 COMPILED_CHILD = "_orig_mod"
+IS_OLD_TORCH = torch.__version__ < "2.14"
 
 
 def unwrap_compiled(module: Any) -> Any:
@@ -204,21 +205,6 @@ def is_compiled_function(function: object) -> bool:
     return hasattr(function, "_torchdynamo_orig_callable")
 
 
-def is_exporting() -> bool:
-    """`torch.compiler.is_exporting`, which in torch 2.11 is also true under `torch.compile`."""
-    return torch.compiler._is_exporting_flag
-
-
-@contextmanager
-def as_compiling() -> Iterator[None]:
-    """Keeps `is_compiling` true, which torch 2.11 does not while it runs code on fake tensors."""
-    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
-    try:
-        yield
-    finally:
-        torch.compiler._is_compiling_flag = before
-
-
 def is_compiler_imported() -> bool:
     return "torch._dynamo" in sys.modules
 
@@ -227,6 +213,26 @@ def constant_when_compiled(function: _F) -> _F:
     """`torch.compiler.assume_constant_result`, without importing the compiler."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+def is_exporting() -> bool:
+    """`torch.compiler.is_exporting`, which old versions trace as true under `torch.compile` too."""
+    if IS_OLD_TORCH:
+        return torch.compiler._is_exporting_flag
+    return torch.compiler.is_exporting()
+
+
+@contextmanager
+def as_compiling() -> Iterator[None]:
+    """Keeps `is_compiling` true in a function traced on fake tensors. Old versions do not."""
+    if not IS_OLD_TORCH:
+        yield
+        return
+    before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    try:
+        yield
+    finally:
+        torch.compiler._is_compiling_flag = before
 
 
 def traced_on_fake_tensors(function: _F) -> _F:
