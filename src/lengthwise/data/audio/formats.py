@@ -79,7 +79,7 @@ def _open_wav(blob: Blob, head: bytes) -> Recording:
 def _open_ogg(blob: Blob, head: bytes) -> Recording:
     tail = bytes(blob.at(max(0, blob.size - _LARGEST_OGG_PAGE), _LARGEST_OGG_PAGE))
     page = tail[max(tail.rfind(b"OggS\0"), 0) :].ljust(27, b"\xff")
-    size = 27 + page[26] + sum(page[27 : 27 + page[26]])
+    size = _ogg_page_size(page)
     if not page.startswith(b"OggS") or len(page) < size or not page[5] & _OGG_LAST_PAGE:
         raise truncated("its last Ogg page is missing or incomplete")
     if page[14:18] != head[14:18]:
@@ -92,12 +92,17 @@ def _open_ogg(blob: Blob, head: bytes) -> Recording:
     return SndfileRecording(blob, run_up=_OGG_RUN_UP)
 
 
+def _ogg_page_size(head: bytes) -> int:
+    """The header, its table of segment sizes, and those segments."""
+    return 27 + head[26] + sum(head[27 : 27 + head[26]])
+
+
 def _first_ogg_audio_page(blob: Blob) -> bytes:
     """The first page with a position above 0, or whatever stands where a page should."""
     offset = 0
     while True:
         head = bytes(blob.at(offset, 27 + 255)).ljust(27, b"\0")
-        size = 27 + head[26] + sum(head[27 : 27 + head[26]])
+        size = _ogg_page_size(head)
         has_audio = int.from_bytes(head[6:14], "little", signed=True) > 0
         if has_audio or head[5] & _OGG_LAST_PAGE or not head.startswith(b"OggS"):
             return bytes(blob.at(offset, size))
