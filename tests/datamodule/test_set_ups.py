@@ -156,11 +156,11 @@ def long(tmp_path_factory):
     return write_corpus(tmp_path_factory.mktemp("long"), 24, seconds=(1.1, 1.2))
 
 
-@pytest.mark.skipif(not Path("/dev/shm").is_dir(), reason="looks into /dev/shm")
 def use_names(worker):
     torch.multiprocessing.set_sharing_strategy("file_system")
 
 
+@pytest.mark.skipif(not Path("/dev/shm").is_dir(), reason="looks into /dev/shm")
 def test_discarded_workers_leave_no_shared_memory(long):
     loader = SpeechDataModule(long, batch_size=1, num_workers=1).train_dataloader()
     loader.worker_init_fn = use_names
